@@ -1,0 +1,92 @@
+"""What every job's settings share, and the TOML file that they are read from."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from buslake.errors import SettingsError
+
+SECTIONS = ("backlog", "trips", "ingest", "replay", "capture", "compact", "serve")
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+"""A local path, or an s3://, gs:// or az:// URL."""
+
+
+class Settings(BaseModel):
+    """The base of each job's settings. They are stored in clear by Prefect, so they hold no secret."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
+
+
+class LakeSettings(Settings):
+    """Settings of a job that works on a lake."""
+
+    lake: Location = Field(description="The lake: a folder, or an s3://, gs:// or az:// URL.")
+
+
+class PoolSettings(LakeSettings):
+    """Settings of a job whose units of work run side by side."""
+
+    workers: int | None = Field(
+        default=None, ge=1, le=256, description="Units of work run at once. Default: one per core, up to 8."
+    )
+    dask: str | None = Field(
+        default=None, description="Address of a Dask scheduler that runs the tasks, such as tcp://host:8786."
+    )
+
+    @property
+    def pool_size(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.workers or min(cores or 1, 8)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def read_config(path: str | None) -> dict[str, Any]:
+    """Parse a settings file. No file means no settings."""
+    if path is None:
+        return {}
+    try:
+        config = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingsError(f"{path}: not a readable UTF-8 TOML file: {error}") from error
+    for key, value in config.items():
+        if key not in ("lake", "dask", *SECTIONS):
+            raise SettingsError(f"{path}: unknown key {key!r}; expected lake, dask, {', '.join(SECTIONS)}")
+        if key in SECTIONS and not isinstance(value, dict):
+            raise SettingsError(f"{path}: {key} must be a section, written [{key}]")
+    return config
+
+
+def load(model: type[S], section: str, path: str | None, flags: Mapping[str, Any]) -> S:
+    """Build settings from the file's shared keys, then its section, then the flags that were given."""
+    config = read_config(path)
+    values: dict[str, Any] = {
+        key: config[key] for key in ("lake", "dask") if key in config and key in model.model_fields
+    }
+    values |= config.get(section, {})
+    values |= {key: value for key, value in flags.items() if value is not None and key in model.model_fields}
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise SettingsError(describe(error, f"{path} [{section}]" if path else section)) from None
+
+
+def describe(error: ValidationError, where: str) -> str:
+    """One line per problem, as `where: location: problem`, without the offending values."""
+    lines = []
+    for problem in error.errors():
+        location = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        lines.append(": ".join(filter(None, [where, location.lstrip("."), message])))
+    return "\n".join(lines)
