@@ -1,0 +1,49 @@
+"""Rows of `meta.rejects`. Stored like any table's, they commit with the rest and can be dropped."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from buslake.lake.parquet import Encoding
+from buslake.lake.records import REJECTS
+from buslake.lake.transaction import Transaction
+
+_SCHEMA = pa.schema(
+    {
+        "kind": pa.string(),
+        "path": pa.string(),
+        "reason": pa.string(),
+        "line": pa.int64(),
+        "topic": pa.string(),
+        "partition": pa.int32(),
+        "offset": pa.int64(),
+        "bytes_lost": pa.int64(),
+        "payload": pa.binary(),
+        "rejected_at": pa.timestamp("us"),
+    }
+)
+
+
+class Reject(NamedTuple):
+    """Something that was set aside. `offset` counts bytes in a file and messages in a partition."""
+
+    path: str
+    reason: str
+    line: int | None = None
+    topic: str | None = None
+    partition: int | None = None
+    offset: int | None = None
+    bytes_lost: int | None = None
+    payload: bytes | None = None
+
+
+def write_rejects(transaction: Transaction, kind: str, rejects: Sequence[tuple[str, Reject]]) -> None:
+    """Add rejects, each given with its owner. `transaction.drop(owners, [REJECTS])` takes them out again."""
+    if rejects:
+        now = datetime.now(UTC).replace(tzinfo=None)
+        rows = [{"kind": kind, **reject._asdict(), "rejected_at": now} for _, reject in rejects]
+        owners = [(owner, 1) for owner, _ in rejects]
+        encoding = Encoding(dictionary=("kind", "path", "topic"))
+        transaction.write(REJECTS, kind, pa.Table.from_pylist(rows, _SCHEMA), owners, encoding)

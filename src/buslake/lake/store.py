@@ -1,0 +1,112 @@
+"""The seam between the lake and where its bytes live."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Entry(NamedTuple):
+    """A stored file. `stamp` is its modification time or ETag, so it changes when the content does."""
+
+    key: str
+    size: int
+    stamp: str
+
+
+@cache
+def transfers() -> ThreadPoolExecutor:
+    """Threads that wait on storage, so that the threads that decode need not."""
+    return ThreadPoolExecutor(32, thread_name_prefix="buslake-storage")
+
+
+class Store(ABC):
+    """Files under one root, addressed by keys with forward slashes.
+
+    A missing file raises FileNotFoundError. Any other failure raises OSError, which jobs retry.
+    """
+
+    root: str
+    is_local: bool
+
+    def url(self, key: str) -> str:
+        return f"{self.root.rstrip('/')}/{key}"
+
+    def each(self, action: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Apply a storage call to many items, overlapping the calls where each one waits on a network."""
+        return [action(item) for item in items] if self.is_local else list(transfers().map(action, items))
+
+    def read_if_present(self, key: str) -> bytes | None:
+        try:
+            return self.read(key)
+        except FileNotFoundError:
+            return None
+
+    @abstractmethod
+    def walk(self, folder: str = "") -> Iterator[Entry]:
+        """Every file below a folder, in no set order. A missing folder has none."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Entry: ...
+
+    @abstractmethod
+    def read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def open(self, key: str) -> BinaryIO:
+        """A seekable reader, for files too large to hold."""
+
+    @abstractmethod
+    def write(self, key: str, data: bytes) -> None:
+        """Store a small file, whole or not at all."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Like `write`, unless the key exists. Of several racing callers exactly one gets True."""
+
+    @abstractmethod
+    def scratch(self) -> Path:
+        """A local path at which to build a file for `upload`."""
+
+    @abstractmethod
+    def upload(self, path: Path, key: str) -> None:
+        """Store a finished scratch file durably, and consume it."""
+
+    @abstractmethod
+    def move(self, key: str, target: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove a file if it is there."""
+
+    @abstractmethod
+    def attach(self, connection: DuckDBPyConnection) -> None:
+        """Let a DuckDB connection read this store's URLs."""
+
+
+def open_store(location: str) -> Store:
+    """The store rooted at a folder or at an s3://, gs:// or az:// URL."""
+    if "://" in location:
+        from buslake.lake.cloud import CloudStore
+
+        return CloudStore(location)
+    from buslake.lake.local import LocalStore
+
+    return LocalStore(location)
+
+
+def open_parent(location: str) -> tuple[Store, str]:
+    """The store that holds one file, and the file's key in it."""
+    folder, name = location.rsplit("/", 1) if "://" in location else os.path.split(location)
+    return open_store(folder or "."), name
