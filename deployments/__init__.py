@@ -1,0 +1,1 @@
+"""Deployments of the flows: what `buslake serve` registers."""

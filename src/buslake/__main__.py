@@ -1,0 +1,5 @@
+import sys
+
+from buslake.cli import main
+
+sys.exit(main())

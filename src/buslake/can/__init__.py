@@ -1,0 +1,1 @@
+"""MDF logs of CAN and LIN buses, decoded with DBC files."""

@@ -1,0 +1,67 @@
+"""The CAN tables in SQL: the vendor's `tbl_*` names, `can.*` across the fleet, and `meta.signals`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+from buslake.can.records import LAYOUTS, LISTS, TABLE_LAYOUTS, device_tables
+from buslake.lake.records import FILES, safe_name
+from buslake.lake.relations import PATH, Listing, Relation, Scanner
+from buslake.lake.snapshot import Snapshot
+
+_COUNTS = ("frames", "decoded", "unknown", "too_short", "out_of_range", "broken_transfers", "rows")
+SOURCE_COLUMNS = {"device": "VARCHAR", "session": "BIGINT", "split": "BIGINT"} | dict.fromkeys(
+    _COUNTS, "BIGINT"
+)
+
+_SIGNALS = {
+    "table_name": "VARCHAR",
+    "device": "VARCHAR",
+    "message": "VARCHAR",
+    "signal": "VARCHAR",
+    "original_name": "VARCHAR",
+    "full_name": "VARCHAR",
+    "unit": "VARCHAR",
+    "minimum": "DOUBLE",
+    "maximum": "DOUBLE",
+    "comment": "VARCHAR",
+    "labels": "MAP(HUGEINT, VARCHAR)",
+    "dbc": "VARCHAR",
+}
+_DATE = rf"regexp_extract({PATH}, '(\d+/\d+/\d+)/[^/]*$', 1) AS date_created"
+_DEVICE = rf"regexp_extract({PATH}, '([^/]+)/[^/]+/\d+/\d+/\d+/[^/]*$', 1) AS device"
+
+
+def table_name(folder: str) -> str:
+    return safe_name(f"tbl_{folder}", limit=400).lower()
+
+
+def relations(snapshot: Snapshot) -> Iterator[Relation]:
+    by_name: defaultdict[str, list[str]] = defaultdict(list)
+    by_message: defaultdict[str, list[str]] = defaultdict(list)
+    for device, message in device_tables(snapshot):
+        by_name[table_name(f"{device}/{message}")].append(f"{device}/{message}")
+        if message != LISTS:
+            by_message[safe_name(message, limit=400).lower()].append(f"{device}/{message}")
+    for name in snapshot.names(f"{FILES}aggregations/"):
+        by_name[table_name(f"aggregations/{name}")].append(f"aggregations/{name}")
+    for schema, groups, extra in (("main", by_name, _DATE), ("can", by_message, f"{_DEVICE}, {_DATE}")):
+        for name, folders in groups.items():
+            yield Relation(schema, name, partial(_view, folders, extra), [FILES + f for f in folders])
+    yield Relation("meta", "signals", _signals, [TABLE_LAYOUTS.name])
+
+
+def _view(folders: list[str], extra: str, scanner: Scanner) -> str:
+    return f"SELECT * EXCLUDE ({PATH}), {extra} FROM ({scanner.scan(*folders, with_path=True)})"
+
+
+def _signals(scanner: Scanner) -> Listing:
+    layouts = scanner.snapshot.items(LAYOUTS)
+    stored = set(scanner.snapshot.names(FILES))
+    rows = []
+    for folder, layout in scanner.snapshot.items(TABLE_LAYOUTS).items():
+        if folder in stored:
+            device, _, message = folder.partition("/")
+            table = {"table_name": table_name(folder), "device": device, "message": message}
+            rows += [table | column for column in layouts[layout]]
+    return Listing(_SIGNALS, rows)

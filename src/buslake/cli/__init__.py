@@ -1,0 +1,39 @@
+"""The `buslake` command. Its modules import what a command needs only when it runs."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from buslake.cli import mqtt, neutron, sql
+from buslake.errors import BuslakeError, SettingsError
+from buslake.version import VERSION
+
+MODULES = (mqtt, neutron, sql)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="buslake",
+        description="Put CAN logs, MQTT trials and Kafka neutron streams into one Parquet lake.",
+        epilog="Exit status: 0 done; 1 an input was set aside or the run failed; 2 bad usage or settings.",
+    )
+    parser.add_argument("--version", action="version", version=f"buslake {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in MODULES:
+        module.register(commands)
+    options = parser.parse_args(arguments)
+    logging.basicConfig(format="%(message)s")
+    try:
+        status: int = options.run(options)
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (BuslakeError, OSError) as error:
+        print(f"buslake: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SettingsError) else 1
+    except KeyboardInterrupt:
+        print("buslake: stopped; run the same command to go on", file=sys.stderr)
+        return 130
+    return status

@@ -1,0 +1,105 @@
+"""What the commands that run a job share: their flags, their settings, and flow or no flow."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    from buslake.jobs.runner import Progress, Runner
+    from buslake.jobs.summary import Summary
+    from buslake.settings import Settings
+
+    S = TypeVar("S", bound=Settings)
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_job(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int]
+) -> argparse.ArgumentParser:
+    """Add a command with the flags that every job has.
+
+    Give further arguments the names of settings fields and None as their default, so that only
+    those that the user typed override the settings file.
+    """
+    parser = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+    parser.set_defaults(run=run, section=name)
+    shared = parser.add_argument_group("options of every job")
+    shared.add_argument("--config", metavar="FILE", help="TOML settings file; flags override it")
+    shared.add_argument("--json", action="store_true", help="print the summary as JSON")
+    shared.add_argument(
+        "--prefect", action="store_true", help="run the Prefect flow even with no API configured"
+    )
+    return parser
+
+
+def run_job(
+    options: argparse.Namespace, model: type[S], job: Callable[[S, Runner], Summary], flow: str
+) -> int:
+    """Run a job, through its flow if Prefect is in use, print its summary and return the exit status."""
+    import msgspec
+
+    from buslake import settings as config
+    from buslake.jobs.runner import Runner
+
+    settings = config.load(model, options.section, options.config, vars(options))
+    if options.prefect or getattr(settings, "dask", None) or _prefect_api_is_configured():
+        from buslake import flows
+        from buslake.tasks.report import summary_of
+
+        summary = summary_of(getattr(flows, flow), settings)
+    else:
+        with _progress_bar() as show:
+            summary = job(settings, Runner(show))
+    print(msgspec.json.encode(summary).decode() if options.json else printable("\n".join(summary.lines())))
+    return int(summary.failed)
+
+
+def printable(text: str) -> str:
+    """Names from input files must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def _prefect_api_is_configured() -> bool:
+    """Importing Prefect takes over a second, so ask it only if one of its files mentions an API."""
+    if "PREFECT_API_URL" in os.environ:
+        return bool(os.environ["PREFECT_API_URL"])
+    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
+    profiles = Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml"))
+    files = [
+        path
+        for path in (profiles, Path(".env"), Path("prefect.toml"), Path("pyproject.toml"))
+        if path.is_file()
+    ]
+    if not any(
+        hint in path.read_bytes() for path in files for hint in (b"PREFECT_API_URL", b"api]", b"api.url")
+    ):
+        return False
+    from prefect.settings import get_current_settings
+
+    return bool(get_current_settings().api.url)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    text = progress.TextColumn("{task.description}", markup=False)
+    columns = (progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn(), text)
+    with progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, refresh_per_second=4
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda done, total, words: bar.update(
+            task, completed=done, total=total, description=printable(words)
+        )

@@ -1,0 +1,122 @@
+"""`buslake sql`: one query, or a prompt."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import shutil
+import sys
+import tempfile
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buslake.cli.job import Commands
+from buslake.errors import BuslakeError, SettingsError
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_COPY = {
+    "csv": "FORMAT csv, HEADER",
+    "json": "FORMAT json, ARRAY",
+    "parquet": "FORMAT parquet, COMPRESSION zstd",
+}
+_TABLE_ROWS = 1000
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("sql", help="query the lake", description="Query the lake with DuckDB SQL.")
+    parser.set_defaults(run=_run)
+    parser.add_argument("lake", metavar="LAKE")
+    parser.add_argument("query", metavar="QUERY", nargs="?", help="without one, read queries at a prompt")
+    parser.add_argument(
+        "--format", choices=["table", *_COPY], help="default: by the suffix of FILE, else table"
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="write the result here, not to standard output"
+    )
+
+
+def _run(options: argparse.Namespace) -> int:
+    suffix = Path(options.output or "").suffix.lstrip(".").lower()
+    form = options.format or (suffix if suffix in _COPY else "table")
+    if form == "parquet" and not options.output and sys.stdout.isatty():
+        raise SettingsError("Parquet is binary; give -o FILE")
+    if options.query is None and sys.stdin.isatty():
+        _prompt(options.lake, form)
+    else:
+        answer(
+            options.lake, sys.stdin.read() if options.query is None else options.query, form, options.output
+        )
+    return 0
+
+
+def answer(lake: str, sql: str, form: str = "table", output: str | None = None) -> None:
+    """Print or save a query's result. Nothing is emitted until the whole result is at hand."""
+    from buslake import query
+
+    with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
+        result = Path(folder, "result")
+        query.run(lake, sql, lambda connection: _save(connection, sql, form, result))
+        if output:
+            shutil.copyfile(result, output)
+        else:
+            sys.stdout.flush()
+            with result.open("rb") as file:
+                shutil.copyfileobj(file, sys.stdout.buffer)
+            sys.stdout.flush()
+
+
+def _save(connection: DuckDBPyConnection, sql: str, form: str, path: Path) -> None:
+    from buslake.lake.relations import literal
+
+    rows = connection.sql(sql)
+    if rows is None:  # a statement such as COPY
+        path.write_bytes(b"")
+    elif form == "table":
+        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 10_000
+        with redirect_stdout(io.StringIO()) as text:
+            rows.show(max_width=width, max_rows=_TABLE_ROWS, max_col_width=200)
+        path.write_text(text.getvalue().rstrip() + "\n", encoding="utf-8")
+    else:
+        rows.create_view("__result")
+        connection.execute(f"COPY (FROM __result) TO {literal(str(path))} ({_COPY[form]})")
+
+
+def _prompt(lake: str, form: str) -> None:
+    """Each query sees the latest commit, so statements that define something are kept and run again."""
+    import duckdb
+
+    from buslake.lake.core import Lake
+
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives input() a history)
+
+    Lake.existing(lake)
+    print("End a query with a semicolon; Ctrl-D leaves. Try: FROM meta.tables;", file=sys.stderr)
+    kept = pending = ""
+    while True:
+        try:
+            pending += input("     ...> " if pending else "buslake> ") + "\n"
+            if not pending.strip():
+                pending = ""
+            elif pending.rstrip().endswith(";"):
+                sql, pending = pending, ""
+                answer(lake, kept + sql, form)
+                passing = (
+                    duckdb.StatementType.SELECT,
+                    duckdb.StatementType.EXPLAIN,
+                    duckdb.StatementType.COPY,
+                )
+                kept += "".join(
+                    f"{s.query};\n" for s in duckdb.extract_statements(sql) if s.type not in passing
+                )
+        except BuslakeError as error:
+            print(error, file=sys.stderr)
+        except KeyboardInterrupt:
+            pending = ""
+            print(file=sys.stderr)
+        except EOFError:
+            print(file=sys.stderr)
+            return

@@ -1,0 +1,1 @@
+"""Generated sample input, for the demo, the tests and the benchmarks."""

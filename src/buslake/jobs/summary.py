@@ -1,0 +1,26 @@
+"""What a job says when it ends."""
+
+from abc import ABC, abstractmethod
+
+
+class Summary(ABC):
+    """Subclass it as a dataclass of plain values: `--json` prints its fields."""
+
+    @property
+    @abstractmethod
+    def failed(self) -> bool:
+        """Whether this run set an input aside or left work undone: exit status 1, and a Failed flow run."""
+
+    @abstractmethod
+    def lines(self) -> list[str]:
+        """Plain text for the terminal and the flow's artifact. The first line must stand alone."""
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def first_few(lines: list[str], limit: int = 10) -> list[str]:
+    """Indent a list of details, and cut a long one short."""
+    more = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
+    return [f"  {line}" for line in lines[:limit] + more]

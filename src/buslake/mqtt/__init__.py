@@ -1,0 +1,1 @@
+""".metadata trial files: ingest, typed tables and MQTT replay."""

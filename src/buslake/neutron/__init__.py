@@ -1,0 +1,1 @@
+"""Neutron streams from Kafka."""

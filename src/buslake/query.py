@@ -1,0 +1,66 @@
+"""SQL over a lake."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import duckdb
+
+from buslake import catalog
+from buslake.errors import BuslakeError, SettingsError
+from buslake.lake import mapping
+from buslake.lake.core import Lake
+from buslake.lake.relations import Relation
+from buslake.lake.snapshot import Snapshot
+
+_ATTEMPTS = 8
+_LISTS_TABLES = re.compile(
+    r"\b(show|information_schema|pragma\w*|duckdb_\w+|sqlite_\w+|pg_\w+|export|database)\b|describe\W*$"
+)
+
+T = TypeVar("T")
+
+
+def connect(location: str) -> duckdb.DuckDBPyConnection:
+    return mapping.open_copy(Lake.existing(location), catalog.describe)
+
+
+def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
+    """Call `consume` with a connection that holds the tables which `sql` names, and return its result.
+
+    Making only those views keeps one query quick in a lake of thousands of tables. If a replacement
+    or a compaction overtakes the query, `consume` is called again on the newer commit, so it must
+    not emit anything until it has the whole result.
+    """
+    lake = Lake.existing(location)
+    everything = bool(_LISTS_TABLES.search(sql.lower()))
+    for _ in range(_ATTEMPTS):
+        before = lake.log.head().number
+        try:
+            with (
+                mapping.open_copy(lake, catalog.describe)
+                if everything
+                else mapping.open_in_memory(lake, partial(_named_in, sql))
+            ) as connection:
+                return consume(connection)
+        except duckdb.CatalogException as error:
+            if everything:
+                raise SettingsError(str(error)) from None
+            everything = True  # the name may be computed; if it is misspelt, DuckDB can now suggest one
+        except (duckdb.ParserException, duckdb.BinderException) as error:
+            raise SettingsError(str(error)) from None
+        except (duckdb.Error, OSError) as error:
+            if lake.log.head().number == before:
+                raise BuslakeError(str(error)) from None
+    raise BuslakeError(f"writers replaced the query's files {_ATTEMPTS} times in a row; try again")
+
+
+def _named_in(sql: str, snapshot: Snapshot) -> list[Relation]:
+    words = set(re.findall(r"\w+", sql.lower()))
+    relations = catalog.describe(snapshot)
+    wanted = {r.full_name for r in relations if r.name.lower() in words and r.schema in {"main", *words}}
+    for relation in reversed(relations):
+        if relation.full_name in wanted:
+            wanted.update(relation.needs)
+    return [relation for relation in relations if relation.full_name in wanted]

@@ -1,0 +1,41 @@
+"""How a flow run ends: a summary artifact, and a state that tells the truth."""
+
+import textwrap
+from typing import Any, TypeVar
+
+from prefect import Flow, get_run_logger
+from prefect.artifacts import create_markdown_artifact
+
+from buslake.errors import JobFailedError
+from buslake.jobs.summary import Summary
+from buslake.settings import Settings
+
+S = TypeVar("S", bound=Summary)
+
+
+class FlowFailedError(JobFailedError):
+    """Ends a flow run as Failed, and carries its summary to a caller in the same process."""
+
+    summary: Summary
+
+
+def report(key: str, summary: S) -> S:
+    """Publish a summary as the artifact `key`, then return it, or raise if the job left work undone."""
+    text = "\n".join(summary.lines())
+    get_run_logger().info("%s", text)
+    # As an indented code block, names from input files cannot turn into markup.
+    create_markdown_artifact(textwrap.indent(text, "    "), key=key, description="Summary of the run")
+    if summary.failed:
+        error = FlowFailedError(summary.lines()[0])
+        error.summary = summary
+        raise error
+    return summary
+
+
+def summary_of(flow: Flow[..., Any], settings: Settings) -> Summary:
+    """Run a flow and return its summary, whether it ends Completed or Failed."""
+    try:
+        summary: Summary = flow(settings)
+    except FlowFailedError as error:
+        return error.summary
+    return summary

@@ -1,0 +1,114 @@
+"""Runs a job's steps as Prefect tasks."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar, cast
+from uuid import UUID
+
+from prefect import Task, get_run_logger, task
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State, TaskRun
+from prefect.events import emit_event
+from prefect.futures import as_completed
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
+from prefect.utilities.annotations import opaque
+
+from buslake.errors import SettingsError
+from buslake.jobs.runner import RETRY_DELAYS_S, Runner, can_pass
+
+_PROGRESS_EVERY_S = 2.0
+
+P = ParamSpec("P")
+U = TypeVar("U")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class StepTask:
+    step: Callable[..., Any]
+    task: Task[..., Any]
+
+
+def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
+    error = state.data
+    return isinstance(error, BaseException) and can_pass(error)
+
+
+def step_task(name: str, step: Callable[..., R], say: Callable[[R], str]) -> StepTask:
+    """Make a task of a step. `say` turns the step's result into its log line."""
+
+    def run(call: tuple[tuple[Any, ...], dict[str, Any]]) -> R:
+        result = step(*call[0], **call[1])
+        get_run_logger().info("%s", say(result))
+        return result
+
+    return StepTask(
+        step,
+        task(
+            name=name,
+            description=step.__doc__,
+            retries=len(RETRY_DELAYS_S),
+            retry_delay_seconds=list(RETRY_DELAYS_S),
+            retry_jitter_factor=0.5,
+            retry_condition_fn=_worth_retrying,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+        )(run),
+    )
+
+
+class FlowRunner(Runner):
+    """Use it inside a flow run, with the task of every step that the job calls."""
+
+    def __init__(self, *tasks: StepTask, dask: str | None = None) -> None:
+        super().__init__()
+        self._tasks = {entry.step: entry.task for entry in tasks}
+        self._dask = dask
+        self._artifact: UUID | None = None
+        self._shown_at = 0.0
+
+    def call(self, step: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        # `opaque` keeps Prefect from searching large plans for futures.
+        return cast(R, self._tasks[step](opaque((args, kwargs))))
+
+    def map(
+        self, step: Callable[[U], R], units: Sequence[U], workers: int
+    ) -> Iterator[tuple[U, R | Exception]]:
+        if not units:
+            return
+        with self._pool(workers) as pool:
+            futures = {
+                pool.submit(self._tasks[step], {"call": opaque(((unit,), {}))}): unit for unit in units
+            }
+            for future in as_completed(list(futures)):
+                try:
+                    outcome: R | Exception = future.result()
+                except Exception as error:
+                    outcome = error
+                yield futures[future], outcome
+
+    def progress(self, done: float, total: float | None, text: str) -> None:
+        if done != total and time.monotonic() - self._shown_at < _PROGRESS_EVERY_S:
+            return
+        self._shown_at = time.monotonic()
+        percent = 100 * done / total if total else 0.0
+        if self._artifact is None:
+            self._artifact = cast(UUID, create_progress_artifact(percent, description=text))
+        else:
+            update_progress_artifact(self._artifact, percent, description=text)
+
+    def emit(self, event: str, resource: Mapping[str, str], payload: Mapping[str, object]) -> None:
+        emit_event(event, dict(resource), payload=dict(payload))
+
+    def _pool(self, workers: int) -> TaskRunner[Any]:
+        if self._dask is None:
+            return ThreadPoolTaskRunner(max_workers=workers)
+        try:
+            from prefect_dask import DaskTaskRunner
+        except ImportError:
+            raise SettingsError(
+                "the dask setting needs buslake's dask extra: pip install '.[dask]'"
+            ) from None
+        return cast(TaskRunner[Any], DaskTaskRunner(address=self._dask))

@@ -1,0 +1,53 @@
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+os.environ.update(
+    DO_NOT_TRACK="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+# Tests must never reach the developer's own Prefect server or profile.
+_prefect_home = tempfile.TemporaryDirectory(prefix="buslake-prefect-")
+os.environ["PREFECT_HOME"] = _prefect_home.name
+for _name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
+    os.environ.pop(_name, None)
+
+from tests.support import SHARED, free_port, listening, need, wait_until  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def shared():
+    need(SHARED.is_dir(), "needs the sample files in ../shared/data")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    """The API address of a real Prefect server. Pass it to a command as PREFECT_API_URL."""
+    port = free_port()
+    url = f"http://127.0.0.1:{port}/api"
+    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+    server = subprocess.Popen(command, env=os.environ | {"PREFECT_API_URL": url}, stdout=subprocess.DEVNULL)
+    try:
+        wait_until(lambda: listening(port), 180)
+        yield url
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+@pytest.fixture
+def prefect_api(prefect_server):
+    """Flows called in this process use the real server. Gives an HTTP client for its API."""
+    import httpx
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with (
+        temporary_settings({PREFECT_API_URL: prefect_server}),
+        httpx.Client(base_url=prefect_server) as client,
+    ):
+        yield client
