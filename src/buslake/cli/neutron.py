@@ -1,7 +1,51 @@
-"""The commands of the `neutron` source."""
+"""`buslake capture`."""
 
-from buslake.cli.job import Commands
+import argparse
+import logging
+import sys
+
+from buslake.cli.job import Commands, add_job, run_job
+
+_TOPIC_TYPES = ("event", "monitor", "sample", "chopper", "run", "histogram")
 
 
 def register(commands: Commands) -> None:
-    """It has none yet."""
+    parser = add_job(commands, "capture", "capture an instrument's Kafka streams into the lake", _run)
+    add = parser.add_argument
+    add("lake", metavar="LAKE", nargs="?")
+    add("--instrument", metavar="NAME", help="gives the standard topic names, such as NAME_events")
+    add("--address", metavar="HOST:PORT", help="the brokers; default: from the facilities file")
+    add("--facilities", metavar="FILE", help="a Mantid Facilities.xml")
+    add("--facility", metavar="NAME", help="if that file lists the instrument under several")
+    add("--listener", type=str.lower, choices=["event", "histo"], help="default: event")
+    add(
+        "--from",
+        dest="start_from",
+        metavar="WHEN",
+        help="now (the default), start-of-run, earliest, or a UTC time; a stream captured before resumes",
+    )
+    add("--update-every", type=float, metavar="S", help="seconds between commits; default: 60")
+    add(
+        "--accumulation",
+        type=str.lower,
+        choices=["add", "replace", "append"],
+        help="of the workspace; default: add for events, replace for histograms",
+    )
+    add("--run-transition", type=str.lower, choices=["restart", "stop", "rename"], help="default: restart")
+    add("--output-name", metavar="NAME", help="the name in neutron.workspaces; default: the instrument")
+    add("--until-caught-up", action="store_true", default=None, help="end once every partition was read")
+    add("--duration", type=float, metavar="S", help="end after this many seconds")
+    add("--grace", type=float, metavar="S", help="seconds to wait for a run's late data; default: 5")
+    add("--idf-folder", metavar="DIR", help="instrument definitions, for runs that bring no geometry")
+    topics = parser.add_argument_group("topics in place of the standard ones; each flag may be repeated")
+    for kind in _TOPIC_TYPES:
+        topics.add_argument(f"--{kind}-topic", dest=f"{kind}_topics", action="append", metavar="NAME")
+
+
+def _run(options: argparse.Namespace) -> int:
+    from buslake.jobs import capture
+    from buslake.neutron.settings import CaptureSettings
+
+    if not sys.stderr.isatty():  # a terminal has the progress bar
+        capture.logger.setLevel(logging.INFO)
+    return run_job(options, CaptureSettings, capture.run, "kafka_capture")

@@ -1,0 +1,225 @@
+"""A Kafka cluster as a capture sees it, and the one place that tells fatal errors from passing ones."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar
+
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    Message,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient
+
+from buslake.errors import BuslakeError, SettingsError, TransientError
+
+REQUEST_S = 1.5
+"""No call blocks for longer, because the client is deaf to signals meanwhile."""
+POLL_S = 0.1
+
+Partition = tuple[str, int]
+T = TypeVar("T")
+
+_CONSUMER: dict[str, Any] = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "auto.offset.reset": "error",  # the default would silently skip to the end
+    "enable.partition.eof": True,
+    "check.crcs": True,  # the payloads have no checksum of their own
+    "fetch.wait.max.ms": 100,
+    "fetch.queue.backoff.ms": 10,
+    "fetch.max.bytes": 16 << 20,
+    "max.partition.fetch.bytes": 4 << 20,
+    "receive.message.max.bytes": 2**31 - 1,
+}
+_ABSENT = (
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.TOPIC_EXCEPTION,
+)
+
+
+class StoppedError(BuslakeError):
+    """A stop was requested while the broker was awaited."""
+
+
+class Topic(NamedTuple):
+    topic_id: str
+    partitions: int
+
+
+class Cluster:
+    """Its methods make one attempt, and raise TransientError if the broker does not answer."""
+
+    def __init__(self, address: str, properties: Mapping[str, object], stop: threading.Event) -> None:
+        self.address, self.id, self.stop = address, "", stop
+        self._complaint = ""
+        self._refusal: str | None = None
+        self._has_topic_ids = False
+        self._config: dict[str, Any] = {
+            "client.id": "buslake",
+            **properties,
+            "bootstrap.servers": address,
+            "allow.auto.create.topics": False,
+            "reconnect.backoff.max.ms": 1000,
+            "socket.keepalive.enable": True,
+            "log_level": 0,
+            "error_cb": self._hear,
+        }
+        self._group = self._config.pop("group.id", "buslake")  # required, though no group is joined
+        try:
+            self._admin = AdminClient(self._config)
+            self._scout = self.consumer({})
+        except KafkaException as error:
+            raise SettingsError(f"the Kafka client refuses its settings: {error.args[0].str()}") from None
+
+    def close(self) -> None:
+        self._scout.close()
+
+    def connect(self) -> None:
+        metadata = self._ask(lambda: self._admin.list_topics(timeout=REQUEST_S))
+        self.id = metadata.cluster_id or ""
+        # Topics are described by the controller, which librdkafka's mock cluster lacks.
+        self._has_topic_ids = metadata.controller_id in metadata.brokers
+
+    def patiently(self, attempt: Callable[[], T], seconds: float) -> T:
+        """Repeat an attempt until the broker answers. Running out of time is final."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return attempt()
+            except TransientError as error:
+                if self.stop.wait(POLL_S):
+                    raise StoppedError(str(error)) from None
+                if time.monotonic() > deadline:
+                    raise BuslakeError(str(error)) from None
+
+    def topics(self, names: Collection[str]) -> dict[str, Topic]:
+        """Those of the named topics that exist."""
+        if not self._has_topic_ids:
+            listed = self._ask(lambda: self._admin.list_topics(timeout=REQUEST_S)).topics
+            return {name: Topic("", len(listed[name].partitions)) for name in names if name in listed}
+        return self._ask(lambda: dict(self._describe(names)))
+
+    def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        return self._offsets(partitions, OFFSET_END)
+
+    def beginnings(self, partitions: Collection[Partition]) -> dict[Partition, int]:
+        return self._offsets(partitions, OFFSET_BEGINNING)
+
+    def offsets_at(self, ends: Mapping[Partition, int], time_ns: int) -> dict[Partition, int]:
+        """The first offset whose Kafka timestamp is not before a time, or else the given end."""
+        found = self._offsets(ends, max(time_ns // 10**6, 0))
+        return {key: end if found[key] < 0 else min(found[key], end) for key, end in ends.items()}
+
+    def consumer(self, offsets: Mapping[Partition, int]) -> Consumer:
+        consumer = Consumer({**self._config, **_CONSUMER, "group.id": self._group})
+        if offsets:
+            consumer.assign([TopicPartition(*key, offset) for key, offset in offsets.items()])
+        return consumer
+
+    def scan(self, ranges: Mapping[Partition, range]) -> Iterator[list[Message]]:
+        """The messages in some ranges of offsets, in lots, apart from what the capture itself reads."""
+        ends = {key: offsets.stop for key, offsets in ranges.items() if offsets}
+        if not ends:
+            return
+        with closing(self.consumer({key: ranges[key].start for key in ends})) as consumer:
+            heard = time.monotonic()
+            while ends:
+                if self.stop.is_set():
+                    raise StoppedError("stopped while looking for the start")
+                if time.monotonic() - heard > 10 * REQUEST_S:
+                    raise self._silence()
+                lot = []
+                for message in consumer.consume(10_000, POLL_S / 4):
+                    heard, key = time.monotonic(), partition_of(message)
+                    if fault := self.fault_of(message):
+                        raise TransientError(fault)
+                    if key in ends and not message.error() and offset_of(message) < ends[key]:
+                        lot.append(message)
+                    if key in ends and (message.error() or offset_of(message) + 1 >= ends[key]):
+                        del ends[key]
+                        consumer.pause([TopicPartition(*key)])
+                if lot:
+                    yield lot
+
+    def fault_of(self, message: Message) -> str | None:
+        """What went wrong, if a consumer gave an error in place of a message. A refusal is raised."""
+        error = message.error()
+        if error is None or error.code() in (
+            KafkaError._PARTITION_EOF,
+            KafkaError.GROUP_AUTHORIZATION_FAILED,
+        ):
+            return None
+        text = f"{message.topic()} partition {message.partition()}: {error.str()}"
+        if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+            raise SettingsError(text)
+        return text
+
+    def _describe(self, names: Collection[str]) -> Iterator[tuple[str, Topic]]:
+        replies = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_S)
+        for name, reply in replies.items():
+            try:
+                topic = reply.result()
+            except KafkaException as error:
+                if error.args[0].code() not in _ABSENT:
+                    raise
+            else:
+                known = topic.topic_id.get_most_significant_bits() != 0
+                yield name, Topic(str(topic.topic_id) if known else "", len(topic.partitions))
+
+    def _offsets(self, partitions: Collection[Partition], when: int) -> dict[Partition, int]:
+        """Kafka takes two negative times to mean the end and the beginning, so one request serves all."""
+        if not partitions:
+            return {}
+        asked = [TopicPartition(*key, when) for key in partitions]
+        found = self._ask(lambda: self._scout.offsets_for_times(asked, timeout=REQUEST_S))
+        for entry in found:
+            if entry.error or (when < 0 and entry.offset < 0):
+                raise TransientError(
+                    f"{entry.topic} partition {entry.partition} has no leader at {self.address}"
+                )
+        return {(entry.topic, entry.partition): entry.offset for entry in found}
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        try:
+            return request()
+        except KafkaException as error:
+            self._complaint = error.args[0].str()
+            raise self._silence() from None
+        finally:
+            self._scout.poll(0)
+
+    def _silence(self) -> BuslakeError:
+        self._admin.poll(0)  # a client tells why it cannot connect only through its callback
+        if self._refusal:
+            return SettingsError(f"no secure connection to {self.address}: {self._refusal}")
+        return TransientError(f"the broker at {self.address} does not answer: {self._complaint}")
+
+    def _hear(self, error: KafkaError) -> None:
+        text = error.str()
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self._complaint = text
+        # Both codes also come when a broker goes down in the middle of a handshake.
+        refused = error.code() == KafkaError._AUTHENTICATION and "transport failure" not in text.lower()
+        if refused or (error.code() == KafkaError._SSL and "certificate" in text):
+            self._refusal = text
+
+
+def partition_of(message: Message) -> Partition:
+    return message.topic(), message.partition()  # type: ignore[return-value]
+
+
+def offset_of(message: Message) -> int:
+    return message.offset()  # type: ignore[return-value]
+
+
+def partitions_of(topics: Mapping[str, Topic]) -> list[Partition]:
+    return [(name, number) for name, topic in topics.items() for number in range(topic.partitions)]

@@ -1,0 +1,118 @@
+"""The SQL of the `neutron` views. `{stored}` stands for a table's files."""
+
+from buslake.neutron.records import UPDATES_PER_STREAM
+from buslake.neutron.tables import MINUTE_NS
+
+# Each update meets a run or two, so this is a hash join and not a sort. A filter on the run also
+# narrows `update_id`, by which DuckDB skips the row groups of all other runs.
+RUN_BY_UPDATE = f"""
+SELECT w.run_name, stored.*, w.run_id FROM ({{stored}}) stored JOIN (
+    SELECT DISTINCT u.update_id, w.since_ns, w.until_ns, w.run_name, w.run_id
+    FROM (SELECT instrument, update_id, unnest(pulse_minutes) * {MINUTE_NS} AS at_ns FROM neutron.updates) u
+    JOIN neutron.run_windows w ON w.instrument = u.instrument AND NOT w.with_grace
+        AND w.since_ns < u.at_ns + {MINUTE_NS} AND u.at_ns < w.until_ns
+) w ON stored.update_id = w.update_id
+    AND epoch_ns(stored.pulse_time) >= w.since_ns AND epoch_ns(stored.pulse_time) < w.until_ns"""
+
+PULSES = """
+SELECT run_name, pulse_time, max(period) AS period, max(proton_charge) AS proton_charge,
+    coalesce(sum(events) FILTER (NOT is_monitor), 0)::BIGINT AS events,
+    coalesce(sum(events) FILTER (is_monitor), 0)::BIGINT AS monitor_events,
+    bit_or(vetos) AS vetos, bool_or(running) AS running, instrument, run_id
+FROM neutron.pulse_messages GROUP BY ALL"""
+
+RUN_LOGS = """
+SELECT *, false AS before_start FROM neutron.logs WHERE run_id IS NOT NULL
+UNION ALL
+SELECT r.run_name, l.* EXCLUDE (run_name, run_id), r.run_id, true
+FROM (
+    FROM neutron.runs JOIN (SELECT DISTINCT instrument, topic, source FROM neutron.logs) USING (instrument)
+) r ASOF JOIN neutron.logs l
+    ON r.instrument = l.instrument AND r.topic = l.topic AND r.source = l.source AND r.start_time > l.time"""
+
+PIXELS = """
+SELECT r.run_name, g.* EXCLUDE (geometry_id), r.instrument, r.run_id
+FROM neutron.runs r JOIN neutron.geometries g USING (geometry_id)"""
+
+# The left joins repeat `run_name`, so that a filter on it reaches their right sides.
+_BINNED_EVENTS = f"""
+SELECT e.run_name, coalesce(p.period, 0) AS period, CASE WHEN e.is_monitor THEN e.source END AS monitor,
+    CASE WHEN m.pixel_id IS NULL OR e.is_monitor THEN e.pixel_id ELSE m.spectrum END AS spectrum,
+    floor(e.tof_ns / s.tof_bin_ns)::BIGINT AS tof_bin, s.tof_bin_ns, e.instrument, e.run_id, e.update_id
+FROM neutron.events e
+JOIN neutron.streams s ON s.number = e.update_id // {UPDATES_PER_STREAM}
+LEFT JOIN (
+    SELECT instrument, pulse_time, run_name, max(period) AS period FROM neutron.pulse_messages
+    WHERE period > 0 GROUP BY ALL
+) p ON p.instrument = e.instrument AND p.pulse_time = e.pulse_time
+    AND p.run_name IS NOT DISTINCT FROM e.run_name
+LEFT JOIN (
+    SELECT run_id, run_name, instrument, pixel_id, spectrum FROM neutron.pixels
+    WHERE NOT is_monitor AND instrument IN (SELECT instrument FROM neutron.streams WHERE ids_are_detectors)
+) m ON m.instrument = e.instrument AND m.run_id = e.run_id AND m.run_name = e.run_name
+    AND m.pixel_id = e.pixel_id"""
+
+SPECTRA = f"""
+SELECT run_name, period, monitor, spectrum, tof_bin, tof_bin * tof_bin_ns AS tof_low_ns,
+    (tof_bin + 1) * tof_bin_ns AS tof_high_ns, count(*) AS counts, instrument, run_id
+FROM ({_BINNED_EVENTS}) GROUP BY ALL"""
+
+
+def run_by_time(with_grace: bool) -> str:
+    """For tables whose times within one update can lie years apart."""
+    return f"""
+SELECT w.run_name, stored.*, w.run_id FROM ({{stored}}) stored
+ASOF JOIN (FROM neutron.run_windows WHERE with_grace = {with_grace}) w
+    ON stored.instrument = w.instrument AND epoch_ns(stored.time) >= w.since_ns"""
+
+
+def _newest_bins(messages: str, group: str, extra: str = "") -> str:
+    """A row per bin of the newest message of each histogram, or slice of one, in each group.
+
+    A message is no newer than its sending, whatever time it claims. The choice is made without the
+    arrays, which are then read for the chosen messages alone.
+    """
+    message = "update_id, topic, kafka_partition, kafka_offset"
+    return f"""
+SELECT run_name, source, time, spectra[i % len(spectra) + 1] AS spectrum,
+    corner[1] + i // len(spectra) AS bin, edges[1][bin + 1] AS x_low, edges[1][bin + 2] AS x_high,
+    units[1] AS x_unit, counts[i + 1] AS counts, errors[i + 1] AS error, info, instrument, run_id{extra}
+FROM (
+    SELECT *, unnest(range(len(counts))) AS i FROM ({{stored}}) JOIN (
+        SELECT {message}, run_name, run_id{extra} FROM ({messages})
+        QUALIFY row_number() OVER (
+            PARTITION BY {group}, source, corner
+            ORDER BY least(time, sent_at) DESC, update_id DESC, kafka_offset DESC
+        ) = 1
+    ) USING ({message})
+)"""
+
+
+def _in_workspaces(rows: str, listener: str) -> str:
+    """The rows of each workspace's run, with the chunk that they fall in and whether it is the last."""
+    return f"""
+SELECT m.*, o.name, o.accumulation, o.n_periods, u.chunk = max(u.chunk) OVER (PARTITION BY o.name) AS is_last,
+    CASE o.accumulation WHEN 'append' THEN dense_rank() OVER (PARTITION BY o.name ORDER BY u.chunk)
+        ELSE 1 END AS chunk
+FROM ({rows}) m JOIN neutron.updates u USING (update_id)
+JOIN neutron.outputs o ON o.listener = '{listener}' AND o.instrument = m.instrument
+    AND o.run_id IS NOT DISTINCT FROM m.run_id"""
+
+
+HISTOGRAMS = _newest_bins("FROM neutron.histogram_messages", "instrument, run_name, run_id")
+
+_EVENT_CHUNKS = _in_workspaces(
+    "SELECT DISTINCT instrument, run_id, update_id FROM neutron.pulse_messages WHERE events > 0", "event"
+)
+_HISTOGRAM_CHUNKS = _in_workspaces("FROM neutron.histogram_messages", "histo")
+WORKSPACES = f"""
+SELECT CASE WHEN c.n_periods > 1 THEN c.name || '_' || (e.period + 1) ELSE c.name END AS name, e.run_name,
+    e.period, c.chunk, e.monitor AS source, e.spectrum, e.tof_bin AS bin,
+    e.tof_bin * e.tof_bin_ns / 1000 AS x_low, (e.tof_bin + 1) * e.tof_bin_ns / 1000 AS x_high,
+    'us' AS x_unit, count(*)::DOUBLE AS counts, e.instrument
+FROM ({_BINNED_EVENTS}) e JOIN (FROM ({_EVENT_CHUNKS}) WHERE is_last OR accumulation <> 'replace') c
+    ON c.update_id = e.update_id AND c.run_id IS NOT DISTINCT FROM e.run_id
+GROUP BY ALL
+UNION ALL
+SELECT name, run_name, 0, chunk, source, spectrum, bin, x_low, x_high, x_unit, counts, instrument
+FROM ({_newest_bins(_HISTOGRAM_CHUNKS, "name, chunk", ", name, chunk")})"""

@@ -1,0 +1,85 @@
+"""Arrow rows for the stored tables, and how they are encoded in Parquet."""
+
+import time
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+
+from buslake.lake.parquet import Encoding
+from buslake.neutron.tables import EVENTS, Stored
+
+Columns = Mapping[str, object]
+"""Arrow or numpy arrays by name. A str or an int stands for that value in every row."""
+
+_NAME = pa.dictionary(pa.int32(), pa.string())
+_TYPES = {
+    "VARCHAR": pa.string(),
+    "BLOB": pa.binary(),
+    "BOOLEAN": pa.bool_(),
+    "INTEGER": pa.int32(),
+    "BIGINT": pa.int64(),
+    "UBIGINT": pa.uint64(),
+    "DOUBLE": pa.float64(),
+    "TIMESTAMP_NS": pa.timestamp("ns"),
+}
+_REPEATED = {"instrument", "source", "topic", "schema_id", "alarm_status", "alarm_severity"}
+_REPEATED |= {"component", "shape", "shape_json", "geometry_id"}
+_DELTA = "DELTA_BINARY_PACKED"
+
+
+def _type(kind: str) -> pa.DataType:
+    return pa.list_(_type(kind.removesuffix("[]"))) if kind.endswith("[]") else _TYPES[kind]
+
+
+@cache
+def schema_of(table: Stored) -> pa.Schema:
+    return pa.schema(
+        # A required column is written without a level per row, which counts only for events.
+        pa.field(
+            name,
+            _NAME if name in _REPEATED and kind == "VARCHAR" else _type(kind),
+            nullable=table is not EVENTS or name == "pixel_id",
+        )
+        for name, kind in table.columns.items()
+    )
+
+
+def encoding_of(table: Stored) -> Encoding:
+    names = tuple(column.name for column in schema_of(table) if column.type == _NAME)
+    keys = tuple(name for name in ("update_id", "geometry_id", "run_id") if name in table.columns)
+    if table is not EVENTS:
+        return Encoding(names, statistics=keys, time_column=table.time_column)
+    # Bit packing leaves zstd nothing to find in these two. Byte-stream-split is no smaller, and
+    # DuckDB 1.x cannot read it for integers.
+    noisy = ("tof_ns", "pixel_id")
+    return Encoding(
+        names, dict.fromkeys(noisy, _DELTA), keys, dict.fromkeys(noisy, "none"), table.time_column
+    )
+
+
+def file_name() -> str:
+    """Files are dated by the clock, so that a wrong time in a message cannot scatter them."""
+    return time.strftime("%Y/%m/%d/%H%M%S", time.gmtime())
+
+
+def from_columns(table: Stored, count: int, columns: Columns) -> pa.Table:
+    """Rows of a table. A column that is not given is NULL."""
+    schema = schema_of(table)
+    return pa.Table.from_arrays([_array(columns.get(f.name), f.type, count) for f in schema], schema=schema)
+
+
+def from_dicts(table: Stored, rows: Sequence[Mapping[str, object]]) -> pa.Table:
+    return pa.Table.from_pylist(rows, schema_of(table))
+
+
+def _array(values: object, kind: pa.DataType, count: int) -> pa.Array:
+    if values is None:
+        return pa.nulls(count, kind)
+    if isinstance(values, str):
+        return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [values], safe=False)
+    if isinstance(values, int):
+        values = np.full(count, values)
+    array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    return array if array.type == kind else array.cast(kind)

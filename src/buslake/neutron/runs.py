@@ -1,0 +1,103 @@
+"""Runs from starts and stops, and the span of time that each one owns.
+
+Both are functions of the whole set of messages, so the order in which they were read cannot matter.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from buslake.lake.snapshot import Snapshot
+from buslake.neutron.records import Start, Stop, starts_of, stops_of
+from buslake.neutron.tables import LAST_TIME_NS
+
+LONGEST_NOTICE_NS = 30 * 86400 * 10**9
+"""A stop time further than this beyond its sending stands for "until further notice"."""
+
+
+class Run(NamedTuple):
+    run_id: str
+    start: Start
+    stop_ns: int | None
+    end_ns: int | None
+    """The stop, or without one the next run's start."""
+    closed_ns: int | None
+    """When the run had ended and that had been announced. The grace period counts from here."""
+
+
+def stored_runs(snapshot: Snapshot, instrument: str) -> list[Run]:
+    return resolve(snapshot.items(starts_of(instrument)), snapshot.items(stops_of(instrument)).values())
+
+
+def resolve(starts: Mapping[str, Start], stops: Iterable[Stop]) -> list[Run]:
+    """The runs in order of their start."""
+    ordered = sorted(starts.items(), key=lambda item: (item[1].start_ns, item[1].sent_ns, item[0]))
+    matched = _match([start for _, start in ordered], stops)
+    runs = []
+    for index, (run_id, start) in enumerate(ordered):
+        stop = _binding_stop(start, matched[index])
+        if stop:
+            end = max(stop.stop_ns, start.start_ns)
+            runs.append(Run(run_id, start, end, end, max(end, stop.sent_ns)))
+        elif index + 1 < len(ordered):
+            following = ordered[index + 1][1]
+            runs.append(
+                Run(run_id, start, None, following.start_ns, max(following.start_ns, following.sent_ns))
+            )
+        else:
+            runs.append(Run(run_id, start, None, None, None))
+    return runs
+
+
+def windows(runs: Sequence[Run], with_grace: bool) -> Iterator[tuple[int, int, Run | None]]:
+    """Cut all of time into half-open spans, each with its run, if any. Of two runs, the later one wins."""
+
+    def end_of(run: Run) -> int:
+        end = LAST_TIME_NS if run.end_ns is None else run.end_ns
+        return min(end + run.start.grace_ns * (with_grace and run.stop_ns is not None), LAST_TIME_NS)
+
+    since, begun = 0, list[Run]()
+    for following in [*runs, None]:
+        limit = following.start.start_ns if following else LAST_TIME_NS
+        while since < limit:
+            while begun and end_of(begun[-1]) <= since:
+                begun.pop()
+            until = min(end_of(begun[-1]), limit) if begun else limit
+            yield since, until, begun[-1] if begun else None
+            since = until
+        if following:
+            begun.append(following)
+
+
+def _match(starts: Sequence[Start], stops: Iterable[Stop]) -> defaultdict[int, list[Stop]]:
+    """The stops of each start: by job id if both have one, else by name if both have one, else by time."""
+    places: defaultdict[tuple[str | None, str | None], list[int]] = defaultdict(list)
+    for index, start in enumerate(starts):
+        for key in ((start.job_id, None), (None, start.name), (start.job_id, start.name), (None, None)):
+            places[key].append(index)
+    matched = defaultdict(list)
+    for stop in stops:
+        if stop.job_id and (stop.job_id, None) in places:
+            found = places.get((stop.job_id, stop.name)) or places[stop.job_id, None]
+            fallback = found[:1]  # a job that is stopped before it starts
+        else:
+            job_id = "" if stop.job_id else None
+            keys = [(job_id, stop.name), (job_id, "")] if stop.name else [(job_id, None)]
+            found, fallback = next((places[key] for key in keys if key in places), []), []
+        # Of back-to-back runs with one name, a stop at the seam belongs to the earlier.
+        before = bisect.bisect_left(found, stop.stop_ns, key=lambda index: starts[index].start_ns)
+        for index in found[before - 1 : before] or fallback:
+            matched[index].append(stop)
+    return matched
+
+
+def _binding_stop(start: Start, stops: list[Stop]) -> Stop | None:
+    """A later stop may always shorten a run, but lengthens it only if it was sent before the run ended."""
+    planned = [Stop(start.name, start.job_id, start.stop_ns, start.sent_ns)] if start.stop_ns else []
+    binding = None
+    for stop in planned + sorted(stops, key=lambda stop: (stop.sent_ns, -stop.stop_ns)):
+        credible = stop.stop_ns - max(stop.sent_ns, start.start_ns) < LONGEST_NOTICE_NS
+        if credible and (binding is None or min(stop.stop_ns, stop.sent_ns) < binding.stop_ns):
+            binding = stop
+    return binding

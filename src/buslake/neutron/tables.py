@@ -1,0 +1,103 @@
+"""The stored tables: each one's folder and columns, declared once for writers and for SQL."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+LAST_TIME_NS = 9_200_000_000 * 10**9
+"""Times are signed 64-bit nanoseconds, which end in 2262. This is a little before."""
+MINUTE_NS = 60 * 10**9
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    name: str
+    columns: Mapping[str, str]
+    """Names with their DuckDB types."""
+    time_column: str | None = None
+
+    @property
+    def folder(self) -> str:
+        return f"neutron/{self.name}"
+
+
+def declared(text: str) -> dict[str, str]:
+    """Columns from a list as in CREATE TABLE."""
+    return dict(column.split() for column in text.split(","))
+
+
+_UPDATE = "instrument VARCHAR, update_id BIGINT"
+_MESSAGE = f"topic VARCHAR, kafka_partition INTEGER, kafka_offset BIGINT, schema_id VARCHAR, {_UPDATE}"
+
+EVENTS = Stored(
+    "events",
+    declared(
+        "source VARCHAR, pulse_time TIMESTAMP_NS, tof_ns BIGINT, pixel_id BIGINT, is_monitor BOOLEAN,"
+        + _UPDATE
+    ),
+    "pulse_time",
+)
+PULSE_MESSAGES = Stored(
+    "pulse_messages",
+    declared(
+        "source VARCHAR, pulse_time TIMESTAMP_NS, events BIGINT, is_monitor BOOLEAN, period BIGINT,"
+        f"proton_charge DOUBLE, vetos BIGINT, running BOOLEAN, message_id BIGINT, {_MESSAGE}"
+    ),
+    "pulse_time",
+)
+LOGS = Stored(
+    "logs",
+    declared(
+        "source VARCHAR, time TIMESTAMP_NS, value DOUBLE, value_array DOUBLE[], value_text VARCHAR,"
+        f"alarm_status VARCHAR, alarm_severity VARCHAR, {_MESSAGE}"
+    ),
+    "time",
+)
+CHOPPERS = Stored(
+    "choppers", declared(f"source VARCHAR, time TIMESTAMP_NS, sequence_counter UBIGINT, {_MESSAGE}"), "time"
+)
+HISTOGRAM_MESSAGES = Stored(
+    "histogram_messages",
+    declared(
+        "source VARCHAR, time TIMESTAMP_NS, sent_at TIMESTAMP_NS, shape BIGINT[], corner BIGINT[],"
+        "labels VARCHAR[], units VARCHAR[], edges DOUBLE[][], spectra BIGINT[], counts DOUBLE[],"
+        f"errors DOUBLE[], info VARCHAR, {_MESSAGE}"
+    ),
+    "time",
+)
+RAW_MESSAGES = Stored("raw_messages", declared(f"sent_at TIMESTAMP_NS, payload BLOB, {_MESSAGE}"), "sent_at")
+GAPS = Stored(
+    "gaps",
+    declared(
+        "topic VARCHAR, kafka_partition INTEGER, first_offset BIGINT, messages BIGINT, reason VARCHAR,"
+        f"noticed_at TIMESTAMP_NS, {_UPDATE}"
+    ),
+)
+UPDATES = Stored(
+    "updates",
+    declared(
+        "chunk BIGINT, committed_at TIMESTAMP_NS, messages BIGINT, events BIGINT, pulse_minutes BIGINT[],"
+        + _UPDATE
+    ),
+)
+RUNS = Stored(
+    "runs",
+    declared(
+        "run_name VARCHAR, start_time TIMESTAMP_NS, stop_time TIMESTAMP_NS, end_time TIMESTAMP_NS,"
+        "finished BOOLEAN, job_id VARCHAR, n_periods BIGINT, geometry VARCHAR, geometry_note VARCHAR,"
+        "geometry_id VARCHAR, instrument VARCHAR, run_id VARCHAR"
+    ),
+)
+RUN_STARTS = Stored(
+    "run_starts",
+    declared(
+        "instrument_name VARCHAR, filename VARCHAR, metadata VARCHAR, nexus_structure VARCHAR,"
+        "instrument VARCHAR, run_id VARCHAR"
+    ),
+)
+GEOMETRIES = Stored(
+    "geometries",
+    declared(
+        "pixel_id BIGINT, x DOUBLE, y DOUBLE, z DOUBLE, spectrum BIGINT, component VARCHAR,"
+        "is_monitor BOOLEAN, shape VARCHAR, shape_json VARCHAR, geometry_id VARCHAR"
+    ),
+)
