@@ -1,7 +1,132 @@
-"""The commands of the `mqtt` source."""
+"""`buslake ingest`, `export` and `replay`."""
 
-from buslake.cli.job import Commands
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from buslake.cli.job import Commands, add_job, run_job
+from buslake.errors import SettingsError
+
+_TRIAL_HELP = "one trial of the lake, by its id or its file's name"
+_WHERE_HELP = "a SQL condition on mqtt.messages"
 
 
 def register(commands: Commands) -> None:
-    """It has none yet."""
+    ingest = add_job(commands, "ingest", "load .metadata trial files into the lake", _ingest)
+    ingest.usage = "%(prog)s [options] PATH... LAKE"
+    ingest.add_argument(
+        "locations",
+        metavar="PATH... LAKE",
+        nargs="*",
+        help="files, gzipped or not, or folders; then the lake",
+    )
+    ingest.add_argument("--workers", type=int, metavar="N", help="files read at once; default: one per core")
+
+    summary = "write messages of the lake back out as a .metadata file"
+    export = commands.add_parser("export", help=summary, description=f"W{summary[1:]}.")
+    export.set_defaults(run=_export)
+    export.add_argument("lake", metavar="LAKE")
+    export.add_argument("--trial", metavar="ID", help=_TRIAL_HELP)
+    export.add_argument("--where", metavar="SQL", help=_WHERE_HELP)
+    export.add_argument("-o", "--output", metavar="FILE", help="not to standard output; .gz compresses")
+
+    _replay_flags(add_job(commands, "replay", "publish a trial on MQTT", _replay))
+
+
+def _replay_flags(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE [options]\n       %(prog)s LAKE (--trial ID | --where SQL) [options]"
+    parser.add_argument(
+        "input", metavar="FILE", nargs="?", help="a .metadata file, gzipped or not, or a lake"
+    )
+
+    def flag(name: str, value: str, text: str, short: str = "", **options: Any) -> None:
+        # elkless_replayer writes its flags with underscores, and the rest of buslake with hyphens.
+        names = dict.fromkeys(filter(None, [short, f"--{name.replace('_', '-')}", f"--{name}"]))
+        options |= {"metavar": value} if value else {"action": "store_true"}
+        group.add_argument(*names, dest=name, default=None, help=text, **options)
+
+    group = parser.add_argument_group("what to publish")
+    flag("trial", "ID", _TRIAL_HELP)
+    flag("where", "SQL", _WHERE_HELP)
+    flag("include_topics", "TOPIC", "only these topics; + and # are wildcards", nargs="+")
+    flag("exclude_topics", "TOPIC", "all but these topics", nargs="+")
+    flag("include_sources", "SOURCE", "only these values of msg.source", nargs="+")
+    flag("exclude_sources", "SOURCE", "all but these values of msg.source", nargs="+")
+    flag("start", "TIME", "an ISO 8601 time, or seconds after the first message")
+    flag("end", "TIME", "likewise")
+    flag("sort", "", "order and pace by header.timestamp", "-s")
+    flag("keep_ids", "", "leave the replay ids in msg as they are")
+    flag("replay_id", "UUID", "default: a new one")
+    flag("skip", "N", "go on after the first N messages", type=int)
+
+    group = parser.add_argument_group("pace (default: as fast as the broker takes them)")
+    flag("real_time", "", "keep the original gaps", "-r")
+    flag("speed", "FACTOR", "pace at this multiple of real time", type=float)
+    flag("max_gap", "SECONDS", "pace, but never wait longer than this", type=float)
+    flag("rate", "N", "at most N messages a second", type=float)
+
+    group = parser.add_argument_group("broker")
+    flag("host", "HOST", "default: localhost", "-m")
+    flag("port", "PORT", "default: 1883, or 8883 with TLS", "-p", type=int)
+    flag("qos", "{0,1,2}", "default: 2", type=int, choices=[0, 1, 2])
+    flag("username", "NAME", "log in, with the password in MQTT_PASSWORD")
+    flag("password_env", "VARIABLE", "another variable that holds the password")
+    flag("tls", "", "use TLS, and check the broker's certificate")
+    flag("ca_file", "FILE", "use TLS, and trust these certificates")
+    flag("cert_file", "FILE", "use TLS, with this client certificate")
+    flag("key_file", "FILE", "its key, if that is a file of its own")
+    flag("reconnect_for", "SECONDS", "how long to try after losing the connection; default: 30", type=float)
+
+    group = parser.add_argument_group("recording and checking")
+    flag("output", "FILE", "record all that is on the bus during the replay", "-o")
+    flag("wait", "SECONDS", "go on recording for so long after the last message", "-w", type=float)
+    flag("verify", "", "count what a subscriber gets, and await the broker's last count of drops")
+
+
+def _ingest(options: argparse.Namespace) -> int:
+    from buslake.jobs import ingest
+    from buslake.mqtt.settings import IngestSettings
+
+    if len(options.locations) > 1:
+        *options.paths, options.lake = options.locations
+    elif options.config:
+        options.paths = options.locations or None
+    else:
+        raise SettingsError("give the files or folders to load, and then the lake")
+    return run_job(options, IngestSettings, ingest.run, "metadata_ingest")
+
+
+def _export(options: argparse.Namespace) -> int:
+    from buslake.jobs.export import export
+
+    target = Path(options.output or "selection").expanduser()
+    # Beside a regular file the finished result can be renamed into place; anything else gets a copy.
+    renamed = bool(options.output) and (target.is_file() or not target.exists()) and not target.is_symlink()
+    if renamed and not target.parent.is_dir():
+        raise SettingsError(f"{target.parent}: no such folder")
+    with tempfile.TemporaryDirectory(prefix=".buslake-", dir=target.parent if renamed else None) as folder:
+        draft = Path(folder, f"draft{target.suffix}")
+        count = export(options.lake, draft, options.trial, options.where)
+        if renamed:
+            os.replace(draft, target)
+        else:
+            with draft.open("rb") as lines, open(options.output or os.dup(1), "wb") as sink:
+                shutil.copyfileobj(lines, sink)
+    print(f"Exported {count:,} line{'s' * (count != 1)}.", file=sys.stderr)
+    return 0
+
+
+def _replay(options: argparse.Namespace) -> int:
+    from buslake.jobs import replay
+    from buslake.mqtt.settings import ReplaySettings
+
+    if options.trial or options.where:
+        options.lake, options.input = options.input, None
+    try:
+        return run_job(options, ReplaySettings, replay.run, "metadata_replay")
+    except KeyboardInterrupt:  # the job has said how to go on, which is not by the same command
+        return 130

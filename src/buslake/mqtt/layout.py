@@ -1,0 +1,108 @@
+"""The columns of the `mqtt` tables: their names, their types and how types widen."""
+
+import re
+from collections.abc import Iterable
+
+BOOLEAN, INTEGER, LONG_INTEGER, FLOAT, TEXT, NESTED = (1 << bit for bit in range(6))
+"""Kinds of JSON value. A long integer has more than the 15 digits that a double always holds."""
+KINDS = {
+    "NULL": 0,
+    "BOOLEAN": BOOLEAN,
+    "BIGINT": INTEGER,
+    "DECIMAL(38,0)": LONG_INTEGER,
+    "DOUBLE": FLOAT,
+    "VARCHAR": TEXT,
+    "JSON": NESTED,
+}
+MAX_KEY_COLUMNS = 100
+EXTRA = "extra"
+"""The column of a typed table that holds, as one JSON object, the keys that have none of their own."""
+
+ENVELOPE = {
+    "topic": ("", "topic"),
+    "trial_id": ("msg", "trial_id"),
+    "experiment_id": ("msg", "experiment_id"),
+    "replay_id": ("msg", "replay_id"),
+    "replay_parent_id": ("msg", "replay_parent_id"),
+    "replay_parent_type": ("msg", "replay_parent_type"),
+    "message_type": ("header", "message_type"),
+    "sub_type": ("msg", "sub_type"),
+    "source": ("msg", "source"),
+    "header_version": ("header", "version"),
+    "msg_version": ("msg", "version"),
+    "host": ("", "host"),
+    "header_timestamp": ("header", "timestamp"),
+    "msg_timestamp": ("msg", "timestamp"),
+    "bus_timestamp": ("", "@timestamp"),
+}
+"""Each column's object in a line, and its key there."""
+TIMES = ("header_timestamp", "msg_timestamp", "bus_timestamp")
+
+MESSAGE_COLUMNS = {
+    "file": "VARCHAR",
+    "line": "BIGINT",
+    **{name: "TIMESTAMP" if name in TIMES else "VARCHAR" for name in ENVELOPE},
+    "data": "JSON",
+    "recovered": "BOOLEAN",
+    "raw": "VARCHAR",
+}
+SHARED_COLUMNS = ("file", "line", "trial_id", "replay_id", "sub_type", "source", *TIMES)
+"""The columns of `mqtt.messages` that every typed table repeats."""
+
+NAME_COLUMNS = ("hsr", "kind", "trial", "team", "member", "cond_between", "cond_within", "file_version")
+HEADER_COLUMNS = {
+    "name": "VARCHAR",
+    "date": "VARCHAR",
+    "experimenter": "VARCHAR",
+    "subjects": "VARCHAR[]",
+    "trial_number": "VARCHAR",
+    "group_number": "VARCHAR",
+    "study_number": "VARCHAR",
+    "condition": "VARCHAR",
+    "notes": "VARCHAR[]",
+    "testbed_version": "VARCHAR",
+    "experiment_name": "VARCHAR",
+    "experiment_date": "VARCHAR",
+    "experiment_author": "VARCHAR",
+    "experiment_mission": "VARCHAR",
+}
+TRIAL_COLUMNS = {
+    **dict.fromkeys(("file", "file_name", "trial_id", "experiment_id", "replay_id"), "VARCHAR"),
+    **{name: "BOOLEAN" if name == "hsr" else "VARCHAR" for name in NAME_COLUMNS},
+    **HEADER_COLUMNS,
+    **dict.fromkeys(("first_timestamp", "last_timestamp", "trial_start", "trial_stop"), "TIMESTAMP"),
+    **dict.fromkeys(("mission_start", "mission_stop", "exported_at"), "TIMESTAMP"),
+    **dict.fromkeys(("messages", "topics", "recovered", "rejected"), "BIGINT"),
+    "export_header": "JSON",
+}
+
+_COLUMN_KEY = re.compile(r"[\w@$#][\w@$#:.() -]{0,99}")
+_TAKEN = re.compile(rf"(data_)*({'|'.join([*SHARED_COLUMNS, EXTRA])})", re.IGNORECASE)
+
+
+def widest(kinds: int) -> str:
+    """The narrowest type that holds every value of these kinds."""
+    if kinds & NESTED:
+        return "JSON"
+    for name, kind in KINDS.items():
+        if kind and (kinds == kind or (kinds == kind | INTEGER and kind != BOOLEAN)):
+            return name
+    return "VARCHAR"
+
+
+def can_be_column(key: str) -> bool:
+    return bool(_COLUMN_KEY.fullmatch(key))
+
+
+def column_names(keys: Iterable[str]) -> dict[str, str]:
+    """A column name for each key of `data`, such that no two keys can ever share one.
+
+    A key that is named like a shared column gets `data_` in front. SQL ignores letter case, so of
+    keys that differ only in that, the lower-case one keeps its name and the others end in `~2`, `~3`.
+    """
+    names: dict[str, str] = {}
+    seen: dict[str, int] = {}
+    for key in sorted(keys, reverse=True):
+        count = seen[key.lower()] = seen.get(key.lower(), 0) + 1
+        names[key] = ("data_" if _TAKEN.fullmatch(key) else "") + key + (f"~{count}" if count > 1 else "")
+    return names

@@ -1,0 +1,21 @@
+"""What became of the files that an ingest looked at."""
+
+from dataclasses import dataclass, field, fields
+
+
+@dataclass
+class Tally:
+    loaded: int = 0
+    replaced: int = 0
+    duplicates: int = 0
+    unchanged: int = 0
+    rejected_files: int = 0
+    messages: int = 0
+    recovered: int = 0
+    rejected_lines: int = 0
+    problems: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        for name in (item.name for item in fields(Tally)):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
