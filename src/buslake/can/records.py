@@ -1,22 +1,122 @@
 """What the lake remembers about CAN logs and their tables."""
 
+from datetime import date, timedelta
 from typing import Any
 
-from buslake.lake.records import FILES
+import msgspec
+
+from buslake.lake.records import FILES, sources_of
 from buslake.lake.snapshot import Section, Snapshot
 
 KIND = "can"
+INPUTS = sources_of(KIND)
 LISTS = "messages"
 """The folder in which the vendor's lakes list a device's messages."""
 OTHER_FOLDERS = ("aggregations", "mqtt", "neutron")
 """Top folders of the lake that are not devices."""
+DEVICE_META, EVENTS, TRIPS = "aggregations/devicemeta", "aggregations/events", "aggregations/tripsummary"
+LOGS, UNANNOUNCED = "can/logs/", "can/unannounced/"
+COUNTS = (
+    "frames",
+    "decoded",
+    "unknown",
+    "ignored",
+    "too_short",
+    "out_of_range",
+    "transfers",
+    "joined_transfers",
+    "broken_transfers",
+    "rows",
+)
+"""What `meta.sources` counts for each log."""
+DAY_US = 86_400 * 10**6
 
-LAYOUTS = Section("can/layouts", list[dict[str, Any]])
-"""Descriptions of columns for `meta.signals`, by digest, since a fleet shares them."""
-TABLE_LAYOUTS = Section("can/table-layouts", str)
+
+class Use(msgspec.Struct, frozen=True):
+    """What one DBC made of a log."""
+
+    effect: str
+    tables: list[str]
+
+
+class Profile(msgspec.Struct, frozen=True):
+    """The frame keys of a log and their decoding: enough to tell whether a changed DBC affects it."""
+
+    keys: list[int]
+    uses: dict[str, Use]
+
+
+class Log(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """One recording, however many files hold it. Its id owns its rows, and outlives a replacement."""
+
+    id: str
+    path: str
+    stem: str
+    length: int
+    digest: str
+    rungs: str
+    """Short digests of ever longer prefixes, to recognise a cut copy once the whole file is gone."""
+    profile: str
+    span: tuple[int, int] | None
+    zone: str = ""
+    """The time zone that its start time was read in, if it needed one."""
+    session: int | None = None
+    split: int | None = None
+    broken_transfers: int = 0
+    head: bytes = b""
+    tail: bytes = b""
+
+
+class Seam(msgspec.Struct, frozen=True):
+    """The transfers that begin in one log and end in the next, kept under the id of the later log."""
+
+    before: str
+    edges: str
+    """A digest of the frames that they were made from."""
+    profile: str
+    joined: int
+
+
+PROFILES = Section("can/profiles", Profile)
+"""By digest, since the logs of a fleet share a few."""
+HOMES = Section("can/homes", str)
+"""The device of each log whose header names none, by digest, so that a copy elsewhere is known."""
+SIGNALS = Section("can/signals", list[dict[str, Any]])
+"""The rows of `meta.signals`, by DBC."""
+
+
+ADOPTION = Section("can/adoption", bool)
+"""Set once the lake holds rows that the vendor's tool wrote."""
+NAMES = Section("can/names", str)
+"""What users call each device."""
+WATCHED = Section("can/watched", bool)
+"""Input folders whose first run over new uploads is done."""
+
+
+def unannounced_of(device: str) -> Section[int]:
+    """New uploads whose events were not yet emitted, with the time at which their new frames begin."""
+    return Section(UNANNOUNCED + device, int)
+
+
+def logs_of(device: str) -> Section[list[Log]]:
+    """A device's logs by family: those that agree in their header and first frame, and so may be copies."""
+    return Section(LOGS + device, list[Log])
+
+
+def all_logs(snapshot: Snapshot, device: str) -> dict[str, Log]:
+    return {log.id: log for family in snapshot.items(logs_of(device)).values() for log in family}
+
+
+def seams_of(device: str) -> Section[Seam]:
+    return Section(f"can/seams/{device}", Seam)
 
 
 def device_tables(snapshot: Snapshot) -> list[tuple[str, str]]:
     """Each device and message that has rows."""
     pairs = (folder.partition("/") for folder in snapshot.names(FILES))
     return [(top, rest) for top, _, rest in pairs if top not in OTHER_FOLDERS and not top.startswith("_")]
+
+
+def day_folder(day: int) -> str:
+    """The folder of a day that is counted from 1970."""
+    return (date(1970, 1, 1) + timedelta(day)).strftime("%Y/%m/%d")

@@ -4,20 +4,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from buslake.can.records import LAYOUTS, LISTS, TABLE_LAYOUTS, device_tables
+from buslake.can.records import COUNTS, LISTS, SIGNALS, device_tables
 from buslake.lake.records import FILES, safe_name
 from buslake.lake.relations import PATH, Listing, Relation, Scanner
 from buslake.lake.snapshot import Snapshot
 
-_COUNTS = ("frames", "decoded", "unknown", "too_short", "out_of_range", "broken_transfers", "rows")
-SOURCE_COLUMNS = {"device": "VARCHAR", "session": "BIGINT", "split": "BIGINT"} | dict.fromkeys(
-    _COUNTS, "BIGINT"
+SOURCE_COLUMNS = {"device": "VARCHAR", "digest": "VARCHAR"} | dict.fromkeys(
+    ("session", "split", *COUNTS), "BIGINT"
 )
 
 _SIGNALS = {
-    "table_name": "VARCHAR",
-    "device": "VARCHAR",
+    "dbc": "VARCHAR",
+    "bus": "VARCHAR",
+    "identifier": "VARCHAR",
     "message": "VARCHAR",
+    "message_full_name": "VARCHAR",
     "signal": "VARCHAR",
     "original_name": "VARCHAR",
     "full_name": "VARCHAR",
@@ -26,7 +27,6 @@ _SIGNALS = {
     "maximum": "DOUBLE",
     "comment": "VARCHAR",
     "labels": "MAP(HUGEINT, VARCHAR)",
-    "dbc": "VARCHAR",
 }
 _DATE = rf"regexp_extract({PATH}, '(\d+/\d+/\d+)/[^/]*$', 1) AS date_created"
 _DEVICE = rf"regexp_extract({PATH}, '([^/]+)/[^/]+/\d+/\d+/\d+/[^/]*$', 1) AS device"
@@ -48,7 +48,7 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
     for schema, groups, extra in (("main", by_name, _DATE), ("can", by_message, f"{_DEVICE}, {_DATE}")):
         for name, folders in groups.items():
             yield Relation(schema, name, partial(_view, folders, extra), [FILES + f for f in folders])
-    yield Relation("meta", "signals", _signals, [TABLE_LAYOUTS.name])
+    yield Relation("meta", "signals", _signals, [SIGNALS.name])
 
 
 def _view(folders: list[str], extra: str, scanner: Scanner) -> str:
@@ -56,12 +56,4 @@ def _view(folders: list[str], extra: str, scanner: Scanner) -> str:
 
 
 def _signals(scanner: Scanner) -> Listing:
-    layouts = scanner.snapshot.items(LAYOUTS)
-    stored = set(scanner.snapshot.names(FILES))
-    rows = []
-    for folder, layout in scanner.snapshot.items(TABLE_LAYOUTS).items():
-        if folder in stored:
-            device, _, message = folder.partition("/")
-            table = {"table_name": table_name(folder), "device": device, "message": message}
-            rows += [table | column for column in layouts[layout]]
-    return Listing(_SIGNALS, rows)
+    return Listing(_SIGNALS, (row for rows in scanner.snapshot.items(SIGNALS).values() for row in rows))

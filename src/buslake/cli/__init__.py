@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from buslake.cli import mqtt, neutron, sql
+from buslake.cli import can, mqtt, neutron, sql
 from buslake.errors import BuslakeError, SettingsError
 from buslake.version import VERSION
 
-MODULES = (mqtt, neutron, sql)
+MODULES = (can, mqtt, neutron, sql)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

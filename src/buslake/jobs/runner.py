@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import ParamSpec, TypeVar
 
-from buslake.errors import TransientError
+from buslake.errors import BuslakeError, TransientError
 
 RETRY_DELAYS_S = (0.2, 1.0, 3.0, 8.0)
 
@@ -25,6 +25,14 @@ logger = logging.getLogger("buslake")
 def can_pass(error: BaseException) -> bool:
     """Whether trying again may help: storage, network and brokers, but never a bad file or setting."""
     return isinstance(error, TransientError | OSError) and not isinstance(error, PermissionError)
+
+
+def explain(error: Exception) -> str:
+    """A failed step's error for a summary. One that we did not foresee is logged with its traceback."""
+    if isinstance(error, BuslakeError | OSError):
+        return str(error)
+    logger.error("a step failed unexpectedly", exc_info=error)
+    return repr(error)
 
 
 class Runner:

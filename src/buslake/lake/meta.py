@@ -64,7 +64,7 @@ def _tables(others: Sequence[Relation], scanner: Scanner) -> Listing:
             files = scanner.snapshot.items(files_of(folder)).values()
             totals[folder] = (len(files), sum(f.rows for f in files), sum(f.size for f in files))
         row: dict[str, object] = {"name": relation.full_name.removeprefix("main.")}
-        if folders and not relation.needs:
+        if folders:
             sums = map(sum, zip(*(totals[folder] for folder in folders), strict=True))
             row |= dict(zip(("files", "rows", "size_bytes"), sums, strict=True))
             row["folder"] = folders[0] if len(folders) == 1 else None

@@ -43,7 +43,9 @@ class Encoding:
 
 
 def schema_digest(schema: pa.Schema) -> str:
-    return xxhash.xxh3_64_hexdigest(repr([(column.name, str(column.type)) for column in schema]).encode())
+    """Dictionary columns count as their values, which is how they read back."""
+    types = [str(kind.value_type if pa.types.is_dictionary(kind) else kind) for kind in schema.types]
+    return xxhash.xxh3_64_hexdigest(repr(list(zip(schema.names, types, strict=True))).encode())
 
 
 def file_digest(read: Callable[[int], bytes]) -> str:

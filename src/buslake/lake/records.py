@@ -48,6 +48,8 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     note: str = ""
     counts: dict[str, int | str] = {}
     """Values for the source's own columns of `meta.sources`."""
+    run: str = ""
+    """The run that read it, so that a retried step still reports what its first attempt committed."""
 
     def matches(self, entry: Entry) -> bool:
         return self.size == entry.size and self.stamp == entry.stamp

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
 
@@ -46,6 +47,21 @@ class Store(ABC):
     def each(self, action: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Apply a storage call to many items, overlapping the calls where each one waits on a network."""
         return [action(item) for item in items] if self.is_local else list(transfers().map(action, items))
+
+    def read_ahead(self, entries: Iterable[Entry]) -> Iterator[Callable[[], bytes]]:
+        """For each file in turn, a call that gives its bytes. On a network the next few are on their way."""
+        if self.is_local:
+            yield from (partial(self.read, entry.key) for entry in entries)
+            return
+        waiting: deque[tuple[int, Future[bytes]]] = deque()
+        for entry in entries:
+            while waiting and (
+                len(waiting) >= 16 or sum(size for size, _ in waiting) + entry.size > 64 << 20
+            ):
+                yield waiting.popleft()[1].result
+            waiting.append((entry.size, transfers().submit(self.read, entry.key)))
+        while waiting:
+            yield waiting.popleft()[1].result
 
     def read_if_present(self, key: str) -> bytes | None:
         try:

@@ -1,0 +1,59 @@
+"""The alternative: asammdf's `extract_bus_logging`, then pyarrow, in a process per core.
+
+It is given every advantage that its API allows: the DBC is parsed once per process, labels are not
+looked up, and nothing is deduplicated, synced or catalogued. Usage: INPUT OUTPUT
+"""
+
+import io
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import heatshrink2
+import pyarrow as pa
+import pyarrow.parquet as pq
+from asammdf import MDF
+from asammdf.blocks.utils import load_can_database
+
+
+@cache
+def database(folder: Path) -> object:
+    return load_can_database(next(folder.glob("*.dbc")))
+
+
+def convert(log: Path, folder: Path, output: Path) -> int:
+    source: Path | io.BytesIO = log
+    if log.suffix == ".MFC":
+        source = io.BytesIO(heatshrink2.decompress(log.read_bytes()[28:-4], window_sz2=10, lookahead_sz2=4))
+    rows = 0
+    with (
+        MDF(source, process_bus_logging=False) as mdf,
+        mdf.extract_bus_logging({"CAN": [(database(folder), 0)]}) as decoded,
+    ):
+        start_us = int(mdf.header.start_time.timestamp() * 1e6)
+        for index, group in enumerate(decoded.groups):
+            channels = [(None, index, channel) for channel in range(1, len(group.channels))]
+            if signals := decoded.select(channels, ignore_value2text_conversions=True, copy_master=False):
+                columns = {
+                    "t": ((signals[0].timestamps * 1e6).astype("int64") + start_us).view("datetime64[us]")
+                }
+                table = pa.table(columns | {signal.name: signal.samples for signal in signals})
+                target = (
+                    output
+                    / log.parts[-3]
+                    / f"{signals[-1].name}"
+                    / f"{log.parts[-2]}_{log.stem}_{index}.parquet"
+                )
+                target.parent.mkdir(parents=True, exist_ok=True)
+                pq.write_table(table, target)
+                rows += table.num_rows
+    return rows
+
+
+if __name__ == "__main__":
+    folder, output = map(Path, sys.argv[1:])
+    logs = sorted(folder.rglob("*.MF[4C]"))
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        print(sum(pool.map(convert, logs, [folder] * len(logs), [output] * len(logs))))

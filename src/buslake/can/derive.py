@@ -1,0 +1,76 @@
+"""Bringing up to date all that follows from a device's committed logs.
+
+Nothing is handed over from the batches: what is stale is found from the lake's own records, so a
+run that was killed in between, or a log that came late, is put right by the next run.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from buslake.can.custom import compute_custom
+from buslake.can.events import compute_events
+from buslake.can.planning import Context, Plan
+from buslake.can.records import ADOPTION, LOGS, device_tables, logs_of
+from buslake.can.rules import Rules
+from buslake.can.seams import join_transfers
+from buslake.can.series import Series, digest
+from buslake.can.trips import compute_trips, period
+from buslake.lake.core import Lake
+from buslake.lake.snapshot import Section, Snapshot
+from buslake.lake.transaction import Transaction
+
+_SETTLED = Section("can/settled", str)
+"""By device and input folder, a digest of what it was last brought up to date with."""
+
+
+@dataclass(frozen=True)
+class DeviceWork:
+    context: Context
+    rules: Rules
+    device: str
+
+
+def unsettled_devices(plan: Plan) -> list[DeviceWork]:
+    """The devices whose logs, DBCs or control files changed since their derived tables were made."""
+    snapshot = plan.context.lake.snapshot()
+    devices = sorted({*snapshot.names(LOGS), *(device for device, _ in device_tables(snapshot))})
+    works = [DeviceWork(plan.context, plan.rules, device) for device in devices]
+    return [work for work in works if snapshot.get(_SETTLED, _key(work)) != _state(work, snapshot)]
+
+
+def derive_device(work: DeviceWork) -> Counter[str]:
+    """Join one device's transfers across logs, then compute its custom messages, events and trips."""
+    lake, rules = work.context.lake, work.rules
+    state = _state(work, lake.snapshot())
+    written: Counter[str] = Counter()
+    join_transfers(work.context, work.device)
+    if rules.custom:
+        with device_transaction(lake, "backlog", work.device) as (transaction, series):
+            written["custom row"] = sum(compute_custom(transaction, series, rules, c) for c in rules.custom)
+    with device_transaction(lake, "backlog", work.device) as (transaction, series):
+        written["event"] = compute_events(transaction, series, rules.events) if rules.events else 0
+        written["trip"] = compute_trips(transaction, series, rules.trips) if rules.trips else 0
+        transaction.put(_SETTLED, _key(work), state)
+    return written
+
+
+@contextmanager
+def device_transaction(lake: Lake, job: str, device: str) -> Iterator[tuple[Transaction, Series]]:
+    """Commits on leaving, unless another writer has changed the device's logs meanwhile."""
+    with lake.transaction(job) as transaction:
+        lake.snapshot()  # the files that it reads must be in place
+        transaction.depend_on(logs_of(device))
+        yield transaction, Series(lake.store, transaction.snapshot, device)
+        transaction.commit()
+
+
+def _key(work: DeviceWork) -> str:
+    return f"{work.device} {work.context.root}"
+
+
+def _state(work: DeviceWork, snapshot: Snapshot) -> str:
+    dates = work.rules.trips and period(work.rules.trips)
+    versions = [snapshot.version(name) for name in (LOGS + work.device, ADOPTION.name)]
+    return digest(versions, work.rules, dates, work.context.library.digest)

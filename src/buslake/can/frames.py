@@ -1,0 +1,102 @@
+"""Frames in memory, the same from every reader.
+
+A frame is three integers: its time in microseconds; its key and its length; and its payload. A
+payload of up to eight bytes is the third integer itself. A longer one lies in a heap, at the
+position that the third integer gives.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from buslake.can.bits import Bytes, Integers, inlined, kernel, load, low_bits
+
+TIME, HEAD, WORD = range(3)
+KEY_SHIFT = 16
+LENGTH_MASK = 0xFFFF
+
+
+class Frames(NamedTuple):
+    rows: Integers
+    heap: Bytes
+
+    def pack(self) -> bytes:
+        return len(self.rows).to_bytes(4, "little") + self.rows.astype("<i8").tobytes() + self.heap.tobytes()
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Frames":
+        end = 4 + 24 * int.from_bytes(data[:4], "little")
+        rows = np.frombuffer(data[4:end], "<i8").reshape(-1, 3)
+        return cls(rows.copy(), np.frombuffer(data[end:], np.uint8).copy())
+
+
+NO_FRAMES = Frames(np.empty((0, 3), np.int64), np.empty(0, np.uint8))
+
+
+@dataclass
+class Recording:
+    """What one log file holds."""
+
+    start_ns: int = 0
+    written_start_ns: int = 0
+    zone: str = ""
+    """The time zone that turned the written start into UTC, if it needed one."""
+    frames: Frames = NO_FRAMES
+    tables: dict[str, pa.Table] = field(default_factory=dict)
+    """Signals that were decoded before they were logged, by channel group."""
+    device: str | None = None
+    session: int | None = None
+    split: int | None = None
+    whole_bytes: int = 0
+    """The length of the file up to the end of its last good record."""
+    damage: str = ""
+    lost_bytes: int = 0
+    notices: list[str] = field(default_factory=list)
+
+
+def join(parts: list[Frames]) -> Frames:
+    if len(parts) == 1:
+        return parts[0]
+    rows = np.concatenate([part.rows for part in [NO_FRAMES, *parts]])
+    at = base = 0
+    for part in parts:
+        if base and part.heap.size:
+            span = rows[at : at + len(part.rows)]
+            span[(span[:, HEAD] & LENGTH_MASK) > 8, WORD] += base
+        at, base = at + len(part.rows), base + part.heap.size
+    return Frames(rows, np.concatenate([part.heap for part in [NO_FRAMES, *parts]]))
+
+
+@inlined
+def store_payload(rows: Integers, row: int, data: Bytes, at: int, heap: Bytes, used: int) -> int:
+    """Give a frame the payload at `data[at:]`, which must be long enough. Returns the heap's new fill."""
+    length = rows[row, HEAD] & LENGTH_MASK
+    if length <= 8:
+        rows[row, WORD] = low_bits(load(data, at), 8 * length)
+        return used
+    rows[row, WORD] = used
+    for index in range(length):
+        heap[np.uint64(used + index)] = data[np.uint64(at + index)]
+    return used + length  # type: ignore[no-any-return]
+
+
+@kernel
+def fill_payloads(
+    rows: Integers, which: Integers, data: Bytes, positions: Integers, heap: Bytes, used: int
+) -> int:
+    for index in range(which.size):
+        used = store_payload(rows, which[index], data, positions[index], heap, used)
+    return used
+
+
+def with_own_heap(rows: Integers, heap: Bytes) -> Frames:
+    """A copy of some frames that does not keep the rest of their heap."""
+    rows = rows.copy()
+    lengths = rows[:, HEAD] & LENGTH_MASK
+    long = np.flatnonzero(lengths > 8)
+    own = np.empty(lengths[long].sum(), np.uint8)
+    if long.size:
+        fill_payloads(rows, long, heap, rows[long, WORD], own, 0)
+    return Frames(rows, own)

@@ -1,0 +1,25 @@
+"""A frame's key: its bus and its identifier in one integer."""
+
+from buslake.can.database import EXTENDED, ID_MASK
+
+BUS_SHIFT = 32
+LIN = 1 << 10
+"""Set in the bus of a LIN frame, because CAN 1 and LIN 1 are different buses."""
+WHOLE = 1 << 30
+"""Set in the key of a message that was reassembled from several frames."""
+
+
+def bus_of(key: int) -> int:
+    return key >> BUS_SHIFT
+
+
+def identifier_of(key: int) -> int:
+    return key & (EXTENDED | ID_MASK)
+
+
+def bus_name(bus: int) -> str:
+    return f"{'LIN' if bus & LIN else 'CAN'}{bus & ~LIN}"
+
+
+def identifier_text(identifier: int) -> str:
+    return f"{identifier & ID_MASK:08X}" if identifier & EXTENDED else f"{identifier:03X}"

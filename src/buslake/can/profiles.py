@@ -1,0 +1,41 @@
+"""Putting decoded frames in the lake in place of an earlier decoding of the same frames."""
+
+import msgspec
+import xxhash
+
+from buslake.can.library import Library
+from buslake.can.records import PROFILES, Profile, Use
+from buslake.can.tables import Output
+from buslake.lake.transaction import Transaction
+
+NO_DBC = ""
+"""Stands for the DBC of tables that were decoded before they were logged."""
+
+
+def replace_rows(
+    transaction: Transaction, library: Library, device: str, output: Output, earlier: str | None
+) -> str:
+    """Drop the rows that `output` succeeds, and return the digest of its profile.
+
+    Rows that came from a DBC which is now absent have no successor, so they stay, unless another
+    DBC now writes the same table: that is a DBC under a new name.
+    """
+    effects = output.codebook.effects(output.log.keys)
+    uses = {
+        name: Use(effects.get(name, ""), sorted(output.tables[name]))
+        for name in sorted({*effects, *output.tables})
+    }
+    written = {table for use in uses.values() for table in use.tables}
+    if before := transaction.snapshot.get(PROFILES, earlier) if earlier else None:
+        for name, use in before.uses.items():
+            absent = name != NO_DBC and name not in library.present
+            kept = [table for table in use.tables if absent and table not in written]
+            transaction.drop(
+                [output.owner], (f"{device}/{table}" for table in use.tables if table not in kept)
+            )
+            if kept:  # it is decoded again when it returns, since the log may have grown since
+                uses[name] = Use("", kept)
+    profile = Profile(output.log.keys, uses)
+    digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(profile))
+    transaction.declare(PROFILES, digest, profile)
+    return digest

@@ -1,0 +1,114 @@
+"""Transfers that begin in one log and end in the next.
+
+Each log's record keeps the segments at its two edges. Joining them afterwards, from those records
+alone, gives the same rows whichever batch or run each log came in.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import xxhash
+from msgspec.structs import replace
+
+from buslake.can.planning import Context, codebook_of, is_outdated
+from buslake.can.records import INPUTS, PROFILES, Log, Seam, all_logs, seams_of
+from buslake.lake.transaction import Transaction
+
+
+def join_transfers(context: Context, device: str) -> None:
+    """Bring the device's seams up to date with its logs and with the DBCs."""
+    with context.lake.transaction("backlog") as transaction:
+        logs, seams = all_logs(transaction.snapshot, device), transaction.snapshot.items(seams_of(device))
+        pairs = {after.id: (before, after) for before, after in _neighbours(logs)}
+        stale = [
+            (before, after)
+            for before, after in pairs.values()
+            if not (seam := seams.get(after.id))
+            or seam.edges != _edges(before, after)
+            or is_outdated(context, transaction.snapshot, device, after, seam.profile)
+        ]
+        if stale or seams.keys() - pairs.keys():
+            _unjoin(transaction, device, {key: seams.pop(key) for key in seams.keys() - pairs.keys()})
+            seams |= _join(context, transaction, device, stale, seams)
+        _count_broken(transaction, logs, seams)
+        transaction.commit()
+
+
+def _neighbours(logs: dict[str, Log]) -> Iterator[tuple[Log, Log]]:
+    """Counters restart when a logger loses its battery, so time decides between logs that share them."""
+    open_ended: defaultdict[tuple[int | None, int | None], list[Log]] = defaultdict(list)
+    for log in logs.values():
+        if log.tail and log.session is not None and log.split is not None:
+            open_ended[log.session, log.split + 1].append(log)
+            open_ended[log.session + 1, 1].append(log)
+    for log in logs.values():
+        if log.head and log.span:
+            start = log.span[0]
+            earlier = [
+                (b.span[1], b.digest, b)
+                for b in open_ended[log.session, log.split]
+                if b.span and b.span[0] < start
+            ]
+            if earlier:
+                yield min(earlier, key=lambda found: (abs(found[0] - start), found[1]))[2], log
+
+
+def _edges(before: Log, after: Log) -> str:
+    return xxhash.xxh3_64_hexdigest(before.id.encode() + before.tail + after.head)
+
+
+def _owner(log_id: str) -> str:
+    return f"{log_id}+"
+
+
+def _unjoin(transaction: Transaction, device: str, seams: dict[str, Seam]) -> None:
+    for log_id, seam in seams.items():
+        transaction.delete(seams_of(device), log_id)
+        profile = transaction.snapshot.get(PROFILES, seam.profile)
+        tables = [table for use in (profile.uses.values() if profile else ()) for table in use.tables]
+        transaction.drop([_owner(log_id)], (f"{device}/{table}" for table in tables))
+
+
+def _join(
+    context: Context,
+    transaction: Transaction,
+    device: str,
+    pairs: list[tuple[Log, Log]],
+    earlier: dict[str, Seam],
+) -> dict[str, Seam]:
+    # The kernels take a while to load, and a run with nothing to do should not wait for them.
+    from buslake.can.frames import Frames, join
+    from buslake.can.profiles import replace_rows
+    from buslake.can.sorting import sort_frames
+    from buslake.can.tables import Output, write_streams
+
+    outputs = []
+    for before, after in pairs:
+        codebook = codebook_of(context, after.path, device)
+        frames = sort_frames(
+            join([Frames.unpack(before.tail), Frames.unpack(after.head)]), codebook, transfers_only=True
+        )
+        outputs.append(Output(_owner(after.id), after.stem, codebook, frames))
+    write_streams(transaction, device, outputs)
+    seams = {}
+    for (before, after), output in zip(pairs, outputs, strict=True):
+        previous = earlier[after.id].profile if after.id in earlier else None
+        profile = replace_rows(transaction, context.library, device, output, previous)
+        seams[after.id] = Seam(before.id, _edges(before, after), profile, output.log.counts["transfers"])
+        transaction.put(seams_of(device), after.id, seams[after.id])
+    return seams
+
+
+def _count_broken(transaction: Transaction, logs: dict[str, Log], seams: dict[str, Seam]) -> None:
+    """A transfer counts as broken in both of its logs until it is joined."""
+    mended: Counter[str] = Counter()
+    for log_id, seam in seams.items():
+        mended.update({log_id: seam.joined, seam.before: seam.joined})
+    for log in logs.values():
+        source = transaction.snapshot.get(INPUTS, log.path) if log.head or log.tail else None
+        counts = {
+            "broken_transfers": log.broken_transfers - mended[log.id],
+            "joined_transfers": seams[log.id].joined if log.id in seams else 0,
+        }
+        if source and source.owner == log.id and source.counts | counts != source.counts:
+            transaction.put(INPUTS, log.path, replace(source, counts=source.counts | counts))

@@ -1,0 +1,45 @@
+"""`buslake backlog` and `buslake trips`."""
+
+import argparse
+
+from buslake.cli.job import Commands, add_job, run_job
+
+
+def register(commands: Commands) -> None:
+    backlog = add_job(commands, "backlog", "decode MDF logs of CAN and LIN buses into the lake", _backlog)
+    trips = add_job(commands, "trips", "summarise trips as INPUT/aggregations.json asks", _trips)
+    for parser in (backlog, trips):
+        parser.add_argument(
+            "input", metavar="INPUT", nargs="?", help="folder or URL of logs, DBCs and control files"
+        )
+        parser.add_argument("lake", metavar="LAKE", nargs="?", help="folder or URL of the lake")
+        parser.add_argument("--workers", type=int, metavar="N", help="default: one per core, up to 8")
+    which = backlog.add_mutually_exclusive_group()
+    which.add_argument(
+        "--backlog", metavar="FILE", help="selects the logs; default: INPUT/backlog.json if it exists"
+    )
+    which.add_argument(
+        "--all", action="store_true", default=None, help="every log, whatever backlog.json says"
+    )
+    backlog.add_argument(
+        "--out-of-range", choices=["keep", "null"], help="values outside their DBC range (keep)"
+    )
+    backlog.add_argument(
+        "--timezone", metavar="ZONE", help="of logs whose start time is flagged as local (UTC)"
+    )
+
+
+def _backlog(options: argparse.Namespace) -> int:
+    from buslake.can.settings import BacklogSettings
+    from buslake.jobs import backlog
+
+    if options.backlog:  # it overrides `all` in a settings file
+        options.all = False
+    return run_job(options, BacklogSettings, backlog.run, "backlog_to_parquet")
+
+
+def _trips(options: argparse.Namespace) -> int:
+    from buslake.can.settings import TripSettings
+    from buslake.jobs import trips
+
+    return run_job(options, TripSettings, trips.run, "trip_summaries")
