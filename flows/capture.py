@@ -6,9 +6,7 @@ from buslake.jobs import capture as job
 from buslake.jobs.capture import CaptureSummary
 from buslake.neutron.settings import CaptureSettings
 from buslake.tasks import capture as tasks
-from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.report import report
-from buslake.tasks.runner import FlowRunner
 
 
 @flow(name="kafka-capture", flow_run_name="capture {settings.instrument}")
@@ -18,5 +16,5 @@ def kafka_capture(settings: CaptureSettings) -> CaptureSummary:
     It runs until it is cancelled, unless the settings give it an end. Its artifacts show the event
     rate, the lag, the detector image and the time-of-flight spectrum.
     """
-    runner = FlowRunner(tasks.join_stream, tasks.follow_stream, refresh_mapping)
-    return report("kafka-capture", job.run(settings, runner, tasks.load_block, tasks.show_pictures))
+    runner = tasks.CaptureRunner()
+    return report("kafka-capture", job.run(settings, runner, tasks.load_block, runner.show_pictures))

@@ -20,6 +20,7 @@ from pathlib import Path
 VERSION = "4.4.0"
 JARS = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "buslake" / f"kafka-{VERSION}"
 
+_PROTOCOLS = ("PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL")
 _POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>buslake</groupId><artifactId>kafka</artifactId><version>1</version>
@@ -64,6 +65,9 @@ def start(folder: Path, port: int, overrides: dict[str, str]) -> None:
         "controller.listener.names": "CONTROLLER",
         "listeners": f"{listeners},CONTROLLER://{controller}",
         "advertised.listeners": listeners,
+        "listener.security.protocol.map": ",".join(
+            ["CONTROLLER:PLAINTEXT", *(f"{p}:{p}" for p in _PROTOCOLS)]
+        ),
         "log.dirs": (folder / "data").as_posix(),
         "offsets.topic.replication.factor": "1",
         "offsets.topic.num.partitions": "1",

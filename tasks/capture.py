@@ -1,15 +1,21 @@
 """The tasks of a capture, its secrets and its live pictures."""
 
 import base64
+from contextlib import suppress
+from typing import cast
+from uuid import UUID
 
-from prefect import get_run_logger
+import httpx
+from prefect import get_client, get_run_logger
 from prefect.artifacts import create_image_artifact
 from prefect.blocks.system import Secret
+from prefect.client.schemas.actions import ArtifactUpdate
 
 from buslake.errors import BuslakeError, SettingsError
 from buslake.jobs import capture
 from buslake.neutron.capture import Capture
-from buslake.tasks.runner import step_task
+from buslake.tasks.mapping import refresh_mapping
+from buslake.tasks.runner import FlowRunner, step_task
 
 join_stream = step_task(
     "join-stream",
@@ -30,11 +36,26 @@ def load_block(name: str) -> str:
         raise SettingsError(f"there is no Secret block named {name}") from None
 
 
-def show_pictures(live: Capture) -> None:
-    """Publish the detector image and the spectrum as artifacts. Failing at that never stops a capture."""
-    try:
-        for key, title, png in capture.draw_pictures(live):
-            url = "data:image/png;base64," + base64.b64encode(png).decode()
-            create_image_artifact(url, key=key, description=title)
-    except (BuslakeError, OSError) as error:
-        get_run_logger().warning("no live pictures: %s", error)
+class CaptureRunner(FlowRunner):
+    """Adds the live pictures. Trouble with showing anything never stops a capture."""
+
+    def __init__(self) -> None:
+        super().__init__(join_stream, follow_stream, refresh_mapping)
+        self._pictures: dict[str, UUID] = {}
+
+    def progress(self, done: float, total: float | None, text: str) -> None:
+        with suppress(httpx.HTTPError):
+            super().progress(done, total, text)
+
+    def show_pictures(self, live: Capture) -> None:
+        """Each picture is one artifact that is redrawn, or weeks of capture would fill Prefect's database."""
+        try:
+            for key, title, png in capture.draw_pictures(live):
+                url = "data:image/png;base64," + base64.b64encode(png).decode()
+                if key in self._pictures:
+                    with get_client(sync_client=True) as client:
+                        client.update_artifact(self._pictures[key], ArtifactUpdate(data=url))
+                else:
+                    self._pictures[key] = cast(UUID, create_image_artifact(url, key=key, description=title))
+        except (BuslakeError, OSError, httpx.HTTPError) as error:
+            get_run_logger().warning("no live pictures: %s", error)

@@ -14,7 +14,7 @@ SCRIPT = [sys.executable, str(ROOT / "scripts" / "kafka.py")]
 
 class Broker:
     def __init__(self, folder, port=None, **properties):
-        self.port = port or free_port()
+        self.folder, self.port = folder, port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         # Tests stamp records with dates long past, which retention by time would delete.
         properties = {"log.retention.ms": -1, "auto.create.topics.enable": "false", **properties}

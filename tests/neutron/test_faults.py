@@ -16,9 +16,11 @@ from confluent_kafka.admin import NewPartitions
 from streaming_data_types import serialise_ev42
 
 from buslake.demo import neutron_wire as wire
+from buslake.demo.neutron_tour import mock_cluster
 from buslake.jobs import runner
 from buslake.lake.core import Lake
 from buslake.lake.local import LocalStore
+from buslake.neutron import reader
 from buslake.neutron.records import CHECKPOINTS
 from tests.neutron.beamline import ended, events, hear, ns
 from tests.support import cli, free_port, wait_until
@@ -224,6 +226,19 @@ def test_a_topic_recreated_under_a_running_capture_loses_and_doubles_nothing(new
     assert beamline.pixels() == [1, 2, 3, 4, 5, 6]
 
 
+def test_moving_to_another_cluster_is_a_gap_and_moving_back_resumes(beamline):
+    beamline.pulse(1, 1)
+    beamline.capture()
+    with mock_cluster() as (address, producer):
+        for suffix in ("events", "runInfo", "sampleEnv"):
+            producer.produce(beamline.topic(suffix), events(2, 2), partition=0)
+        producer.flush()
+        assert "now on another cluster" in beamline.capture(address=address).gaps[0]
+    beamline.pulse(3, 3)
+    assert not beamline.capture().failed
+    assert beamline.pixels() == [1, 2, 2, 2, 3]
+
+
 def test_new_partitions_and_an_optional_topic_that_appears_are_picked_up(beamline):
     beamline.pulse(1, 1)
     with beamline.running() as process:
@@ -276,6 +291,14 @@ def test_a_dead_broker_is_not_mistaken_for_a_quiet_one(beamline, tmp_path):
     wait_until(lambda: beamline.broker.partitions(beamline.topic("events")) == 3)
 
 
+def test_a_required_topic_that_vanishes_is_not_mistaken_for_a_quiet_one(beamline, tmp_path):
+    (tmp_path / "capture.toml").write_text("[capture]\nbroker_timeout = 0.5\n")
+    with beamline.running("--config", str(tmp_path / "capture.toml")) as process:
+        hear(process, "lag 0")
+        beamline.broker.delete(beamline.topic("events"))
+        assert f"the event topic {beamline.topic('events')}" in ended(process, status=1)["ending"]
+
+
 def test_a_broker_that_was_never_there_is_named(tmp_path):
     (tmp_path / "capture.toml").write_text("[capture]\nbroker_timeout = 0.1\n")
     address = f"127.0.0.1:{free_port()}"
@@ -303,3 +326,35 @@ def test_a_storage_error_before_or_after_the_commit_point_is_retried_without_dou
     assert not beamline.capture().failed
     assert failed.is_set()
     assert beamline.pixels() == [1, 2]
+
+
+def test_a_batch_that_rotted_on_the_brokers_disk_is_never_stored_or_skipped(beamline, tmp_path):
+    beamline.pulse(1, 1)
+    beamline.capture()
+    beamline.pulse(1, 2, source="rotten")
+    beamline.pulse(1, 3)
+    (segment,) = (beamline.broker.folder / "data" / f"{beamline.topic('events')}-0").glob("*.log")
+    at = segment.read_bytes().index(b"rotten")
+    for letter, pixels in ((b"R", [1]), (b"r", [1, 2, 3])):
+        with segment.open("r+b") as file:
+            file.seek(at)
+            file.write(letter)
+        result = cli(*beamline.arguments("--until-caught-up"), status=None, cwd=tmp_path)
+        assert (result.returncode != 0) == (letter == b"R")
+        assert beamline.pixels() == pixels
+
+
+def test_a_batch_that_cannot_be_unpacked_is_named_and_what_came_before_is_committed(beamline, monkeypatch):
+    monkeypatch.setattr(reader, "TRIES_AT_ONE_OFFSET", 2)
+    beamline.pulse(1, 1)
+    (segment,) = (beamline.broker.folder / "data" / f"{beamline.topic('events')}-0").glob("*.log")
+    second = segment.stat().st_size
+    beamline.pulse(1, 2)
+    with segment.open("r+b") as file:
+        file.seek(second + 16)  # the batch's format version, which its checksum does not cover
+        file.write(b"\x09")
+    beamline.pulse(1, 3)
+    summary = beamline.capture()
+    assert summary.failed
+    assert f"offset 1 cannot be read from {beamline.topic('events')} partition 0" in summary.ending
+    assert beamline.pixels() == [1]

@@ -119,7 +119,7 @@ def test_a_monitor_topic_is_required_only_when_named_and_a_chopper_topic_never(b
 
 def test_the_histogram_listener_needs_only_its_own_topic_and_the_run_topic(new_beamline):
     assert not new_beamline(events=0, sampleEnv=0).capture(listener="histo").failed
-    with pytest.raises(SettingsError, match="the histogram topic BEAM.*_eventSum"):
+    with pytest.raises(SettingsError, match=r"the histogram topic BEAM.*_eventSum"):
         new_beamline(eventSum=0).capture(listener="histo")
 
 

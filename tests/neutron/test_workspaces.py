@@ -57,7 +57,7 @@ def test_accumulation_shapes_the_workspace_while_the_lake_keeps_every_event(beam
 def test_a_commit_that_comes_early_does_not_split_a_chunk(beamline, monkeypatch):
     monkeypatch.setattr(update, "FULL_AT_BYTES", 1)
     beamline.start("1", 0)
-    beamline.send("events", *[wire.ev44("bank", 0, [ns(1)], [0], [1] * 500_000, [7] * 500_000)] * 12)
+    beamline.send("events", *[wire.ev44("bank", 0, [ns(1)], [0], [1] * 12_000, [7] * 12_000)] * 500)
     beamline.capture(accumulation="replace")
     assert beamline.sql("SELECT count(*) > 1 FROM neutron.updates WHERE events > 0") == [(True,)]
     assert beamline.sql(COUNTS) == [(beamline.name, "1", 1, 7, 6_000_000)]

@@ -21,7 +21,7 @@ from buslake.neutron.settings import CaptureSettings
 from buslake.neutron.signals import stop_requests
 
 FIRST_MAPPING_S = 5.0
-MAPPING_EVERY_S = 120.0
+MAPPING_EVERY_S = 60.0
 
 logger = logging.getLogger("buslake.capture")
 
@@ -88,6 +88,8 @@ def draw_pictures(capture: Capture) -> Iterator[tuple[str, str, bytes]]:
     for key, title, kind, sql in live.pictures(
         capture.instrument, run and run.run_id, capture.stream.listener
     ):
+        if capture.told_to_stop:
+            return
         rows = query.run(capture.settings.lake, sql, partial(_fetch, sql))
         if rows.num_rows:
             name = f", run {run.start.name}" if run else ""
@@ -110,16 +112,16 @@ def run(
     load_block: Callable[[str], str] = _no_blocks,
     watch: Callable[[Capture], None] | None = None,
 ) -> CaptureSummary:
-    """`watch` is called each time the mapping was refreshed, unless the capture was told to stop."""
+    """`watch` is called each time the mapping was refreshed."""
     started = time.monotonic()
     secrets = {key: _secret(key, name, load_block) for key, name in settings.kafka_secrets.items()}
     with stop_requests() as stop, Capture(settings, secrets, stop) as capture:
-        seconds = FIRST_MAPPING_S
+        seconds, display = FIRST_MAPPING_S, _Display(runner)
         runner.call(join_stream, capture)
         while not capture.outcome.ending:
-            runner.call(follow_stream, capture, seconds, partial(_show, runner))
+            runner.call(follow_stream, capture, seconds, display)
             runner.call(refresh_mapping, capture.lake)
-            if watch and not stop.is_set():
+            if watch:
                 watch(capture)
             seconds = min(seconds * 2, MAPPING_EVERY_S)
         return _summary(capture, time.monotonic() - started)
@@ -134,15 +136,24 @@ def _secret(key: str, name: str, load_block: Callable[[str], str]) -> str:
     return os.environ[name]
 
 
-def _show(runner: Runner, status: Status) -> None:
-    run = f"run {status.run.start.name}" if status.run else "no run"
-    if status.run and status.run.end_ns is not None and status.run.end_ns <= time.time_ns():
-        run += " has ended"
-    text = f"{status.events_per_s:,.0f} events/s, lag {counted(status.lag, 'message')}, {run}"
-    # The text is shown as Markdown too, and parts of it come from the network.
-    text = re.sub(r"[^\w ,.:/-]", "?", status.trouble or text)
-    runner.progress(status.messages_read, status.messages_read + status.lag, text)
-    logger.info("%s", text)
+class _Display:
+    """Shows each status. The log gets the first few, each change of state, and then one now and again."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._count, self._state = runner, 0, ""
+
+    def __call__(self, status: Status) -> None:
+        run = f"run {status.run.start.name}" if status.run else "no run"
+        if status.run and status.run.end_ns is not None and status.run.end_ns <= time.time_ns():
+            run += " has ended"
+        text = f"{status.events_per_s:,.0f} events/s, lag {counted(status.lag, 'message')}, {run}"
+        # The text is shown as Markdown too, and parts of it come from the network.
+        text = re.sub(r"[^\w ,.:/-]", "?", status.trouble or text)
+        self._runner.progress(status.messages_read, status.messages_read + status.lag, text)
+        state = "" if status.trouble else run
+        if self._count < 10 or self._count % 30 == 0 or state != self._state:
+            logger.info("%s", text)
+        self._count, self._state = self._count + 1, state
 
 
 def _summary(capture: Capture, seconds: float) -> CaptureSummary:

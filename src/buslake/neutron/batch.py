@@ -12,9 +12,14 @@ from buslake.neutron.flatbuffer import Integers, Mask, Payloads, Tables, Values
 from buslake.neutron.tables import LAST_TIME_NS
 
 
+def stamp_ns(message: Message) -> int:
+    """A message's Kafka timestamp, which is negative if it has none."""
+    return message.timestamp()[1] * 10**6
+
+
 def sent_ns(message: Message) -> int:
     """A message's Kafka timestamp, or the present if it has none or one in the future."""
-    now, sent = time.time_ns(), message.timestamp()[1] * 10**6
+    now, sent = time.time_ns(), stamp_ns(message)
     return sent if 0 < sent < now else now
 
 

@@ -74,6 +74,10 @@ class Capture:
             self._drop_reader()
 
     @property
+    def told_to_stop(self) -> bool:
+        return self._stop.is_set()
+
+    @property
     def live_run(self) -> Run | None:
         return self._transitions.live()
 
@@ -108,7 +112,7 @@ class Capture:
         try:
             if self._reader is None:
                 self._committer.reload()
-                self._reader = Reader(self._cluster, self.stream.names, self._committer.checkpoint.topics)
+                self._reader = Reader(self._cluster, self.stream, self._committer.checkpoint.topics)
             while not self.outcome.ending:
                 committed = self._turn(self._reader)
                 self._report(self._reader, show)
@@ -140,7 +144,7 @@ class Capture:
         if run := transitions.stopped_after:
             ending = f"run {run.start.name} ended"
         self.outcome.ending = ending
-        self.outcome.cut_short = bool(ending and reader.trouble and not self._stop.is_set())
+        self.outcome.cut_short = bool(ending and ending in (reader.trouble, reader.dead_end))
         return committed
 
     def _commit(self, reader: Reader, ends_chunk: bool) -> bool:
@@ -161,8 +165,8 @@ class Capture:
         settings = self.settings
         if self._stop.is_set():
             return "stopped on request"
-        if reader.trouble_s > settings.broker_timeout:
-            return reader.trouble
+        if reader.dead_end or reader.trouble_s > settings.broker_timeout:
+            return reader.dead_end or reader.trouble
         if settings.duration and time.monotonic() - self._joined >= settings.duration:
             return reader.trouble or f"{settings.duration:g} s have passed"
         if (settings.until_caught_up or not settings.update_every) and reader.ends_ns and not reader.trouble:

@@ -20,12 +20,8 @@ def claim(
     """Commit the offsets to read from. The tally is of the earlier logs, or None if the stream resumes."""
     cluster.patiently(cluster.connect, min(FIRST_CONTACT_S, settings.broker_timeout))
     topics = cluster.patiently(lambda: cluster.topics(stream.names), settings.broker_timeout)
-    if missing := [
-        f"the {kind} topic {name}" for name, kind in stream.required.items() if name not in topics
-    ]:
-        raise SettingsError(
-            f"the broker at {stream.address} lacks, or will not show, {' and '.join(missing)}"
-        )
+    if lack := stream.lack(topics):
+        raise SettingsError(lack)
     beginning = Beginning({})
     if lake.log.head().get(CHECKPOINTS, stream.key) is None:
         beginning = cluster.patiently(

@@ -63,6 +63,7 @@ class Cluster:
         self._complaint = ""
         self._refusal: str | None = None
         self._has_topic_ids = False
+        self._known: dict[str, Topic] | None = None
         self._config: dict[str, Any] = {
             "client.id": "buslake",
             **properties,
@@ -103,10 +104,12 @@ class Cluster:
 
     def topics(self, names: Collection[str]) -> dict[str, Topic]:
         """Those of the named topics that exist."""
-        if not self._has_topic_ids:
-            listed = self._ask(lambda: self._admin.list_topics(timeout=REQUEST_S)).topics
-            return {name: Topic("", len(listed[name].partitions)) for name in names if name in listed}
-        return self._ask(lambda: dict(self._describe(names)))
+        found = self._ask(lambda: dict(self._describe(names) if self._has_topic_ids else self._list(names)))
+        if self._known not in (None, found):  # a client keeps its idea of a topic's partitions for minutes
+            self._scout.close()
+            self._scout = self.consumer({})
+        self._known = found
+        return found
 
     def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
         return self._offsets(partitions, OFFSET_END)
@@ -163,6 +166,11 @@ class Cluster:
             raise SettingsError(text)
         return text
 
+    def _list(self, names: Collection[str]) -> Iterator[tuple[str, Topic]]:
+        """All topics are listed, since asking for one by name may create it."""
+        listed = self._admin.list_topics(timeout=REQUEST_S).topics
+        return ((name, Topic("", len(listed[name].partitions))) for name in names if name in listed)
+
     def _describe(self, names: Collection[str]) -> Iterator[tuple[str, Topic]]:
         replies = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_S)
         for name, reply in replies.items():
@@ -190,15 +198,21 @@ class Cluster:
 
     def _ask(self, request: Callable[[], T]) -> T:
         try:
-            return request()
+            answer = request()
         except KafkaException as error:
             self._complaint = error.args[0].str()
             raise self._silence() from None
-        finally:
-            self._scout.poll(0)
+        self._listen()
+        self._refusal = None
+        return answer
+
+    def _listen(self) -> None:
+        """A client tells why it cannot connect only through its callback, which these calls run."""
+        self._scout.poll(0)
+        self._admin.poll(0)
 
     def _silence(self) -> BuslakeError:
-        self._admin.poll(0)  # a client tells why it cannot connect only through its callback
+        self._listen()
         if self._refusal:
             return SettingsError(f"no secure connection to {self.address}: {self._refusal}")
         return TransientError(f"the broker at {self.address} does not answer: {self._complaint}")

@@ -18,7 +18,7 @@ from buslake.neutron.runbook import RunBook
 from buslake.neutron.stream import Stream
 from buslake.neutron.update import Update
 
-WORKERS = 3
+WORKERS = 2
 
 
 class TakenOverError(BuslakeError):

@@ -87,14 +87,16 @@ class Vectors:
         total = int(self.counts[keep].sum())
         return np.frombuffer(self.blobs(keep).buffers()[2] if total else b"", self.dtype, total)
 
-    def tables(self, index: int) -> "Tables":
-        """The tables that one vector of offsets points to."""
-        at = self._targets(index)
-        return Tables.at(self.payloads, np.full(len(at), self.rows[index]), at, np.ones(len(at), bool))
+    def tables(self, keep: Mask) -> "Tables":
+        """The tables that the kept vectors of offsets point to, end to end."""
+        counts = self.counts * keep
+        places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        at = np.repeat(self.starts, counts) + 4 * places + self.joined(keep)
+        return Tables.at(self.payloads, np.repeat(self.rows, counts), at, np.ones(len(at), bool))
 
     def strings(self, index: int) -> "Vectors":
         """The strings that one vector of offsets points to."""
-        at = self._targets(index)
+        at = self.starts[index] + 4 * np.arange(self.counts[index]) + self.one(index)
         return _vectors(self.payloads, np.full(len(at), self.rows[index]), at, np.ones(len(at), bool), "u1")
 
     def text(self, index: int) -> str:
@@ -112,10 +114,6 @@ class Vectors:
         except pa.ArrowInvalid:
             return pa.array([self.text(index) for index in range(len(self.rows))]).dictionary_encode()
         return pa.DictionaryArray.from_arrays(coded.indices, words)
-
-    def _targets(self, index: int) -> Integers:
-        targets: Integers = self.starts[index] + 4 * np.arange(self.counts[index]) + self.one(index)
-        return targets
 
 
 def _vectors(payloads: Payloads, rows: Integers, at: Integers, present: Mask, dtype: str) -> Vectors:

@@ -3,15 +3,15 @@
 from buslake.neutron.records import UPDATES_PER_STREAM
 from buslake.neutron.tables import MINUTE_NS
 
-# Each update meets a run or two, so this is a hash join and not a sort. A filter on the run also
+# A minute meets a run or two, so this is a hash join and not a sort. A filter on the run also
 # narrows `update_id`, by which DuckDB skips the row groups of all other runs.
 RUN_BY_UPDATE = f"""
 SELECT w.run_name, stored.*, w.run_id FROM ({{stored}}) stored JOIN (
-    SELECT DISTINCT u.update_id, w.since_ns, w.until_ns, w.run_name, w.run_id
-    FROM (SELECT instrument, update_id, unnest(pulse_minutes) * {MINUTE_NS} AS at_ns FROM neutron.updates) u
+    SELECT update_id, minute, since_ns, until_ns, run_name, run_id
+    FROM (SELECT instrument, update_id, unnest(pulse_minutes) AS minute FROM neutron.updates) u
     JOIN neutron.run_windows w ON w.instrument = u.instrument AND NOT w.with_grace
-        AND w.since_ns < u.at_ns + {MINUTE_NS} AND u.at_ns < w.until_ns
-) w ON stored.update_id = w.update_id
+        AND w.since_ns < (u.minute + 1) * {MINUTE_NS} AND u.minute * {MINUTE_NS} < w.until_ns
+) w ON stored.update_id = w.update_id AND epoch_ns(stored.pulse_time) // {MINUTE_NS} = w.minute
     AND epoch_ns(stored.pulse_time) >= w.since_ns AND epoch_ns(stored.pulse_time) < w.until_ns"""
 
 PULSES = """
@@ -88,30 +88,43 @@ FROM (
 )"""
 
 
-def _in_workspaces(rows: str, listener: str) -> str:
-    """The rows of each workspace's run, with the chunk that they fall in and whether it is the last."""
+def _shown(table: str, listener: str) -> str:
+    return f"""neutron.{table} m JOIN neutron.outputs o
+    ON o.listener = '{listener}' AND o.instrument = m.instrument AND o.run_id IS NOT DISTINCT FROM m.run_id"""
+
+
+def _in_chunks(rows: str) -> str:
+    """Rows of workspaces, with the chunk that each falls in and whether that is the last."""
     return f"""
-SELECT m.*, o.name, o.accumulation, o.n_periods, u.chunk = max(u.chunk) OVER (PARTITION BY o.name) AS is_last,
-    CASE o.accumulation WHEN 'append' THEN dense_rank() OVER (PARTITION BY o.name ORDER BY u.chunk)
+SELECT m.*, u.chunk = max(u.chunk) OVER (PARTITION BY name) AS is_last,
+    CASE accumulation WHEN 'append' THEN dense_rank() OVER (PARTITION BY name ORDER BY u.chunk)
         ELSE 1 END AS chunk
-FROM ({rows}) m JOIN neutron.updates u USING (update_id)
-JOIN neutron.outputs o ON o.listener = '{listener}' AND o.instrument = m.instrument
-    AND o.run_id IS NOT DISTINCT FROM m.run_id"""
+FROM ({rows}) m JOIN neutron.updates u USING (update_id)"""
 
 
 HISTOGRAMS = _newest_bins("FROM neutron.histogram_messages", "instrument, run_name, run_id")
 
-_EVENT_CHUNKS = _in_workspaces(
-    "SELECT DISTINCT instrument, run_id, update_id FROM neutron.pulse_messages WHERE events > 0", "event"
+_PULSES_SHOWN = _shown("pulse_messages", "event")
+_EVENT_CHUNKS = _in_chunks(
+    f"SELECT DISTINCT name, accumulation, m.run_id, update_id FROM {_PULSES_SHOWN} WHERE events > 0"
 )
-_HISTOGRAM_CHUNKS = _in_workspaces("FROM neutron.histogram_messages", "histo")
+_HISTOGRAM_CHUNKS = _in_chunks(f"SELECT m.*, name, accumulation FROM {_shown('histogram_messages', 'histo')}")
+
+# The names are complete before the events are joined, so that a filter on one spares the others' events.
 WORKSPACES = f"""
-SELECT CASE WHEN c.n_periods > 1 THEN c.name || '_' || (e.period + 1) ELSE c.name END AS name, e.run_name,
-    e.period, c.chunk, e.monitor AS source, e.spectrum, e.tof_bin AS bin,
+SELECT c.full_name AS name, e.run_name, e.period, c.chunk, e.monitor AS source, e.spectrum, e.tof_bin AS bin,
     e.tof_bin * e.tof_bin_ns / 1000 AS x_low, (e.tof_bin + 1) * e.tof_bin_ns / 1000 AS x_high,
     'us' AS x_unit, count(*)::DOUBLE AS counts, e.instrument
-FROM ({_BINNED_EVENTS}) e JOIN (FROM ({_EVENT_CHUNKS}) WHERE is_last OR accumulation <> 'replace') c
-    ON c.update_id = e.update_id AND c.run_id IS NOT DISTINCT FROM e.run_id
+FROM ({_BINNED_EVENTS}) e JOIN (
+    FROM ({_EVENT_CHUNKS}) JOIN (
+        SELECT name, period,
+            CASE WHEN n_periods > 1 THEN name || '_' || (period + 1) ELSE name END AS full_name
+        FROM (
+            SELECT name, n_periods, period FROM {_PULSES_SHOWN} WHERE period > 0
+            UNION SELECT name, n_periods, 0 FROM neutron.outputs
+        )
+    ) USING (name) WHERE is_last OR accumulation <> 'replace'
+) c ON c.update_id = e.update_id AND c.run_id IS NOT DISTINCT FROM e.run_id AND c.period = e.period
 GROUP BY ALL
 UNION ALL
 SELECT name, run_name, 0, chunk, source, spectrum, bin, x_low, x_high, x_unit, counts, instrument

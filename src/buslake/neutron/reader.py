@@ -2,26 +2,28 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from confluent_kafka import Consumer, KafkaError, Message
 
-from buslake.errors import BuslakeError, TransientError
+from buslake.errors import TransientError
+from buslake.neutron.batch import stamp_ns
 from buslake.neutron.cluster import POLL_S, Cluster, Partition, Topic, offset_of, partition_of
 from buslake.neutron.records import Position, TopicState
 from buslake.neutron.resume import Gap, position_after, resume
+from buslake.neutron.stream import Stream
 
 BATCH_BYTES = 8_000_000
 BATCH_MESSAGES = 50_000
 SURVEY_EVERY_S = 1.0
-_TRIES_AT_ONE_OFFSET = 10
+TRIES_AT_ONE_OFFSET = 10
 
 
 class Reader:
     """Its positions cover exactly the messages that `read` has returned."""
 
-    def __init__(self, cluster: Cluster, names: Collection[str], stored: Sequence[TopicState]) -> None:
-        self._cluster, self._names, self._stored = cluster, names, list(stored)
+    def __init__(self, cluster: Cluster, stream: Stream, stored: Sequence[TopicState]) -> None:
+        self._cluster, self._stream, self._stored = cluster, stream, list(stored)
         self._cluster_id = cluster.id
         self._consumer: Consumer | None = None
         self._topics: dict[str, Topic] = {}
@@ -38,6 +40,8 @@ class Reader:
         """When the ends were asked for. Zero until the broker has answered."""
         self.trouble: str | None = None
         self._trouble_since = 0.0
+        self.dead_end: str | None = None
+        """Why a partition cannot be read any further, however often it is tried."""
 
     @property
     def lag(self) -> int:
@@ -78,7 +82,7 @@ class Reader:
             self._held = self._held or self._fetch(consumer)
             due = time.monotonic() >= self._survey_due
             if self._held or due:
-                messages = self._accept(self._cluster.topics(self._names))
+                messages = self._accept(self._cluster.topics(self._stream.names))
             if due and self._consumer is not None and not self._cluster.stop.is_set():
                 self._survey()
         except TransientError as error:
@@ -90,7 +94,7 @@ class Reader:
 
     def _align(self) -> Consumer:
         self._cluster.connect()  # another cluster may have taken the address
-        topics = self._cluster.topics(self._names)
+        topics = self._cluster.topics(self._stream.names)
         stored = self.states()
         positions, gaps = resume(self._cluster, topics, stored)
         self._stored, self._topics, self._positions = stored, topics, positions
@@ -102,6 +106,8 @@ class Reader:
 
     def _survey(self) -> None:
         """Silence proves nothing, as a dead broker is silent too. An answer to this question does."""
+        if lack := self._stream.lack(self._topics):
+            raise TransientError(lack)
         asked_ns = time.time_ns()
         self.ends, self.ends_ns = self._cluster.ends(self._positions), asked_ns
         self.trouble, self._survey_due = None, time.monotonic() + SURVEY_EVERY_S
@@ -147,15 +153,15 @@ class Reader:
         for last in {(m.topic(), m.partition()): m for m in messages}.values():
             key = partition_of(last)
             self._positions[key] = position_after(last)
-            self._sent_ns[key] = last.timestamp()[1] * 10**6
+            self._sent_ns[key] = stamp_ns(last)
             self._faults.pop(key, None)
 
     def _goes_on_after(self, event: Message) -> bool:
         key, error = partition_of(event), event.error()
         if fault := self._cluster.fault_of(event):
             self._faults[key] += key in self._positions
-            if self._faults[key] >= _TRIES_AT_ONE_OFFSET:
-                raise BuslakeError(f"offset {self._positions[key].next_offset} cannot be read. {fault}")
+            if self._faults[key] >= TRIES_AT_ONE_OFFSET:
+                self.dead_end = f"offset {self._positions[key].next_offset} cannot be read from {fault}"
             self._cluster.stop.wait(POLL_S * self._faults[key])
             return False
         if error is not None and error.code() == KafkaError._PARTITION_EOF:

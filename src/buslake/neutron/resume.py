@@ -20,9 +20,9 @@ class Gap(NamedTuple):
     reason: str
 
     def __str__(self) -> str:
-        count = "any" if self.messages is None else f"{self.messages:,}"
+        count, verb = ("", "may be") if self.messages is None else (f"{self.messages:,} ", "are")
         place = f"{self.topic} partition {self.kafka_partition}"
-        return f"{place}: {count} messages from offset {self.first_offset} are lost: {self.reason}"
+        return f"{place}: {count}messages from offset {self.first_offset} {verb} lost: {self.reason}"
 
 
 def position_after(message: Message) -> Position:

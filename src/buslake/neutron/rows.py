@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from buslake.lake.parquet import Encoding
 from buslake.neutron.tables import EVENTS, Stored
 
 Columns = Mapping[str, object]
-"""Arrow or numpy arrays by name. A str or an int stands for that value in every row."""
+"""Arrays or lists by name. A str or an int stands for that value in every row."""
 
 _NAME = pa.dictionary(pa.int32(), pa.string())
 _TYPES = {
@@ -74,12 +74,20 @@ def from_dicts(table: Stored, rows: Sequence[Mapping[str, object]]) -> pa.Table:
     return pa.Table.from_pylist(rows, schema_of(table))
 
 
+@lru_cache(maxsize=16)
+def _repeated(value: str | int, count: int) -> pa.Array:
+    """Batch after batch has the same constants, and can share their memory."""
+    if isinstance(value, int):
+        return pa.array(np.full(count, value))
+    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [value], safe=False)
+
+
 def _array(values: object, kind: pa.DataType, count: int) -> pa.Array:
     if values is None:
         return pa.nulls(count, kind)
-    if isinstance(values, str):
-        return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [values], safe=False)
-    if isinstance(values, int):
-        values = np.full(count, values)
+    if isinstance(values, str | int):
+        return _repeated(values, 1 << count.bit_length()).slice(0, count)
+    if isinstance(values, list):
+        return pa.array(values, kind)
     array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
     return array if array.type == kind else array.cast(kind)

@@ -114,7 +114,8 @@ class CaptureSettings(LakeSettings):
         default=100, ge=0.001, le=1e7, description="Width of a time-of-flight bin in spectra and workspaces."
     )
     kafka: dict[str, str | bool | int] = Field(
-        default={}, description="librdkafka's SASL, TLS and client properties, such as security.protocol."
+        default={},
+        description="librdkafka's SASL, TLS and client properties, such as security.protocol. No secrets.",
     )
     kafka_secrets: dict[str, SecretName] = Field(
         default={},

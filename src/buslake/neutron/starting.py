@@ -9,7 +9,7 @@ import pyarrow as pa
 from confluent_kafka import Message
 
 from buslake.errors import SettingsError
-from buslake.neutron.batch import Batch
+from buslake.neutron.batch import Batch, stamp_ns
 from buslake.neutron.cluster import Cluster, Partition, Topic, offset_of, partition_of, partitions_of
 from buslake.neutron.control import RunStart
 from buslake.neutron.decode import decode
@@ -58,9 +58,9 @@ def find_beginning(
     offsets = dict(ends)
     if settings.start_from == "start-of-run":
         since = 0
-        offsets = _first_at(cluster, ends, min(run.start_ns, run.sent_ns))
+        offsets = _first_at(cluster, lows, ends, min(run.start_ns, run.sent_ns))
     elif since < now:
-        offsets = _first_at(cluster, ends, since)
+        offsets = _first_at(cluster, lows, ends, since)
     for key, offset in run_offsets.items():
         offsets[key] = min(offset, offsets[key]) if _shares_data(stream, key[0]) else offset
     before = {
@@ -97,10 +97,18 @@ def _find_run(cluster: Cluster, ranges: dict[Partition, range], at_ns: int) -> t
     return run, offsets | {key: offset + (start is not run) for key, (offset, start) in begun.items()}
 
 
-def _first_at(cluster: Cluster, ends: Offsets, time_ns: int) -> Offsets:
+def _first_at(cluster: Cluster, lows: Offsets, ends: Offsets, time_ns: int) -> Offsets:
     """The first message of each partition that was sent at or after a time, or that holds such a time."""
     offsets, early = cluster.offsets_at(ends, time_ns), cluster.offsets_at(ends, time_ns - CLOCK_SKEW_NS)
+    # A broker with no time index, such as the mock cluster, answers as if all its messages were older.
+    for lot in cluster.scan(
+        {key: range(lows[key], end)[-1:] for key, end in ends.items() if early[key] == end}
+    ):
+        early |= {partition_of(last): lows[partition_of(last)] for last in lot if stamp_ns(last) >= time_ns}
     for lot in cluster.scan({key: range(early[key], offsets[key]) for key in ends}):
+        for message in lot:
+            if stamp_ns(message) >= time_ns:
+                offsets[partition_of(message)] = min(offsets[partition_of(message)], offset_of(message))
         for table, rows in decode(Batch(lot), _NO_UPDATE).rows:
             if table.time_column and table not in (EVENTS, RAW_MESSAGES):
                 late = rows.filter(_times(table, rows) >= time_ns)

@@ -1,6 +1,7 @@
 """Which brokers and topics a capture reads: its settings, then Facilities.xml, then the standard names."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -48,6 +49,15 @@ class Stream:
     @property
     def monitor_topics(self) -> set[str]:
         return set(self.topics.get("monitor", ())) - set(self.topics.get("event", ()))
+
+    def lack(self, existing: Container[str]) -> str | None:
+        """A sentence that names each required topic which does not exist, if there is one."""
+        missing = [f"the {kind} topic {name}" for name, kind in self.required.items() if name not in existing]
+        return (
+            f"the broker at {self.address} lacks, or will not show, {' and '.join(missing)}"
+            if missing
+            else None
+        )
 
 
 @dataclass

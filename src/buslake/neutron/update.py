@@ -70,7 +70,7 @@ class _Spool:
     def add(self, rows: pa.Table) -> None:
         with self._lock:
             self._held.append(rows)
-            self._held_bytes += rows.get_total_buffer_size()
+            self._held_bytes += rows.nbytes
             if len(self._held) > 64:  # a slow stream brings a few rows at a time
                 self._held = [pa.concat_tables(self._held).combine_chunks()]
         self._write(ROW_GROUP_BYTES)

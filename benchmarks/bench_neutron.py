@@ -1,0 +1,145 @@
+"""Capture from Apache Kafka beside a plain consumer. Whole commands are timed, start-up included.
+
+The broker runs on the same machine, and holds every message before a command starts.
+"""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result, Timing, timed
+from buslake.demo import neutron_wire as wire
+from buslake.demo.neutron_run import scatter, structure
+from tests.neutron.broker import Broker
+
+EVENTS = 120_000_000
+LOGS = 2_000_000
+SIDE = 1000
+PARTITIONS = 4
+START_MS = 1_700_000_000_000
+EVENTS_PER_MESSAGE = {"100 kB": 12_400, "6 kB": 750}
+
+
+def run(folder: Path) -> Iterator[Result]:
+    with Broker(folder / "kafka") as broker:
+        for size, per_message in EVENTS_PER_MESSAGE.items():
+            yield from _against_baseline(broker, folder, size, per_message)
+        yield from _ten_times_as_long(broker, folder)
+        yield from _logs_and_geometry(broker, folder)
+
+
+def _against_baseline(broker: Broker, folder: Path, size: str, per_message: int) -> Iterator[Result]:
+    name = f"E{per_message}"
+    count = fill(broker, name, "events", event_messages(EVENTS // per_message, per_message)) * per_message
+    baseline = [sys.executable, "-m", "benchmarks.neutron_baseline", broker.address, f"{name}_events"]
+    theirs, ours = [], []
+    for _ in range(2):  # in turns, since the first reader also warms the broker up
+        theirs.append(timed(*baseline, folder / "plain.parquet"))
+        ours.append(_capture(broker, folder, name, events=count))
+    plain, capture = (min(timings, key=lambda timing: timing.seconds) for timings in (theirs, ours))
+    assert int(plain.output) == count
+    rates = f"{count / capture.seconds / 1e6:.1f} against {count / plain.seconds / 1e6:.1f} M events/s"
+    speed = plain.seconds / capture.seconds
+    yield Result(f"capture, {size} messages, against a plain consumer", speed, "x", "at least", 2, rates)
+    yield _rate(f"capture, {size} messages", count, capture)
+    stored = sum(path.stat().st_size for path in (folder / "lake").rglob("*.parquet"))
+    detail = f"plain: {(folder / 'plain.parquet').stat().st_size / count:.2f}"
+    yield Result(
+        f"  stored size; peak memory {capture.peak_mb:.0f} MB", stored / count, "B/event", detail=detail
+    )
+    broker.delete(f"{name}_events")
+
+
+def _ten_times_as_long(broker: Broker, folder: Path) -> Iterator[Result]:
+    per_message = EVENTS_PER_MESSAGE["100 kB"]
+    messages = event_messages(10 * EVENTS // per_message, per_message)
+    count = fill(broker, "LONG", "events", messages) * per_message
+    capture = _capture(broker, folder, "LONG", events=count)
+    yield Result("capture, peak memory at ten times the length", capture.peak_mb, "MB", "under", 1000)
+    yield _rate("capture, ten times the length", count, capture)
+    with subprocess.Popen(
+        command(broker, folder, "LONG"),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        env=os.environ | ENVIRONMENT,
+    ) as process:
+        for _ in range(4):
+            process.stderr.readline()
+        began = time.perf_counter()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait() == 0
+    yield Result("capture, from SIGTERM at full speed to exit", time.perf_counter() - began, "s", "under", 3)
+    broker.delete("LONG_events")
+
+
+def _logs_and_geometry(broker: Broker, folder: Path) -> Iterator[Result]:
+    logs = (wire.f144(f"pv{n % 2000}", START_MS * 10**6 + n * 10**5, n / 7) for n in range(LOGS))
+    capture = _capture(broker, folder, "LOGS", logs=fill(broker, "LOGS", "sampleEnv", logs))
+    yield Result("capture, f144 logs of 2,000 sources", LOGS / capture.seconds / 1e3, "k/s")
+    fill(broker, "PIXELS", "runInfo", [wire.pl72("2", START_MS + 1, structure=structure(SIDE))])
+    capture = _capture(broker, folder, "PIXELS", notices=["run 1: no geometry, and no idf_folder is set"])
+    yield Result(
+        "capture, a run start with a million pixels", capture.seconds, "s", detail=f"{capture.peak_mb:.0f} MB"
+    )
+
+
+def event_messages(count: int, per_message: int) -> Iterator[bytes]:
+    """Each message is a pulse of its own, cut from a pool of hits too large for a compressor to remember."""
+    random = np.random.default_rng(0)
+    tof_ns, pixels = scatter(random, 1 << 23, SIDE)
+    for number, first in enumerate(random.integers(0, len(pixels) - per_message, count).tolist()):
+        hits = slice(first, first + per_message)
+        yield wire.ev44(
+            "detector", number, [START_MS * 10**6 + number * 71_428_571], [0], tof_ns[hits], pixels[hits]
+        )
+
+
+def fill(broker: Broker, instrument: str, suffix: str, payloads: Iterable[bytes]) -> int:
+    """Make an instrument with one open run, send payloads to one of its topics, and count them."""
+    partitions = {"runInfo": 1, "events": PARTITIONS, "sampleEnv": PARTITIONS}
+    broker.create({f"{instrument}_{name}": count for name, count in partitions.items()})
+    producer, count = broker.producer(**{"enable.idempotence": True}), 0
+    producer.produce(f"{instrument}_runInfo", wire.pl72("1", START_MS))
+    for count, payload in enumerate(payloads, 1):
+        producer.produce(f"{instrument}_{suffix}", payload, partition=count % partitions[suffix])
+        if count % 2000 == 0:
+            producer.flush()
+    producer.flush()
+    return count
+
+
+def command(broker: Broker, folder: Path, instrument: str) -> list[str]:
+    """A capture of all that the broker holds, into a new lake."""
+    shutil.rmtree(folder / "lake", ignore_errors=True)
+    flags = [
+        "--instrument",
+        instrument,
+        "--address",
+        broker.address,
+        "--from",
+        "earliest",
+        "--until-caught-up",
+    ]
+    return [*BUSLAKE, "capture", str(folder / "lake"), *flags, "--json"]
+
+
+def _capture(broker: Broker, folder: Path, instrument: str, **expected: object) -> Timing:
+    timing = timed(*command(broker, folder, instrument))
+    summary = json.loads(timing.output)
+    assert {key: summary[key] for key in expected} == expected, summary
+    return timing
+
+
+def _rate(name: str, count: int, timing: Timing) -> Result:
+    detail = (
+        f"Mantid publishes 10; {count / 1e6:.0f} M events, {timing.cpu_seconds / timing.seconds:.2f} cores"
+    )
+    return Result(name, count / timing.seconds / 1e6, "M ev/s", "at least", 40, detail)
