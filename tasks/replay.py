@@ -17,6 +17,6 @@ publish_trial = step_task(
 def read_password(block: str) -> str:
     """It is no task, so that the password is never a task's result."""
     try:
-        return str(cast(Secret[object], Secret.load(block)).get())
+        return str(cast(Secret[str], Secret.load(block)).get())
     except ValueError:
         raise SettingsError("password_block names no Secret block on this Prefect server") from None

@@ -10,6 +10,8 @@ from buslake.errors import SettingsError
 from buslake.jobs.summary import first_few
 from buslake.lake.relations import literal
 
+_AS_LINES = "FORMAT csv, HEADER false, QUOTE '', ESCAPE ''"
+
 
 def export(lake: str, target: Path, trial: str | None = None, where: str | None = None) -> int:
     """Write the selected lines as they were read, file by file and in order, and return how many.
@@ -18,7 +20,7 @@ def export(lake: str, target: Path, trial: str | None = None, where: str | None 
     """
     # The line break keeps a comment at the end of the condition from swallowing the bracket.
     condition = f"({where}\n)" if where else "true"
-    tables = f"SELECT 1 FROM mqtt.messages, mqtt.trials WHERE {condition}"
+    tables = f"mqtt.messages {'mqtt.trials meta.sources' if trial else ''} {condition}"
     return query.run(lake, tables, partial(_write, target, trial, condition))
 
 
@@ -28,7 +30,7 @@ def _write(target: Path, trial: str | None, condition: str, connection: DuckDBPy
     compression = "gzip" if target.suffix.lower() == ".gz" else "none"
     ((count,),) = connection.execute(
         f"COPY (SELECT raw FROM mqtt.messages WHERE {condition} ORDER BY file, line) "
-        f"TO {literal(str(target))} (FORMAT csv, HEADER false, QUOTE '', ESCAPE '', COMPRESSION {compression})"
+        f"TO {literal(str(target))} ({_AS_LINES}, COMPRESSION {compression})"
     ).fetchall()
     return int(count)
 
@@ -36,7 +38,10 @@ def _write(target: Path, trial: str | None, condition: str, connection: DuckDBPy
 def _trial_condition(connection: DuckDBPyConnection, trial: str, condition: str) -> str:
     """A trial is one file. Its replays and revisions keep its id, and must not be mixed in unasked."""
     name = literal(trial)
-    by_name = f"SELECT file FROM mqtt.trials WHERE {name} IN (file, file_name, trial)"
+    by_name = (
+        f"SELECT file FROM mqtt.trials WHERE trial = {name} UNION SELECT coalesce(copy_of, path) "
+        f"FROM meta.sources WHERE path = {name} OR ends_with(path, '/' || {name})"
+    )
     by_id = f"SELECT file FROM mqtt.trials WHERE trial_id = {name}"
     selected = f"(file IN ({by_name}) OR trial_id = {name} OR trial_id IS NULL AND file IN ({by_id}))"
     found = connection.execute(

@@ -3,6 +3,7 @@
 import contextvars
 import logging
 import os
+import shutil
 import tempfile
 import threading
 import time
@@ -74,10 +75,13 @@ class ReplaySummary(Standing, Summary):
             yield f"Left out: {', '.join(texts)}."
         if self.without_topic:
             yield f"{counted(self.without_topic, 'message')} had no topic and went to {NO_TOPIC}."
+        if self.without_time:
+            yield f"{counted(self.without_time, 'line')} had no ISO 8601 time and took that of the one before."
         if self.connections > 1:
             yield (
-                f"Reconnected {counted(self.connections - 1, 'time')} and sent {counted(self.resent, 'message')} "
-                "again. Subscribers may have those twice, and lack any from while they were away themselves."
+                f"Reconnected {counted(self.connections - 1, 'time')} and sent "
+                f"{counted(self.resent, 'message')} again. Subscribers may have those twice, and may lack "
+                "any that the broker held when it went away or took while they were disconnected."
             )
         if self.behind_s:
             yield f"Stalls put the schedule back by {self.behind_s:.1f} s."
@@ -106,16 +110,13 @@ def publish_trial(location: str, settings: ReplaySettings, password: str | None,
     store, key = open_parent(location)
     with ExitStack() as stack:
         try:
-            file = stack.enter_context(store.open(key))
+            playlist = Playlist(stack.enter_context(store.open(key)), settings, standing)
         except (FileNotFoundError, IsADirectoryError):
             raise SettingsError(
                 f"{location}: no such file; to replay from a lake give trial or where"
             ) from None
-        if not file.seekable():
-            raise SettingsError(
-                f"{location} is a pipe, which a retry could not read again; save it to a file"
-            )
-        playlist = Playlist(file, settings, standing)
+        except BadInputError as error:
+            raise BadInputError(f"{settings.input}: {error}") from None
         resuming = bool(standing.published or standing.connections)
         publisher = stack.enter_context(closing(Publisher(Broker(settings, password), settings, standing)))
         publisher.connect()
@@ -142,24 +143,32 @@ def run(settings: ReplaySettings, runner: Runner, password: str | None = None) -
         listened=bool(settings.verify or settings.output),
     )
     with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
-        location = settings.input or f"{folder}/selection.metadata"
-        if not settings.input:
-            runner.call(select_lines, settings, Path(location))
+        location = _rereadable(settings, runner, Path(folder, "selection.metadata"))
         started = time.monotonic()
         try:
             with _showing_progress(runner, summary):
                 runner.call(publish_trial, location, settings, password, summary)
         except (BuslakeError, OSError) as error:
             if not summary.connections:
-                raise (
-                    BadInputError(f"{location}: {error}") if isinstance(error, BadInputError) else error
-                ) from None
+                raise
             summary.error = str(error)
         except KeyboardInterrupt:
             logger.warning("Stopped after %d messages. %s", summary.published, summary.how_to_go_on())
             raise
     summary.seconds = round(time.monotonic() - started, 3)
     return summary
+
+
+def _rereadable(settings: ReplaySettings, runner: Runner, scratch: Path) -> str:
+    """The lines to replay, in a file that a retry can read again."""
+    if not settings.input:
+        runner.call(select_lines, settings, scratch)
+    elif Path(settings.input).is_fifo():
+        with open(settings.input, "rb") as pipe, scratch.open("wb") as copy:
+            shutil.copyfileobj(pipe, copy)
+    else:
+        return settings.input
+    return str(scratch)
 
 
 def _password(settings: ReplaySettings) -> str | None:

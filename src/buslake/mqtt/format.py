@@ -1,5 +1,6 @@
 """The `.metadata` format: what a line is and what it means. Ingest and replay both read through here."""
 
+import gzip
 import io
 import json
 from codecs import BOM_UTF8
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import msgspec
 from isal import igzip, isal_zlib
@@ -25,6 +26,7 @@ Document = dict[str, Any]
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+_GZIP_ERRORS: Any = (EOFError, gzip.BadGzipFile, isal_zlib.error)
 
 
 class Recovered(Document):
@@ -38,8 +40,8 @@ def unpacked(file: BinaryIO) -> Iterator[BinaryIO]:
     gzipped = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     try:
-        yield cast(BinaryIO, io.BufferedReader(igzip.IGzipFile(fileobj=file))) if gzipped else file
-    except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
+        yield io.BufferedReader(igzip.open(file)) if gzipped else file  # type: ignore[no-untyped-call]
+    except _GZIP_ERRORS as error:
         raise BadInputError(f"the gzip stream is cut short or damaged ({error})") from error
 
 

@@ -38,7 +38,7 @@ _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 def _kernel(function: F) -> F:
     # They allocate nothing, so they can do without counting references to their arrays.
-    return cast(F, numba.njit(nogil=True, cache=True, _nrt=False)(function))
+    return cast(F, numba.njit(nogil=True, cache=True, forceinline=True, _nrt=False)(function))
 
 
 @_kernel
@@ -49,6 +49,12 @@ def _span(spans: Array, row: int) -> tuple[Any, Any]:
 @_kernel
 def _peek(text: Array, at: int, end: int) -> Any:
     return text[np.uint64(at)] if at < end else np.uint8(0)
+
+
+@_kernel
+def _maybe_equal(word: Any, byte: int) -> Any:
+    """Sets the high bit of the first ASCII byte that equals `byte`, and of no ASCII byte before it."""
+    return (word ^ _ONES * np.uint64(byte)) - _ONES
 
 
 @_kernel
@@ -77,8 +83,8 @@ def _skip_string(text: Array, words: Array, at: int, end: int) -> int:
     while True:
         while at < len(words) and at < end:  # eight bytes at a time, up to a quote, backslash or control
             word = words[np.uint64(at)]
-            quotes, slashes = word ^ (_ONES * np.uint64(_QUOTE)), word ^ (_ONES * np.uint64(_BACKSLASH))
-            stops = ((quotes - _ONES) | (slashes - _ONES) | (word - _ONES * np.uint64(_SPACE))) & ~word
+            controls = word - _ONES * np.uint64(_SPACE)
+            stops = (_maybe_equal(word, _QUOTE) | _maybe_equal(word, _BACKSLASH) | controls) & ~word
             if stops & _HIGH_BITS:
                 at += int(np.int64(trailing_zeros(stops & _HIGH_BITS))) >> 3
                 break
@@ -239,9 +245,19 @@ def kinds_of(text: Array, values: Array) -> int:
 
 @_kernel
 def copy_values(
-    text: Array, values: Array, unquote: bool, out: Array, offsets: Array, present: Array
+    text: Array,
+    words: Array,
+    values: Array,
+    unquote: bool,
+    out: Array,
+    out_words: Array,
+    offsets: Array,
+    present: Array,
 ) -> None:
-    """Lay spans end to end, as Arrow holds strings. JSON's null and an empty span are not present."""
+    """Lay spans end to end, as Arrow holds strings. JSON's null and an empty span are not present.
+
+    Whole words are copied, so `out` needs eight bytes to spare.
+    """
     size = 0
     for row in range(len(values)):
         at, end = _span(values, row)
@@ -249,12 +265,17 @@ def copy_values(
         present[row] = first != 0 and first != _N
         quoted = unquote and first == _QUOTE
         at, end = at + quoted, end - quoted if present[row] else at
-        escapes = False
-        for step in range(end - at):
-            byte = text[np.uint64(at + step)]
-            out[np.uint64(size + step)] = byte
-            escapes |= byte == _BACKSLASH
-        size = _unescape(text, at, end, out, size) if quoted and escapes else size + end - at
+        escapes = np.uint64(0)  # it may be set by bytes past the end, which only costs time
+        if end <= len(words):
+            for step in range(0, end - at, 8):
+                word = words[np.uint64(at + step)]
+                out_words[np.uint64(size + step)] = word
+                escapes |= _maybe_equal(word, _BACKSLASH) & ~word
+        else:
+            escapes = _HIGH_BITS
+            for step in range(end - at):
+                out[size + step] = text[at + step]
+        size = _unescape(text, at, end, out, size) if quoted and escapes & _HIGH_BITS else size + end - at
         offsets[row + 1] = size
 
 

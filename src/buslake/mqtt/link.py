@@ -98,7 +98,7 @@ class _Client(Client):
 
 
 class Link:
-    """A clean session, open once this is made. When it is lost, OSError is raised and it is of no more use."""
+    """A clean session, open once this is made. Losing it raises OSError, and it cannot be used again."""
 
     def __init__(
         self, broker: Broker, protocol: MQTTProtocolVersion = MQTTv311, timeout_s: float = CONNECT_S

@@ -20,7 +20,6 @@ from buslake.mqtt.schemas import encoding_of
 from buslake.mqtt.tally import Tally
 from buslake.mqtt.writer import MAX_TYPED_TOPICS, RowWriter
 
-_BLOCK_BYTES = 8 << 20
 _NAMED_LINES = 10
 _MESSAGE_KEYS = {"header", "msg", "message", "topic"}
 
@@ -54,12 +53,10 @@ class _Batch:
             try:
                 stored = stack.enter_context(store.open(key))
                 digest = _examine(stored, file)
-            except (
-                FileNotFoundError,
-                PermissionError,
-            ) as error:  # nothing to record: the next run looks again
-                self.tally.rejected_files += 1
-                self.tally.problems.append(f"{file.path}: {error.strerror or 'it has gone'}")
+            except FileNotFoundError:
+                self.tally.notices.append(f"{file.path}: it has gone since it was listed")
+            except PermissionError:  # the remedy changes no stamp, so record none
+                self._refuse(file._replace(entry=file.entry._replace(stamp="")), earlier, "permission denied")
             except BadInputError as error:
                 self._refuse(file, earlier, str(error))
             else:
@@ -112,7 +109,7 @@ class _Batch:
             self.tally.replaced += 1
         if original := self._content(digest):
             self.tally.duplicates += 1
-            return Source(size, stamp, "duplicate", digest, note=f"a copy of {original.path}")
+            return Source(size, stamp, "duplicate", digest, counts={"copy_of": original.path})
         self.transaction.put(CONTENTS, digest, Content(file.path))
         trial = self.loaded[digest] = self._read(stored, file.path, digest)
         self.tally.loaded += 1
@@ -123,11 +120,10 @@ class _Batch:
         return Source(size, stamp, "partial" if trial.rejected else "loaded", digest, counts=counts)
 
     def _read(self, stored: BinaryIO, path: str, owner: str) -> trials.Trial:
-        trial, line, bad_time = trials.Trial(path), 1, ""
+        trial, bad_time = trials.Trial(path), ""
         with format.unpacked(stored) as stream:
-            for text in format.blocks(stream, _BLOCK_BYTES):
-                block = messages.read_block(text, path, line)
-                line, bad_time = line + block.lines, bad_time or block.bad_time
+            for block in messages.read_blocks(stream, path):
+                bad_time = bad_time or block.bad_time
                 named = block.rejects[: max(_NAMED_LINES - trial.rejected, 0)]
                 self.tally.problems += [f"{path}: line {reject.line}: {reject.reason}" for reject in named]
                 trial.rejected += len(block.rejects)

@@ -1,8 +1,9 @@
-"""A block of lines as rows of `mqtt.messages`."""
+"""A file's lines as rows of `mqtt.messages`."""
 
 import json
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from buslake.mqtt.schemas import schema_of
 from buslake.mqtt.text import JsonText, spans_of
 
 SCHEMA = schema_of(MESSAGE_COLUMNS)
+_BLOCK_BYTES, _BLOCK_LINES = 4 << 20, 1 << 15
 _REJECT_BYTES = 1 << 20
 _KEYS = {parent: [key for where, key in ENVELOPE.values() if where == parent] for parent in ("header", "msg")}
 _LINE_KEYS = ["topic", "host", "@timestamp", "header", "msg", "data", "error", "message"]
@@ -28,8 +30,6 @@ _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=
 class Block(NamedTuple):
     rows: pa.Table
     rejects: list[Reject]
-    lines: int
-    """How many lines it had, blank and bad ones too."""
     bad_time: str
     """The first time that is written but cannot be read, with its line."""
 
@@ -40,10 +40,19 @@ def plain_json(value: object) -> bytes:
     return (text if text.isascii() else _SURROGATE.sub("\ufffd", text)).encode()
 
 
-def read_block(block: bytes, path: str, first_line: int) -> Block:
+def read_blocks(stream: BinaryIO, path: str) -> Iterator[Block]:
+    """A file in pieces that are bounded in bytes and, since each line has a fixed cost, in lines too."""
+    first_line = 1
+    for block in format.blocks(stream, _BLOCK_BYTES):
+        feeds, start = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")), 0
+        for some in np.split(feeds, range(_BLOCK_LINES, len(feeds), _BLOCK_LINES)):
+            yield _read_block(block[start : some[-1] + 1], some - start, path, first_line)
+            start, first_line = some[-1] + 1, first_line + len(some)
+
+
+def _read_block(block: bytes, feeds: Array, path: str, first_line: int) -> Block:
     """Plain lines are cut up where they lie. Any other is read by `format`, and written again plainly."""
     text = JsonText(block)
-    feeds = np.flatnonzero(text.bytes == ord("\n"))
     lines = spans_of(np.r_[0, feeds[:-1] + 1], feeds - (text.bytes[feeds - 1] == ord("\r")))
     values, odd = _find_fields(text, lines)
     lacks_data = (values[_DATA, :, 1] == 0) | (text.bytes[values[_DATA, :, 0]] == ord("n"))
@@ -90,7 +99,7 @@ def read_block(block: bytes, path: str, first_line: int) -> Block:
         "recovered": recovered,
         "raw": text.strings(lines, unquote=False),
     }
-    return Block(pa.table(columns, SCHEMA), rejects, len(feeds), bad_time)
+    return Block(pa.table(columns, SCHEMA), rejects, bad_time)
 
 
 def _find_fields(text: JsonText, lines: Array) -> tuple[Array, Array]:

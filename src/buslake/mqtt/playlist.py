@@ -25,6 +25,7 @@ NO_TOPIC = "topic-not-available"
 
 _ADDED_BY_EXPORT = ("topic", "message", "@version", "host")
 _KEPT_PROBLEMS = 1000
+_KNOWN_TOPICS = 256
 _CLOCK_SAMPLE = 1000
 _MAX_TOPIC_BYTES, _MAX_TOPIC_SLASHES = 65_535, 200
 _NONCHARACTERS = "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
@@ -74,12 +75,12 @@ class Playlist:
             if format.first_document(stream) is None:
                 raise BadInputError("the file is empty")
         self._time_of = self._choose_clock()
-        self._topic_passes = lru_cache(1 << 10)(self._passes_topic_filters)
+        self._topic_passes = lru_cache(_KNOWN_TOPICS)(self._passes_topic_filters)
 
     def __iter__(self) -> Iterator[Message]:
         """The messages from the first that the broker has not acknowledged."""
         settings, standing = self._settings, self._standing
-        standing.export_headers = standing.filtered = standing.without_topic = 0
+        standing.export_headers = standing.filtered = standing.without_topic = standing.without_time = 0
         timeline = Timeline(settings.speed or 1, math.inf if settings.max_gap is None else settings.max_gap)
         lines = self._sorted(self._lines()) if settings.sort else self._lines()
         if settings.start or settings.end:
@@ -90,11 +91,11 @@ class Playlist:
             due_s = timeline.due_s(time_us) if paced else 0.0
             yield Message(number, topic, payload_of(document, standing.replay_id), due_s)
 
-    def _choose_clock(self) -> Callable[[Document], int | None]:
+    def _choose_clock(self) -> Callable[[Document], int | None] | None:
         """One clock for the whole file: the two can lie days apart, so a mix would pace nonsense."""
         settings = self._settings
         if not (settings.paced or settings.sort or settings.start or settings.end):
-            return lambda _: None
+            return None
         if not settings.sort:
             with format.unpacked(self._file) as stream:
                 for _, text in islice(format.lines(stream), _CLOCK_SAMPLE):
@@ -123,8 +124,10 @@ class Playlist:
                     else:
                         self._standing.filtered += 1
                 else:
-                    own_us = self._time_of(document)
-                    time_us = time_us if own_us is None else own_us
+                    if self._time_of:
+                        own_us = self._time_of(document)
+                        self._standing.without_time += own_us is None
+                        time_us = time_us if own_us is None else own_us
                     yield _Line(number, time_us, text, document)
         if time_us is None and (self._settings.start or self._settings.end):
             raise BadInputError("no line has an ISO 8601 time, so start and end select nothing")
@@ -187,7 +190,7 @@ def _bound(text: str | None, origin_us: int, default: float) -> float:
     if text is None:
         return default
     seconds = offset_seconds(text)
-    return format.parse_time(text) or 0 if seconds is None else origin_us + round(seconds * 1e6)
+    return (format.parse_time(text) or 0) if seconds is None else origin_us + round(seconds * 1e6)
 
 
 def _matches(topic: str, filters: Sequence[str]) -> bool:
@@ -195,8 +198,11 @@ def _matches(topic: str, filters: Sequence[str]) -> bool:
 
 
 def _topic_problem(topic: object) -> str:
-    if not isinstance(topic, str) or not topic:
-        return "is null, empty or not text"
+    return _name_problem(topic) if isinstance(topic, str) and topic else "is null, empty or not text"
+
+
+@lru_cache(_KNOWN_TOPICS)
+def _name_problem(topic: str) -> str:
     if found := _FORBIDDEN.search(topic):
         return f"contains {found[0]!a}"
     if topic.startswith("$"):

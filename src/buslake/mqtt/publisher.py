@@ -182,7 +182,7 @@ class Publisher:
             self._link = None
 
     def _reconnect(self, error: OSError) -> None:
-        """The time allowed runs until the next acknowledgement, since a broker may hang up again and again."""
+        """The time allowed runs until the next acknowledgement, as a broker may keep hanging up."""
         if self._failing_since is None:
             self._failing_since = time.monotonic()
             logger.warning("lost %s after %d messages: %s", self._broker, self._standing.published, error)

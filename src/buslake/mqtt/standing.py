@@ -11,6 +11,7 @@ class Standing:
     export_headers: int = 0
     filtered: int = 0
     without_topic: int = 0
+    without_time: int = 0
     rejected: int = 0
     problems: list[str] = field(default_factory=list)
     """The first of the rejected lines."""

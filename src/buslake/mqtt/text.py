@@ -18,9 +18,7 @@ class JsonText:
     """A span is a start and an end in the buffer; an empty one stands for a value that is absent."""
 
     def __init__(self, buffer: bytes | pa.Buffer) -> None:
-        view = memoryview(buffer).toreadonly()
-        self.bytes = np.frombuffer(view, np.uint8)
-        self._words: Array = np.ndarray(max(len(view) - 7, 0), "<u8", view, strides=(1,))
+        self.bytes, self._words = _bytes_and_words(memoryview(buffer).toreadonly())
 
     def find(self, objects: Array, keys: Sequence[str]) -> tuple[Array, Array]:
         """The spans of each key's values in some objects, and a verdict of `kernels` on each object."""
@@ -45,12 +43,17 @@ class JsonText:
 
     def strings(self, values: Array, unquote: bool = True) -> pa.StringArray:
         """Values as they are written; with `unquote`, JSON strings as the text that they stand for."""
-        out = pa.allocate_buffer(int((values[:, 1] - values[:, 0]).sum()))
+        out = pa.allocate_buffer(int((values[:, 1] - values[:, 0]).sum()) + 16)
         offsets = np.zeros(len(values) + 1, np.int32)
         present = np.empty(len(values), np.bool_)
-        kernels.copy_values(self.bytes, values, unquote, np.frombuffer(out, np.uint8), offsets, present)
+        views = _bytes_and_words(memoryview(out))
+        kernels.copy_values(self.bytes, self._words, values, unquote, *views, offsets, present)
         validity = pa.py_buffer(np.packbits(present, bitorder="little"))
         return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), out, validity)
 
     def cut(self, span: Array) -> bytes:
         return self.bytes[span[0] : span[1]].tobytes()
+
+
+def _bytes_and_words(memory: memoryview) -> tuple[Array, Array]:
+    return np.frombuffer(memory, np.uint8), np.ndarray(max(len(memory) - 7, 0), "<u8", memory, strides=(1,))

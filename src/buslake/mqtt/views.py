@@ -11,7 +11,7 @@ from buslake.mqtt import layout
 from buslake.mqtt.layout import EXTRA, SHARED_COLUMNS
 from buslake.mqtt.records import LAYOUTS, MESSAGES, TOPIC_FOLDERS, TOPICS, TRIALS, Layout, table_stem
 
-SOURCE_COLUMNS = {"messages": "BIGINT", "rejected_lines": "BIGINT"}
+SOURCE_COLUMNS = {"messages": "BIGINT", "rejected_lines": "BIGINT", "copy_of": "VARCHAR"}
 
 _TOPICS = {"topic": "VARCHAR", "table_name": "VARCHAR", "messages": "BIGINT"}
 
@@ -25,6 +25,7 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
     tables = _typed_tables(snapshot)
     for name, folder in tables.items():
         yield Relation("mqtt", name, partial(_typed, folder), [FILES + folder])
+    # Typed rows change only with messages, whose files are not this listing's own.
     sections = [TOPICS.name, FILES + MESSAGES]
     yield Relation("mqtt", "topics", partial(_topics, tables), sections, needs=["mqtt.messages"])
 

@@ -19,7 +19,7 @@ MAX_TYPED_TOPICS = 500
 """Topics with an id in them would otherwise make a table of every message."""
 _GROUP_BYTES = 16 << 20
 _TYPED_BYTES = 128 << 20
-_HELD_REJECTS = 50_000
+_REJECT_BYTES, _BYTES_PER_REJECT = 32 << 20, 500
 
 
 class RowWriter:
@@ -29,7 +29,7 @@ class RowWriter:
         self._transaction, self._messages = transaction, messages
         self._unwritten: list[tuple[str, pa.Table]] = []
         self._untyped: list[tuple[str, pa.Table]] = []
-        self._unwritten_bytes = self._untyped_bytes = 0
+        self._unwritten_bytes = self._untyped_bytes = self._reject_bytes = 0
         self._rejects: list[tuple[str, Reject]] = []
         self._typed_topics: set[str] = set()
         self.tables: defaultdict[str, set[str]] = defaultdict(lambda: {MESSAGES, TRIALS, REJECTS})
@@ -50,7 +50,8 @@ class RowWriter:
 
     def reject(self, owner: str, rejects: list[Reject]) -> None:
         self._rejects += [(owner, reject) for reject in rejects]
-        if len(self._rejects) > _HELD_REJECTS:
+        self._reject_bytes += sum(len(reject.payload or b"") + _BYTES_PER_REJECT for reject in rejects)
+        if self._reject_bytes > _REJECT_BYTES:
             self._write_rejects()
 
     def finish(self) -> None:
@@ -65,7 +66,7 @@ class RowWriter:
 
     def _write_rejects(self) -> None:
         write_rejects(self._transaction, KIND, self._rejects)
-        self._rejects = []
+        self._rejects, self._reject_bytes = [], 0
 
     def _write_typed(self) -> None:
         if not self._untyped:

@@ -1,0 +1,109 @@
+"""Damaged lines: the compiled kernels agree with Python's JSON reader and stay inside their buffers.
+
+For a longer run: python -m tests.mqtt.test_mutations ROUNDS
+"""
+
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+
+from buslake.mqtt import format
+from buslake.mqtt.layout import column_names
+from buslake.mqtt.messages import read_blocks
+from buslake.mqtt.playlist import payload_of
+from buslake.mqtt.typed import Typer, split_by_topic
+from tests.mqtt.samples import message
+from tests.support import ROOT
+
+DATA = {"x": -1.5e-7, "n": 120, "s": 'é"\\\t€', "o": {"k": [1, [], {}, None]}, "b": True}
+SEEDS = [
+    json.dumps(message(DATA)),
+    json.dumps(message(DATA), ensure_ascii=False, separators=(",", ":")),
+    json.dumps(message(data=..., error={"data": json.dumps(DATA)})),
+    json.dumps({"message": json.dumps(message(DATA))}),
+    '{"topic":"t","data":{"x":1,"s":"a"}}',
+]
+PIECES = [
+    *(bytes([byte]) for byte in b'{}[]",:\\ \t\r0123456789-+.eEu\0\x1f\x7f\x80\xc3\xff'),
+    *b'null true NaN -Infinity \\ud83d \\ude00 \\u0074 "topic":7, "data":null, "\\u0078":2, \xef\xbb\xbf'.split(),
+]
+
+
+def mutated(chance):
+    line = bytearray(chance.choice(SEEDS).encode())
+    for _ in range(chance.choice((1, 1, 1, 2, 4))):
+        at = chance.randrange(len(line) + 1)
+        line[at : at + chance.choice((0, 0, 1, 1, 3, 1000))] = chance.choice([b"", chance.choice(PIECES)])
+    return bytes(line)
+
+
+def is_object(line):
+    try:
+        return isinstance(json.loads(line.decode()), dict)
+    except ValueError:
+        return False
+
+
+def comparable(value):
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join("\ufffd" if "\ud800" <= character <= "\udfff" else character for character in text)
+
+
+def check(seed):
+    chance = random.Random(seed)
+    lines = [mutated(chance) for _ in range(chance.choice((1, 5, 400)))]
+    (block,) = read_blocks(io.BytesIO(b"\n".join(lines) + b"\n"), "f")
+    lines = [b"", *map(format.trimmed, lines)]  # they count from 1
+    assert [reject.line for reject in block.rejects] == [
+        n for n, x in enumerate(lines) if x and not is_object(x)
+    ]
+    rows = block.rows.to_pylist()
+    assert [row["raw"].encode() for row in rows] == list(filter(is_object, lines))
+    documents = [format.read_line(lines[row["line"]]) for row in rows]
+    for row, document in zip(rows, documents, strict=True):
+        assert comparable(json.loads(row["data"] or "null")) == comparable(document.get("data")), row["raw"]
+        for column, value in (
+            ("topic", document.get("topic")),
+            ("source", format.part(document, "msg").get("source")),
+        ):
+            if value is None or isinstance(value, str):
+                assert comparable(row[column]) == comparable(value), row["raw"]
+        time_us = format.parse_time(document.get("@timestamp"))
+        assert format.parse_time(str(row["bus_timestamp"])) == time_us, row["raw"]
+    for _, positions in split_by_topic(block.rows):
+        typed, layout = Typer(block.rows).rows(positions)
+        names = column_names(layout.types)
+        for position, row in zip(positions, typed.to_pylist(), strict=True):
+            data = json.loads(rows[position]["data"] or "{}")
+            extra = json.loads(row.get("extra") or "{}")
+            for key, value in data.items() if isinstance(data, dict) else [("data", data)]:
+                if key in extra:
+                    assert comparable(extra[key]) == comparable(value)
+                elif value is not None:
+                    found, kind = row[names[key]], layout.types[key]
+                    if kind == "JSON" or (kind == "VARCHAR" and not isinstance(value, str)):
+                        found = json.loads(found)
+                    assert found == value or found != found, (key, rows[position]["raw"])
+    for document in documents:
+        assert isinstance(payload_of(document, "id"), bytes)
+    return len(rows), len(block.rejects)
+
+
+def test_mutated_lines_are_read_as_the_standard_library_reads_them(tmp_path):
+    """In a process of its own, where the kernels are compiled with a check on every index."""
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.mqtt.test_mutations", "60"],
+        env=os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert min(map(int, result.stdout.split())) > 1000
+
+
+if __name__ == "__main__":
+    print(*map(sum, zip(*map(check, range(int(sys.argv[1]))), strict=True)))

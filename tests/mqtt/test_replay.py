@@ -1,0 +1,178 @@
+"""What a replay publishes: elkless_replayer's rules, without its losses."""
+
+import gzip
+import json
+import os
+import pty
+import subprocess
+import sys
+from uuid import UUID
+
+import pytest
+
+from buslake.mqtt.settings import ReplaySettings
+from tests.mqtt.brokers import Subscriber
+from tests.mqtt.samples import documents, ingest, message, numbered, numbers, replay, write
+from tests.support import cli, sql
+
+
+def heard(path, port, **settings):
+    with Subscriber(port) as subscriber:
+        summary = replay(path, port, **settings)
+        return summary, subscriber.wait_for(summary.published)
+
+
+def test_the_defaults_are_those_of_elkless_replayer():
+    settings = ReplaySettings(input="trial.metadata")
+    assert (settings.host, settings.qos, settings.paced, settings.sort, settings.wait) == (
+        "localhost",
+        2,
+        0,
+        0,
+        0,
+    )
+
+
+def test_a_payload_is_what_elkless_replayer_sends(tmp_path, port):
+    line = (
+        '{"topic":"trial","host":"h","@version":"1","message":"{}","@timestamp":"2022-03-24T18:33:18.806Z",'
+        '"header":{},"msg":{"trial_id":"t"},"data":{"a":1.10,"a":1.0E-5,"n":NaN,"é":123456789012345678901},"x":1}'
+    )
+    summary, (sent,) = heard(write(tmp_path / "a", line.encode()), port)
+    assert (sent.topic, sent.qos, sent.retain, UUID(summary.replay_id).version) == ("trial", 2, False, 4)
+    assert sent.payload.decode() == (
+        '{"@timestamp": "2022-03-24T18:33:18.806Z", "header": {}, "msg": {"trial_id": "t", '
+        f'"replay_parent_id": null, "replay_id": "{summary.replay_id}", "replay_parent_type": "TRIAL"}}, '
+        '"data": {"a": 1e-05, "n": NaN, "\\u00e9": 123456789012345678901}, "x": 1}'
+    )
+
+
+def test_replay_ids_descend_a_generation_unless_they_are_kept(tmp_path, port):
+    before = [{"replay_id": "old", "replay_parent_type": kind} for kind in (None, "TRIAL", "REPLAY", "odd")]
+    file = write(tmp_path / "a", *(message(msg=msg) for msg in before))
+    summary, sent = heard(file, port)
+    assert [json.loads(x.payload)["msg"] for x in sent] == [
+        {"replay_id": summary.replay_id, "replay_parent_id": "old", "replay_parent_type": kind}
+        for kind in ("TRIAL", "REPLAY", "REPLAY", "odd")
+    ]
+    assert [json.loads(x.payload)["msg"] for x in heard(file, port, keep_ids=True)[1]] == before
+
+
+def test_every_line_of_every_real_file_is_published(shared, port):
+    for file in (shared / "metadata").iterdir():
+        lines = documents(file)
+        summary, sent = heard(file, port)
+        assert not summary.failed
+        assert [(x.topic, json.loads(x.payload)["data"]) for x in sent] == [
+            (x.get("topic", "topic-not-available"), (x if "data" in x else json.loads(x["message"]))["data"])
+            for x in lines
+        ]
+
+
+def test_a_bad_line_costs_only_itself_and_is_named(tmp_path, port):
+    bad = [b"{", b"\xff", b"7", *(message(topic=t) for t in ("a/#", "", None, 5, "a\0", "\ud800", "$SYS/x"))]
+    good = [
+        message({"n": 0}, msg=None, header=...),
+        message(data=..., error={"data": '{"n": 1}'}),
+        message({"n": 2}, **{"@timestamp": ...}),
+    ]
+    header = {"header": {"message_type": "export"}, "msg": {}}
+    file = write(tmp_path / "a", good[0], *bad, header, b"", *good[1:])
+    with Subscriber(port) as subscriber:
+        result = cli("replay", file, "-m", "127.0.0.1", "-p", port, "-r", "--json", status=1)
+        assert numbers(subscriber.wait_for(3)) == [0, 1, 2]
+    summary = json.loads(result.stdout)
+    assert [problem.split(":")[0] for problem in summary["problems"]] == [f"line {n}" for n in range(2, 12)]
+    assert (summary["published"], summary["rejected"], summary["export_headers"]) == (3, 10, 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"include_topics": ["a/b", "c"]}, [0, 3]),
+        ({"include_topics": ["a/#"]}, [0, 1, 2]),
+        ({"exclude_topics": ["a/+"]}, [1, 2, 3]),
+        ({"include_sources": ["gui"], "exclude_topics": ["c"]}, [1]),
+        ({"exclude_sources": ["gui"]}, [0, 2]),
+        ({"start": 10, "end": "2022-03-24T19:00:20+01:00"}, [1, 2]),
+        ({"sort": True}, [3, 1, 2, 0]),
+        ({"skip": 3}, [3]),
+    ],
+)
+def test_filters_and_order(tmp_path, port, settings, expected):
+    def line(n, topic, header_s, **keys):
+        return message({"n": n}, topic, n * 10, header={"timestamp": f"2022-03-24T18:00:{header_s}Z"}, **keys)
+
+    lines = [line(0, "a/b", "14.1"), line(1, "a", "14", source="gui"), line(2, "a/b/c", "14.000", msg={})]
+    file = write(tmp_path / "a", *lines, line(3, "c", "09.123456789", source="gui"))
+    with Subscriber(port) as subscriber:
+        summary = replay(file, port, **settings)
+        assert numbers(subscriber.wait_for(len(expected))) == expected
+    assert summary.published + summary.filtered == 4
+
+
+def test_a_gzipped_file_saved_on_windows_replays_alike(tmp_path, port):
+    text = numbered(tmp_path / "a", 3).read_bytes().replace(b"\n", b"\r\n\r\n")
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"\xef\xbb\xbf" + text))
+    assert numbers(heard(tmp_path / "a.gz", port)[1]) == [0, 1, 2]
+
+
+def test_lines_may_come_through_a_pipe(tmp_path, port):
+    text = numbered(tmp_path / "a", 3).read_text()
+    assert "Published 3" in cli("replay", "/dev/stdin", "-m", "127.0.0.1", "-p", port, input=text).stdout
+
+
+def test_a_replay_from_the_lake_equals_one_from_the_file(tmp_path, lake, port):
+    ingest(lake, file := numbered(tmp_path / "a.metadata", 30), numbered(tmp_path / "b.metadata", 2))
+    summary, from_file = heard(file, port)
+    _, from_lake = heard(None, port, lake=lake, trial="a.metadata", replay_id=summary.replay_id)
+    assert [x.payload for x in from_lake] == [x.payload for x in from_file]
+    assert numbers(heard(None, port, lake=lake, where="data.n::int % 10 = 1")[1]) == [1, 11, 21, 1]
+
+
+def test_recording_goes_on_past_the_trial_stop_and_can_be_ingested(tmp_path, lake, port):
+    file = write(tmp_path / "a", message({"n": 0}), message(topic="trial", msg={"sub_type": "stop"}))
+    with Subscriber(port) as agent:
+        agent.client.message_callback_add(
+            "trial", lambda client, *_: client.publish("agent/late", b"\xffbye")
+        )
+        cli("replay", file, "-m", "127.0.0.1", "-p", port, "-o", tmp_path / "out.metadata", "-w", 1)
+    assert not ingest(lake, tmp_path / "out.metadata").failed
+    assert sql(
+        lake, "select topic, year(bus_timestamp) > 2022, (raw::json).message from mqtt.messages order by line"
+    ) == [
+        ("a/b", True, None),
+        ("trial", True, None),
+        ("agent/late", True, json.dumps("\\xffbye")),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--include_topics", "a", "--exclude_topics", "b"], "not both"),
+        (["--include-topics", "a/#/b"], "a last #"),
+        (["--start", "24/03/2022"], "a time such as"),
+        (["--start", "5", "--end", "1"], "before start"),
+        (["--speed", "nan"], "speed"),
+        (["-o", "a"], "would overwrite"),
+        (["--ca-file", "a"], "PEM"),
+    ],
+)
+def test_bad_usage_is_refused_before_anything_is_sent(tmp_path, port, flags, cause):
+    before = numbered(tmp_path / "a", 1).read_bytes()
+    assert cause in cli("replay", "a", "-m", "127.0.0.1", "-p", port, *flags, status=2, cwd=tmp_path).stderr
+    assert (tmp_path / "a").read_bytes() == before
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path, port):
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "buslake", "replay", numbered(tmp_path / "a", 7), "-m", "127.0.0.1"]
+    subprocess.run(
+        [*command, "-p", str(port)], stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True
+    )
+    shown = os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)
+    assert b"100%" in shown
+    assert b"7 messages" in shown
