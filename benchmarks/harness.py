@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 BUSLAKE = [sys.executable, "-m", "buslake"]
-ENVIRONMENT = {"DO_NOT_TRACK": "1", "AWS_EC2_METADATA_DISABLED": "true", "PREFECT_API_URL": ""}
+ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "PREFECT_API_URL": "",
+    "PYTHONDONTWRITEBYTECODE": "",
+}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """Decoding one batch of logs and committing it."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import PurePosixPath
 
 import pyarrow as pa
@@ -40,15 +41,25 @@ def decode_batch(batch: Batch) -> Findings:
     reads = store.read_ahead([entry for entry in todo if entry.size <= MAX_LOG_BYTES])
     while todo:
         with context.lake.transaction("backlog") as transaction:
-            work = _Work(context, transaction, findings)
-            while todo and work.held_bytes < _HELD_BYTES:
-                entry = todo.pop(0)
-                work.add(
-                    entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large
-                )
-            work.write()
+            with _slots(context.workers):
+                work = _Work(context, transaction, findings)
+                while todo and work.held_bytes < _HELD_BYTES:
+                    entry = todo.pop(0)
+                    work.add(
+                        entry,
+                        store.url(entry.key),
+                        next(reads) if entry.size <= MAX_LOG_BYTES else _too_large,
+                    )
+                work.write()
+                del work
             transaction.commit()
     return findings
+
+
+@cache
+def _slots(workers: int) -> threading.Semaphore:
+    """Only this many batches hold frames at once. More are under way, but they wait on storage."""
+    return threading.Semaphore(workers)
 
 
 def _too_large() -> bytes:

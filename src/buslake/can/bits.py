@@ -1,10 +1,12 @@
 """What the compiled kernels share."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+import pyarrow as pa
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -12,34 +14,79 @@ Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
 i64 = cast(Callable[[Any], int], np.int64)
 """Widens a byte or a short in a kernel, where arithmetic would otherwise turn unsigned."""
+T = TypeVar("T", bound=np.generic)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, keep the result on disk, and run without the GIL."""
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    """Compile on first use, keep the result on disk, and run without the GIL.
+
+    A kernel allocates nothing. That lets us turn off numba's reference counting, whose atomic
+    operations otherwise cost five times as much as walking a record.
+    """
+    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function))
+
+
+def subroutine(function: F) -> F:
+    """A part of a kernel."""
+    return cast(F, numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True)(function))
 
 
 def inlined(function: F) -> F:
-    """A part of a kernel. Inlining it spares the reference counting of its arrays."""
-    return cast(F, numba.njit(inline="always")(function))
+    """A part of a kernel that is called for every value."""
+    return cast(
+        F, numba.njit(forceinline=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True)(function)
+    )
+
+
+def scratch(dtype: type[T], *shape: int) -> NDArray[T]:
+    """An uninitialised array from Arrow's pool, which reuses memory where numpy would fault it in anew."""
+    return np.frombuffer(pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(
+        shape
+    )
+
+
+def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(
+        builder.gep(start, [arguments[1]]), context.get_value_type(numba.int64).as_pointer()
+    )
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _unaligned(typing_context: Any, data: Any, at: Any) -> Any:
+def _load_unaligned(typing_context: Any, data: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        word = context.get_value_type(numba.int64).as_pointer()
-        return builder.load(builder.bitcast(builder.gep(start, [arguments[1]]), word), align=1)
+        return builder.load(_word_pointer(context, builder, signature, arguments), align=1)
 
     return numba.int64(data, numba.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _store_unaligned(typing_context: Any, data: Any, at: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _word_pointer(context, builder, signature, arguments), align=1)
+
+    return numba.void(data, numba.int64, numba.int64), generate
+
+
+@inlined
+def store(data: Bytes, at: int, word: int) -> None:
+    """Eight little-endian bytes."""
+    if np.uint64(at + 8) > np.uint64(data.size):
+        raise IndexError("a kernel's output buffer is too small")
+    _store_unaligned(data, at, word)
 
 
 @inlined
 def load(data: Bytes, at: int) -> int:
     """Eight little-endian bytes. Those outside the buffer read as zero, so no position is unsafe."""
     if 0 <= at <= data.size - 8:
-        return _unaligned(data, at)  # type: ignore[no-any-return]
+        return _load_unaligned(data, at)  # type: ignore[no-any-return]
+    return _load_at_edge(data, at)
+
+
+@subroutine
+def _load_at_edge(data: Bytes, at: int) -> int:
     word = 0
     for index in range(max(at, 0), min(at + 8, data.size)):
         word |= i64(data[index]) << 8 * (index - at)

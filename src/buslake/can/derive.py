@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from buslake.can.custom import compute_custom
-from buslake.can.events import compute_events
 from buslake.can.planning import Context, Plan
 from buslake.can.records import ADOPTION, LOGS, device_tables, logs_of
 from buslake.can.rules import Rules
@@ -50,7 +49,10 @@ def derive_device(work: DeviceWork) -> Counter[str]:
         with device_transaction(lake, "backlog", work.device) as (transaction, series):
             written["custom row"] = sum(compute_custom(transaction, series, rules, c) for c in rules.custom)
     with device_transaction(lake, "backlog", work.device) as (transaction, series):
-        written["event"] = compute_events(transaction, series, rules.events) if rules.events else 0
+        if rules.events:
+            from buslake.can.events import compute_events  # slow to import, and most runs have no events
+
+            written["event"] = compute_events(transaction, series, rules.events)
         written["trip"] = compute_trips(transaction, series, rules.trips) if rules.trips else 0
         transaction.put(_SETTLED, _key(work), state)
     return written

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 
@@ -58,4 +59,12 @@ def _replace(transaction: Transaction, table: str, name: str, columns: dict[str,
     if owners != {owner}:
         transaction.depend_on(files_of(table))
         transaction.drop(owners, [table])
-        transaction.write(table, f"{_VENDOR_DATE}/{name}", pa.table(columns), owner, Encoding())
+        rows = pa.Table.from_arrays([_strings(texts) for texts in columns.values()], list(columns))
+        transaction.write(table, f"{_VENDOR_DATE}/{name}", rows, owner, Encoding())
+
+
+def _strings(texts: list[str]) -> pa.Array:
+    """`pa.array` would import pandas, which adds a fifth of a second to every run."""
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))

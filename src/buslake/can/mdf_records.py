@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buslake.can import mdf_layout as at
-from buslake.can.bits import Bytes, Integers, i64, inlined, kernel, load, shift_down
+from buslake.can.bits import Bytes, Integers, i64, inlined, kernel, load, scratch, shift_down
 from buslake.can.database import EXTENDED, ID_MASK
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, store_payload
 from buslake.can.keys import BUS_SHIFT
@@ -34,7 +34,7 @@ def walk(
     """Read the records in `span`. `signal_data` is where a finalized file keeps their payloads."""
     sizes = layout.groups[layout.groups[:, at.KIND] == at.FRAME, at.SIZE]
     # These are bounds. Pages that are never written take no memory.
-    rows = np.empty((len(span) // max(1, id_bytes + int(sizes.min())) + 1, 3), np.int64)
+    rows = scratch(np.int64, len(span) // max(1, id_bytes + int(sizes.min())) + 1, 3)
     heap = np.empty(len(span) + len(signal_data) + 64, np.uint8)
     payloads = np.empty((len(span) // 5 + 1 if id_bytes else 0, 2), np.int64)
     count, used, found, waiting, stop, ran_out = _walk(
@@ -49,6 +49,7 @@ def walk(
         rows,
         heap,
         payloads,
+        np.zeros(256, np.int64),
     )
     kept = count
     if waiting:
@@ -59,9 +60,10 @@ def walk(
 
 
 @inlined
-def _field(data: Bytes, record: int, groups: Integers, group: int, column: int) -> int:
-    word = load(data, record + groups[group, column])
-    return shift_down(word, groups[group, column + 1]) & groups[group, column + 2]  # type: ignore[no-any-return]
+def _field(data: Bytes, record: int, layout: Integers, column: int) -> int:
+    if not layout[column + 2]:
+        return 0
+    return shift_down(load(data, record + layout[column]), layout[column + 1]) & layout[column + 2]  # type: ignore[no-any-return]
 
 
 @kernel
@@ -77,14 +79,14 @@ def _walk(
     rows: Integers,
     heap: Bytes,
     payloads: Integers,
+    offsets: Integers,
 ) -> tuple[int, int, int, int, int, bool]:
-    offsets = np.zeros(at.SIGNAL_DATA + 1, np.int64)
     count = used = found = waiting = 0
     ran_out = True
     while position < end:
         group = i64(data[np.uint64(position)]) if id_bytes else 0
-        record = position + id_bytes
-        kind, size = groups[group, at.KIND], groups[group, at.SIZE]
+        record, layout = position + id_bytes, groups[np.uint64(group)]
+        kind, size = layout[at.KIND], layout[at.SIZE]
         if kind == at.PAYLOAD:
             size = 4 + (load(data, record) & 0xFFFFFFFF)
         if kind == at.UNKNOWN or (kind == at.PAYLOAD and size > 4 + 64 and record + 4 <= end):
@@ -105,30 +107,29 @@ def _walk(
                 payloads[found, 0], payloads[found, 1] = pointer, record
                 found += 1
         elif kind == at.FRAME:
-            raw = _field(data, record, groups, group, at.TIME_AT)
-            ticks = np.int64(raw).view(np.float64) if groups[group, at.TIME_IS_FLOAT] else np.float64(raw)
+            meanings, frame = tables[np.uint64(group)], rows[np.uint64(count)]
+            raw = _field(data, record, layout, at.TIME_AT)
+            ticks = np.int64(raw).view(np.float64) if layout[at.TIME_IS_FLOAT] else np.float64(raw)
             elapsed_ns = ticks * clocks[group, 0] + clocks[group, 1]
             if not abs(elapsed_ns) < MAX_ELAPSED_NS:
                 ran_out = False
                 break
-            key = _field(data, record, groups, group, at.ID_AT) & (EXTENDED | ID_MASK)
-            key |= (
-                tables[group, at.IDE_TABLE, _field(data, record, groups, group, at.IDE_AT) & 0xFF] * EXTENDED
-            )
-            bus = tables[group, at.BUS_TABLE, _field(data, record, groups, group, at.BUS_AT) & 0xFF]
+            key = _field(data, record, layout, at.ID_AT) & (EXTENDED | ID_MASK)
+            key |= meanings[at.IDE_TABLE, _field(data, record, layout, at.IDE_AT) & 0xFF] * EXTENDED
+            bus = meanings[at.BUS_TABLE, _field(data, record, layout, at.BUS_AT) & 0xFF]
             length = min(
-                tables[group, at.LENGTH_TABLE, _field(data, record, groups, group, at.LENGTH_AT) & 0xFF],
-                tables[group, at.RECEIVED_TABLE, _field(data, record, groups, group, at.RECEIVED_AT) & 0xFF],
-                groups[group, at.DATA_BYTES],
+                meanings[at.LENGTH_TABLE, _field(data, record, layout, at.LENGTH_AT) & 0xFF],
+                meanings[at.RECEIVED_TABLE, _field(data, record, layout, at.RECEIVED_AT) & 0xFF],
+                layout[at.DATA_BYTES],
             )
-            rows[count, TIME] = (start_ns + np.int64(elapsed_ns + 0.5) + 500) // 1000
-            rows[count, HEAD] = (key | np.int64(bus) << BUS_SHIFT) << KEY_SHIFT | length
-            if groups[group, at.PAYLOADS] == at.INLINE:
-                used = store_payload(rows, count, data, record + groups[group, at.DATA_AT], heap, used)
+            frame[TIME] = (start_ns + np.int64(elapsed_ns + 0.5) + 500) // 1000
+            frame[HEAD] = (key | np.int64(bus) << BUS_SHIFT) << KEY_SHIFT | length
+            if layout[at.PAYLOADS] == at.INLINE:
+                used = store_payload(rows, count, data, record + layout[at.DATA_AT], heap, used)
             else:
-                offset = _field(data, record, groups, group, at.POINTER_AT) & _OFFSET_MASK
-                rows[count, WORD] = groups[group, at.PAYLOADS] << _OFFSET_BITS | offset
-                rows[count, HEAD] |= _WAITING
+                offset = _field(data, record, layout, at.POINTER_AT) & _OFFSET_MASK
+                frame[WORD] = layout[at.PAYLOADS] << _OFFSET_BITS | offset
+                frame[HEAD] |= _WAITING
                 waiting += 1
             count += 1
         position = record + size

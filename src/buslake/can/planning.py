@@ -35,6 +35,7 @@ class Context:
     root: str
     library: Library
     zone: str
+    workers: int
     passwords: Entry | None
     announce: bool
     """Whether the events of new logs are to be emitted."""
@@ -81,7 +82,13 @@ def plan_backlog(settings: DecodeSettings, lake: Lake) -> Plan:
     folder.notices += check_names(rules, library, lake, snapshot)
     announce = not isinstance(settings, BacklogSettings) and bool(snapshot.get(WATCHED, folder.store.root))
     context = Context(
-        lake, folder.store.root, library, settings.timezone, folder.others.get(PASSWORDS), announce
+        lake,
+        folder.store.root,
+        library,
+        settings.timezone,
+        settings.pool_size,
+        folder.others.get(PASSWORDS),
+        announce,
     )
     pending, earlier_rejects = _pending(context, snapshot, folder, logs)
     if pending and not library.databases and _is_bus_log(folder, next(iter(pending))):

@@ -8,7 +8,6 @@ from functools import cache
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
@@ -21,7 +20,7 @@ from buslake.lake.transaction import Transaction
 
 TIME = pa.timestamp("us")
 _EPOCH = date(1970, 1, 1)
-_NO_ROWS = pa.table({"t": pa.array([], TIME)})
+_NO_ROWS = pa.Table.from_batches([], pa.schema({"t": TIME}))
 
 
 def digest(*things: object) -> str:
@@ -143,7 +142,7 @@ class Series:
         grid = last[picks] - raster * np.append(picks[1:] == picks[:-1], False)[: len(picks)]
         rows = rows.take(picks).set_column(0, "t", pa.array(grid + midnight, TIME))
         if rows.num_columns > 1 and all(column.null_count for column in rows.columns[1:]):
-            rows = rows.filter(np.logical_or.reduce([np.asarray(pc.is_valid(c)) for c in rows.columns[1:]]))
+            rows = rows.filter(np.logical_or.reduce([np.asarray(c.is_valid()) for c in rows.columns[1:]]))
         return rows
 
     def sampled_content(self, message: str, day: int, raster: int) -> tuple[object, ...]:

@@ -1,75 +1,86 @@
-"""Turning payloads into columns of signal values."""
+"""Turning payloads into the Parquet pages of their signals.
+
+A general writer has to hash every double to find a column's dictionary, which took three quarters
+of a run. Here the raw integer of a signal is its place in the dictionary, so only the distinct
+values are ever scaled, and no column of doubles is made.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from buslake.can.bits import Bytes, Integers, inlined, kernel, load, low_bits, shift_down
+from buslake.can import pages
+from buslake.can.bits import (
+    Bytes,
+    Integers,
+    i64,
+    inlined,
+    kernel,
+    load,
+    low_bits,
+    scratch,
+    shift_down,
+    store,
+    subroutine,
+)
 from buslake.can.database import Signal
 from buslake.can.frames import HEAD, LENGTH_MASK, TIME, WORD
+from buslake.can.signal_file import Chunk
 
 _SIGNED, _UNSIGNED, _FLOAT32, _FLOAT64 = range(4)
 _WINDOW, _COLUMN, _SHIFT, _BITS, _KIND, _NEEDS, _EXACT = range(7)
-_BLOCK_ROWS = 1024  # so that a block's words stay in the first-level cache while its signals are cut out
+_MAX_DICTIONARY = 1 << 16
 
 
 class Decoded(NamedTuple):
-    table: pa.RecordBatch
-    too_short: NDArray[np.bool_]
-    """Per frame, whether some signal lies outside it."""
-    out_of_range: NDArray[np.int32]
-    """Per frame, how many of its values lie outside the DBC's range."""
+    chunks: list[Chunk]
+    """`t`, then each signal."""
+    span: tuple[int, int]
+    too_short: Integers
+    """Per log, the frames that some signal lies outside of."""
+    out_of_range: Integers
+    """Per log, the values outside their DBC range."""
 
 
 class SignalDecoder:
-    """Decodes a fixed list of signals, so the DBC alone decides the schema."""
-
     def __init__(self, signals: Sequence[Signal], null_out_of_range: bool) -> None:
         self.signals = signals
         self._null_out_of_range = null_out_of_range
-        time = pa.field("t", pa.timestamp("us"), nullable=False)
-        self.schema = pa.schema([time, *((signal.column, _arrow_type(signal)) for signal in signals)])
-        self._types = self.schema.types[1:]
         self._specs = np.array(
-            sorted(_spec(s, column) for column, s in enumerate(signals)), np.int64
-        ).reshape(-1, 7)
-        self._scales = np.array([(s.factor, s.offset, *_limits(s)) for s in signals], np.float64).reshape(
-            -1, 4
+            sorted(_spec(signal, column) for column, signal in enumerate(signals)), np.int64
         )
+        self._scales = np.array([(s.factor, s.offset, *_limits(s)) for s in signals], np.float64)
 
-    def decode(self, rows: Integers, heap: Bytes) -> Decoded:
-        count, width = len(rows), len(self.signals)
-        times, values = np.empty(count, np.int64), np.empty((width, count), np.float64)
-        bitmaps, nulls = np.empty((width, (count + 7) // 8), np.uint8), np.zeros(width, np.int64)
-        too_short, out_of_range = np.zeros(count, np.bool_), np.zeros(count, np.int32)
-        outputs = (times, values, bitmaps, nulls, too_short, out_of_range)
-        _decode(rows, heap, self._specs, self._scales, self._null_out_of_range, *outputs)
-        columns = [pa.Array.from_buffers(pa.timestamp("us"), count, [None, pa.py_buffer(times)])]
-        for index, (kind, missing) in enumerate(zip(self._types, nulls.tolist(), strict=True)):
-            if self.signals[index].bits > 64:
-                columns.append(_wide(self.signals[index], rows, heap))
-            else:
-                buffers = [pa.py_buffer(bitmaps[index]) if missing else None, pa.py_buffer(values[index])]
-                columns.append(pa.Array.from_buffers(kind, count, buffers, missing))
-        return Decoded(pa.RecordBatch.from_arrays(columns, schema=self.schema), too_short, out_of_range)
+    def decode(self, rows: Integers, ends: Integers, heap: Bytes) -> Decoded:
+        """Encode one row group. `ends` says where each log's frames end."""
+        count = len(rows)
+        room = count + 4 * pages.BLOCK
+        # A column is at most a dictionary entry, an index and a level per row.
+        out = scratch(np.uint8, (len(self.signals) + 1) * (11 * room + 2048))
+        layout, counts = np.empty((len(self.signals), 4), np.int64), np.zeros((2, len(ends)), np.int64)
+        work = scratch(np.int64, 3, room), scratch(np.uint16, 4, room), scratch(np.uint16, _MAX_DICTIONARY)
+        time_end, first, last = _decode(
+            rows, ends, heap, self._specs, self._scales, self._null_out_of_range, out, layout, counts, *work
+        )
+        view = out.data
+        chunks = [Chunk(view[:0], view[:time_end], 0)]
+        for signal, (start, middle, end, nulls) in zip(self.signals, layout.tolist(), strict=True):
+            chunks.append(
+                _wide(signal, rows, heap)
+                if signal.bits > 64
+                else Chunk(view[start:middle], view[middle:end], nulls)
+            )
+        return Decoded(chunks, (first, last), counts[0], counts[1])
 
 
 def raw_values(signal: Signal, rows: Integers, heap: Bytes) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
     """A multiplexor's bits in each frame, and whether the frame is long enough to hold them."""
-    spec = _spec(signal, 0)
-    words, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-    _gather(rows, heap, spec[_WINDOW], words, lengths)
+    spec, words = _spec(signal, 0), np.empty(len(rows), np.int64)
+    _gather(rows, heap, spec[_WINDOW], words)
     raw = words.view(np.uint64) >> np.uint64(spec[_SHIFT]) & np.uint64((1 << signal.bits) - 1)
-    return raw, lengths >= signal.bytes_needed
-
-
-def _arrow_type(signal: Signal) -> pa.DataType:
-    if signal.bits > 64:
-        return pa.binary()
-    return (pa.int64() if signal.signed else pa.uint64()) if signal.stays_integer else pa.float64()
+    return raw, rows[:, HEAD] & LENGTH_MASK >= signal.bytes_needed
 
 
 def _spec(signal: Signal, column: int) -> tuple[int, ...]:
@@ -101,21 +112,21 @@ def _limits(signal: Signal) -> tuple[float, float]:
     return signal.minimum - slack, signal.maximum + slack
 
 
-def _wide(signal: Signal, rows: Integers, heap: Bytes) -> pa.Array:
+def _wide(signal: Signal, rows: Integers, heap: Bytes) -> Chunk:
     """A signal of over 64 bits is no number: it is kept as its bytes, in the order of the frame."""
-    first, end = signal.first_bit // 8, signal.bytes_needed
+    first, end, size = signal.first_bit // 8, signal.bytes_needed, (signal.bits + 7) // 8
     shift = 8 * end - signal.first_bit - signal.bits if signal.big_endian else signal.first_bit % 8
-
-    def cut(at: int) -> bytes:
-        number = int.from_bytes(
-            heap[at + first : at + end].tobytes(), "big" if signal.big_endian else "little"
+    inside = rows[:, HEAD] & LENGTH_MASK >= end
+    levels = np.empty(len(rows) + 4 * pages.BLOCK, np.uint8)
+    flags = np.pad(inside, (0, pages.BLOCK)).astype(np.uint16)
+    page = bytearray(levels[: _levels(levels, 0, flags, len(rows), True)].data)
+    for at in rows[inside, WORD].tolist():
+        number = int.from_bytes(heap[at + first : at + end].data, "big" if signal.big_endian else "little")
+        page += size.to_bytes(4, "little")
+        page += (number >> shift & (1 << signal.bits) - 1).to_bytes(
+            size, "big" if signal.big_endian else "little"
         )
-        number = number >> shift & (1 << signal.bits) - 1
-        return number.to_bytes((signal.bits + 7) // 8, "big" if signal.big_endian else "little")
-
-    return pa.array(
-        [cut(at) if head & LENGTH_MASK >= end else None for _, head, at in rows.tolist()], pa.binary()
-    )
+    return Chunk(memoryview(b""), memoryview(page), len(rows) - int(inside.sum()))
 
 
 @inlined
@@ -126,100 +137,164 @@ def _swap_bytes(word: int) -> int:
 
 
 @kernel
-def _gather(rows: Integers, heap: Bytes, window: int, words: Integers, lengths: Integers) -> None:
+def _gather(rows: Integers, heap: Bytes, window: int, words: Integers) -> None:
     """Load one window of each payload. Bits past a payload's end are arbitrary."""
     big_endian, byte, bit = window & 1, window >> 4, window >> 1 & 7
     for row in range(len(rows)):
-        length, word, ninth = rows[row, HEAD] & LENGTH_MASK, rows[row, WORD], 0
-        if length > 8:
-            word, ninth = load(heap, word + byte), load(heap, word + byte + 8) & 0xFF
+        word, ninth = rows[row, WORD], 0
+        if rows[row, HEAD] & LENGTH_MASK > 8:
+            word, ninth = load(heap, word + byte), load(heap, word + byte + 8) & 0xFF if bit else 0
         else:
             word = shift_down(word, 8 * byte & 63)
         if big_endian:
             word = _swap_bytes(word) << bit | ninth >> 8 - bit
         elif bit:
             word = shift_down(word, bit) | ninth << 64 - bit
-        words[row], lengths[row] = word, length
+        words[row] = word
+
+
+@subroutine
+def _cut(words: Integers, count: int, spec: Integers, raw: Integers) -> tuple[int, int]:
+    """A signal's raw values, and the least and greatest of them."""
+    up, down = 64 - spec[_SHIFT] - spec[_BITS] & 63, 64 - spec[_BITS] & 63
+    mask = -1 if spec[_KIND] == _SIGNED else low_bits(-1, spec[_BITS])
+    least, greatest = (1 << 63) - 1, -(1 << 63)
+    for row in range(count):
+        value = raw[row] = words[row] << up >> down & mask
+        least, greatest = min(least, value), max(greatest, value)
+    return least, greatest
+
+
+@subroutine
+def _index(
+    raw: Integers,
+    count: int,
+    least: int,
+    span: int,
+    places: NDArray[np.uint16],
+    distinct: Integers,
+    indices: NDArray[np.uint16],
+) -> int:
+    """List the distinct raw values, give each row its place in that list, and return the list's length."""
+    for value in range(span):
+        places[value] = span == 1
+    for row in range(count if span > 1 else 0):
+        places[np.uint64(raw[row] - least)] = 1
+    found = 0
+    for value in range(span):
+        distinct[found], seen = least + value, places[value]
+        places[value] = found
+        found += seen
+    for row in range(count):
+        indices[row] = places[np.uint64(raw[row] - least)]
+    return found
+
+
+@subroutine
+def _scale(
+    values: Integers, count: int, spec: Integers, scale: NDArray[np.float64], strays: NDArray[np.uint16]
+) -> int:
+    """Turn raw values into the bits of physical ones, mark those out of range, and return how many are."""
+    kind, exact, total = spec[_KIND], spec[_EXACT], 0
+    factor, offset, low, high = scale[0], scale[1], scale[2], scale[3]
+    for index in range(count):
+        raw = values[index]
+        if kind == _SIGNED:
+            number = np.float64(raw)
+        elif kind == _UNSIGNED:
+            number = np.float64(np.uint64(raw))
+        elif kind == _FLOAT32:
+            number = np.float64(np.uint32(raw).view(np.float32))
+        else:
+            number = np.int64(raw).view(np.float64)
+        number = number * factor + offset
+        values[index] = raw if exact else np.float64(number).view(np.int64)
+        stray = strays[index] = (number < low) | (number > high)
+        total += i64(stray)
+    return total
+
+
+@kernel
+def _levels(out: Bytes, at: int, present: NDArray[np.uint16], count: int, has_nulls: bool) -> int:
+    """The start of a data page: which rows have a value, after the length of that list."""
+    end = pages.hybrid(out, at + 4, present, count, 1) if has_nulls else pages.run(out, at + 4, 1, count, 1)
+    for byte in range(4):
+        out[at + byte] = end - at - 4 >> 8 * byte & 0xFF
+    return end
+
+
+@subroutine
+def _plain(out: Bytes, at: int, values: Integers, count: int) -> int:
+    for index in range(count):
+        store(out, at + 8 * index, values[index])
+    return at + 8 * count
 
 
 @kernel
 def _decode(
     rows: Integers,
+    ends: Integers,
     heap: Bytes,
     specs: Integers,
     scales: NDArray[np.float64],
     null_out_of_range: bool,
-    times: Integers,
-    values: NDArray[np.float64],
-    bitmaps: Bytes,
-    nulls: Integers,
-    too_short: NDArray[np.bool_],
-    out_of_range: NDArray[np.int32],
-) -> None:
-    """Each inner loop is kept free of branches, so that the compiler turns it into vector instructions."""
-    words, lengths, raw = (
-        np.empty(_BLOCK_ROWS, np.int64),
-        np.empty(_BLOCK_ROWS, np.int64),
-        np.empty(_BLOCK_ROWS, np.int64),
-    )
-    valid = np.zeros(_BLOCK_ROWS, np.uint8)
-    eights = valid.view(np.int64)
-    for row in range(len(rows)):
-        times[row] = rows[row, TIME]
-    for start in range(0, len(rows), _BLOCK_ROWS):
-        block = rows[start : start + _BLOCK_ROWS]
-        count, window, most_needed = len(block), -1, 0
-        shorts, strays = too_short[start : start + count], out_of_range[start : start + count]
-        for spec in specs:
-            column, shift, bits, kind, needs = (
-                spec[_COLUMN],
-                spec[_SHIFT],
-                spec[_BITS],
-                spec[_KIND],
-                spec[_NEEDS],
-            )
-            factor, offset, low, high = (
-                scales[column, 0],
-                scales[column, 1],
-                scales[column, 2],
-                scales[column, 3],
-            )
-            if spec[_WINDOW] != window:
-                window = spec[_WINDOW]
-                _gather(block, heap, window, words, lengths)
-            most_needed = max(most_needed, needs)
-            out = values[column, start : start + count]
-            if kind == _SIGNED:
-                for row in range(count):
-                    raw[row] = words[row] << 64 - shift - bits >> 64 - bits
-                    out[row] = raw[row] * factor + offset
-            else:
-                mask = low_bits(-1, bits)
-                for row in range(count):
-                    raw[row] = shift_down(words[row], shift) & mask
-                if kind == _UNSIGNED:
-                    for row in range(count):
-                        out[row] = np.uint64(raw[row]) * factor + offset
-                elif kind == _FLOAT32:
-                    for row in range(count):
-                        out[row] = np.uint32(raw[row]).view(np.float32) * factor + offset
-                else:
-                    for row in range(count):
-                        out[row] = np.int64(raw[row]).view(np.float64) * factor + offset
-            present = 0
-            for row in range(count):
-                inside = lengths[row] >= needs
-                stray = inside & ((out[row] < low) | (out[row] > high))
-                keep = inside & (not (stray & null_out_of_range))
-                strays[row] += stray
-                valid[row] = keep
-                present += keep
-            nulls[column] += count - present
-            bitmap = bitmaps[column, start // 8 : (start + count + 7) // 8]
-            for byte in range(bitmap.size):
-                bitmap[byte] = shift_down(eights[byte] * 0x0102040810204080, 56)
-            if spec[_EXACT]:
-                for row in range(count):
-                    out[row] = np.int64(raw[row]).view(np.float64)
-        for row in range(count):
-            shorts[row] = block[row, HEAD] & LENGTH_MASK < most_needed
+    out: Bytes,
+    layout: Integers,
+    counts: Integers,
+    wide: Integers,
+    narrow: NDArray[np.uint16],
+    places: NDArray[np.uint16],
+) -> tuple[int, int, int]:
+    """Fill `out` with the time page, then each signal's dictionary and data page, at the places in `layout`."""
+    words, raw, distinct = wide[0], wide[1], wide[2]
+    lengths, indices, strays, present = narrow[0], narrow[1], narrow[2], narrow[3]
+    count, first, last, shortest = len(rows), rows[0, TIME], rows[0, TIME], LENGTH_MASK
+    for row in range(count):
+        time, length = rows[row, TIME], rows[row, HEAD] & LENGTH_MASK
+        raw[row], lengths[row] = time, length
+        first, last, shortest = min(first, time), max(last, time), min(shortest, length)
+    at = time_end = pages.deltas(out, 0, raw, count, distinct)
+    window, most_needed = -1, 0
+    for number in range(len(specs)):
+        spec = specs[number]
+        column, needs = spec[_COLUMN], spec[_NEEDS]
+        most_needed = max(most_needed, needs)
+        if spec[_WINDOW] != window:
+            window = spec[_WINDOW]
+            _gather(rows, heap, window, words)
+        least, greatest = _cut(words, count, spec, raw)
+        indexed = 0 <= greatest - least < min(_MAX_DICTIONARY, 256 + 4 * count)
+        values = distinct if indexed else raw
+        size = (
+            _index(raw, count, least, greatest - least + 1, places, distinct, indices) if indexed else count
+        )
+        kept = count
+        if _scale(values, size, spec, scales[column], strays) or shortest < needs:
+            kept = start = 0
+            for log in range(ends.size):
+                found = 0
+                for row in range(np.uint64(start), np.uint64(ends[log])):
+                    inside = lengths[row] >= needs
+                    stray = inside & (strays[np.uint64(indices[row]) if indexed else row] != 0)
+                    keep = present[row] = inside & (not (stray & null_out_of_range))
+                    if indexed:
+                        indices[np.uint64(kept)] = indices[row]
+                    else:
+                        raw[np.uint64(kept)] = raw[row]
+                    kept, found = kept + keep, found + stray
+                counts[1, log], start = counts[1, log] + found, ends[log]
+        layout[column, 0] = at
+        at = layout[column, 1] = _plain(out, at, values, size if indexed else 0)
+        at = _levels(out, at, present, count, kept < count)
+        if indexed:
+            width = out[at] = max(1, pages.bit_width(size - 1))
+            at = pages.hybrid(out, at + 1, indices, kept, width)
+        else:
+            at = _plain(out, at, raw, kept)
+        layout[column, 2], layout[column, 3] = at, count - kept
+    log = 0
+    for row in range(count if shortest < most_needed else 0):
+        while row >= ends[log]:
+            log += 1
+        counts[0, log] += lengths[row] < most_needed
+    return time_end, first, last

@@ -1,12 +1,13 @@
 """Sorting one log's frames by the stream that they go to, with its transfers reassembled."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.bits import Bytes, Integers, kernel, shift_down
+from buslake.can.bits import Bytes, Integers, kernel, scratch, shift_down
 from buslake.can.codebook import Channel, Codebook, Route, Stream
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, join, with_own_heap
 from buslake.can.transport import reassemble
@@ -78,10 +79,10 @@ def _distribute(
     channels: defaultdict[Channel, list[Integers]],
 ) -> tuple[int, int]:
     """Add the frames to their streams and channels, count them, and return their first and last time."""
-    slots = np.empty(len(rows), np.int32)
+    slots = scratch(np.int32, len(rows))
     for bits in (_FIRST_TABLE_BITS, 20):
         census = np.zeros((min(1 << bits - 2, MAX_IDENTIFIERS), 2), np.int64)
-        found, first, last = _census(rows, bits, slots, census)
+        found, first, last = _census(rows, bits, np.full(1 << bits, -1, np.int32), slots, census)
         if found >= 0:
             break
     else:
@@ -101,12 +102,9 @@ def _distribute(
         elif route.streams:
             decoded += count
     log.counts.update(decoded=decoded, ignored=ignored)
-    ordered, ends, unsorted = _scatter(rows, slots, np.array(targets, np.int64), census, len(routes))
-    start = 0
-    for (route_streams, channel), end, resort in zip(routes, ends.tolist(), unsorted.tolist(), strict=True):
-        piece, start = ordered[start:end], end
-        if resort:
-            piece[:] = _by_time(piece)
+    chosen = np.array(targets, np.int64)
+    sizes = np.bincount(chosen + 1, census[:found, 1], len(routes) + 1)[1:].astype(np.int64)
+    for (route_streams, channel), piece in zip(routes, _group(rows, slots, chosen, sizes), strict=True):
         for stream in route_streams:
             streams[stream].append(piece)
         if channel:
@@ -115,9 +113,10 @@ def _distribute(
 
 
 @kernel
-def _census(rows: Integers, bits: int, slots: NDArray[np.int32], census: Integers) -> tuple[int, int, int]:
+def _census(
+    rows: Integers, bits: int, table: NDArray[np.int32], slots: NDArray[np.int32], census: Integers
+) -> tuple[int, int, int]:
     """Number the different keys and count each. Returns how many there are, or -1 if too many."""
-    table = np.full(1 << bits, -1, np.int32)
     found, first, last = 0, rows[0, TIME], rows[0, TIME]
     for row in range(len(rows)):
         key = rows[row, HEAD] >> KEY_SHIFT
@@ -135,26 +134,41 @@ def _census(rows: Integers, bits: int, slots: NDArray[np.int32], census: Integer
     return found, first, last
 
 
+def _group(
+    rows: Integers, slots: NDArray[np.int32], targets: Integers, sizes: Integers
+) -> Iterator[Integers]:
+    """A stable counting sort by target, of the rows that have one. Yields each target's rows, in time order."""
+    ends = sizes.cumsum()
+    ordered, unsorted = scratch(np.int64, int(sizes.sum()), 3), np.zeros(len(sizes), np.bool_)
+    _scatter(rows, slots, targets, ends - sizes, ordered, np.full(len(sizes), -(1 << 62)), unsorted)
+    for end, size, resort in zip(ends.tolist(), sizes.tolist(), unsorted.tolist(), strict=True):
+        piece = ordered[end - size : end]
+        if resort:
+            piece[:] = _by_time(piece)
+        yield piece
+
+
 @kernel
 def _scatter(
-    rows: Integers, slots: NDArray[np.int32], targets: Integers, census: Integers, groups: int
-) -> tuple[Integers, Integers, NDArray[np.bool_]]:
-    """A stable counting sort by target. Returns the rows, each group's end, and which are out of time order."""
-    cursors, total = np.zeros(groups, np.int64), 0
-    for slot in range(targets.size):
-        if targets[slot] >= 0:
-            cursors[targets[slot]] += census[slot, 1]
-    for group in range(groups):
-        cursors[group], total = total, total + cursors[group]
-    ordered = np.empty((total, 3), np.int64)
-    latest, unsorted = np.full(groups, -(1 << 62), np.int64), np.zeros(groups, np.bool_)
+    rows: Integers,
+    slots: NDArray[np.int32],
+    targets: Integers,
+    cursors: Integers,
+    ordered: Integers,
+    latest: Integers,
+    unsorted: NDArray[np.bool_],
+) -> None:
     for row in range(len(rows)):
-        group = targets[slots[row]]
-        if group >= 0:
-            at, time = cursors[group], rows[row, TIME]
-            ordered[at, TIME], ordered[at, HEAD], ordered[at, WORD] = time, rows[row, HEAD], rows[row, WORD]
-            cursors[group] = at + 1
-            if time < latest[group]:
-                unsorted[group] = True
-            latest[group] = time
-    return ordered, cursors, unsorted
+        target = targets[np.uint64(slots[row])]
+        if target >= 0:
+            at, time, head, word = (
+                np.uint64(cursors[target]),
+                rows[row, TIME],
+                rows[row, HEAD],
+                rows[row, WORD],
+            )
+            ordered[at, TIME], ordered[at, HEAD], ordered[at, WORD] = time, head, word
+            cursors[target] += 1
+            if time < latest[target]:
+                unsorted[target] = True
+            latest[target] = time

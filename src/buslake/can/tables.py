@@ -3,23 +3,24 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
-from buslake.can.bits import Bytes, Integers
+from buslake.can.bits import Bytes, Integers, scratch
 from buslake.can.codebook import Codebook, Stream
-from buslake.can.daily import TIME_ENCODING
+from buslake.can.database import Signal
 from buslake.can.frames import TIME
 from buslake.can.multiplexing import Rows, branches
 from buslake.can.records import DAY_US, day_folder
+from buslake.can.signal_file import Schema, SignalFile
 from buslake.can.signals import SignalDecoder
 from buslake.can.sorting import SortedLog, rebase
-from buslake.lake.parquet import Encoding
 from buslake.lake.transaction import Transaction
 
-_GROUP_VALUES = 2 << 20
+_GROUP_ROWS = 1 << 17
+_GROUP_VALUES = 4 << 20
 _MAX_NAME = 200
 
 
@@ -50,22 +51,28 @@ def write_streams(transaction: Transaction, device: str, outputs: Sequence[Outpu
             by_stream[stream][index] = frames
         output.log.streams = {}
     heap = heaps[0] if len(heaps) == 1 else np.concatenate(heaps)
+    owners = [output.owner for output in outputs]
     counts = np.zeros((3, len(outputs)), np.int64)
     for stream, pieces in by_stream.items():
         lengths = np.zeros(len(outputs), np.int64)
         lengths[list(pieces)] = [len(piece) for piece in pieces.values()]
         first = next(iter(pieces))
-        frames = pieces[first] if len(pieces) == 1 else np.concatenate(list(pieces.values()))
+        frames = pieces[first]
+        if len(pieces) > 1:
+            frames = np.concatenate(list(pieces.values()), out=scratch(np.int64, int(lengths.sum()), 3))
         nulls = outputs[first].codebook.null_out_of_range or stream.message.marks_absence_by_range
         for suffix, signals, rows in branches(stream.message, Rows(frames, lengths.cumsum()), heap):
             if not signals:
                 continue
             table = _table_name(stream.name + suffix + stream.sender)
-            decoder = SignalDecoder(signals, nulls)
+            decoder, schema = _table_format(tuple(signals), nulls)
             for day, part in _days(rows):
-                present = np.flatnonzero(np.diff(part.ends, prepend=0)).tolist()
+                present = _lengths(part.ends).nonzero()[0].tolist()
                 name = f"{day_folder(day)}/{outputs[present[0]].stem}"
-                counts += _write_file(transaction, f"{device}/{table}", name, decoder, part, heap, outputs)
+                with transaction.create_with(
+                    f"{device}/{table}", name, partial(SignalFile, schema=schema)
+                ) as file:
+                    counts += _write_rows(file, decoder, part, heap, owners)
                 for index in present:
                     outputs[index].tables[stream.dbc].add(table)
     for output, (written, too_short, out_of_range) in zip(outputs, counts.T.tolist(), strict=True):
@@ -85,48 +92,33 @@ def _days(rows: Rows) -> Iterator[tuple[int, Rows]]:
     return rows.split(days[:1] if days.min() == days.max() else rows.frames[:, TIME] // DAY_US)
 
 
-def _write_file(
-    transaction: Transaction,
-    table: str,
-    name: str,
-    decoder: SignalDecoder,
-    rows: Rows,
-    heap: Bytes,
-    outputs: Sequence[Output],
+@lru_cache(maxsize=8192)
+def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple[SignalDecoder, Schema]:
+    return SignalDecoder(signals, null_out_of_range), Schema(signals)
+
+
+def _write_rows(
+    file: SignalFile, decoder: SignalDecoder, rows: Rows, heap: Bytes, owners: list[str]
 ) -> Integers:
     """Returns, per log, the rows written, the frames that were too short and the values out of range."""
-    counts = np.zeros((3, len(outputs)), np.int64)
+    counts = np.zeros((3, len(owners)), np.int64)
     total = len(rows.frames)
-    groups = -(-total * len(decoder.schema) // _GROUP_VALUES)
+    groups = -(-total // max(1, min(_GROUP_ROWS, _GROUP_VALUES // len(decoder.signals))))
     step = -(-total // groups)
-    decoded = decoder.decode(rows.frames[:step], heap)
-    with transaction.create(table, name, decoder.schema, _encoding(decoder, decoded.table)) as writer:
-        for start in range(0, total, step):
-            if start:
-                decoded = decoder.decode(rows.frames[start : start + step], heap)
-            lengths = np.diff(rows.ends.clip(start, start + step), prepend=start)
-            present = np.flatnonzero(lengths)
-            writer.write(decoded.table, [(outputs[i].owner, int(lengths[i])) for i in present.tolist()])
-            firsts = (lengths.cumsum() - lengths)[present]
-            counts[0] += lengths
-            for row, flags in ((1, decoded.too_short), (2, decoded.out_of_range)):
-                if flags.any():
-                    counts[row, present] += np.add.reduceat(flags, firsts, dtype=np.int64)
+    for start in range(0, total, step):
+        ends = np.minimum(np.maximum(rows.ends - start, 0), step)
+        decoded = decoder.decode(rows.frames[start : start + step], ends, heap)
+        lengths = _lengths(ends)
+        file.write(
+            decoded.chunks,
+            [part for part in zip(owners, lengths.tolist(), strict=True) if part[1]],
+            decoded.span,
+        )
+        counts += (lengths, decoded.too_short, decoded.out_of_range)
     return counts
 
 
-def _encoding(decoder: SignalDecoder, sample: pa.RecordBatch) -> Encoding:
-    """Writing Parquet is the largest cost, and the quickest compact form differs from signal to signal."""
-    dictionary, codecs = [], {}
-    for signal, column in zip(decoder.signals, sample.columns[1:], strict=True):
-        if signal.bits > 64:
-            continue
-        values = np.frombuffer(column.buffers()[1], np.int64)
-        values = values[:: 1 + len(values) // 256]
-        pairs = np.frombuffer(column.buffers()[1], np.int64)[1 :: 1 + len(column) // 256]
-        changes = np.count_nonzero(values[: len(pairs)] != pairs) / max(len(pairs), 1)
-        if changes > 0.05:
-            dictionary.append(signal.column)
-        elif changes:
-            codecs[signal.column] = "snappy"
-    return Encoding(tuple(dictionary), TIME_ENCODING, compression=codecs, time_column="t")
+def _lengths(ends: Integers) -> Integers:
+    lengths = ends.copy()
+    lengths[1:] -= ends[:-1]
+    return lengths

@@ -44,7 +44,7 @@ def likely_cause(library: Library, unknown: Counter[int]) -> str:
                 )
                 applies = scope(database) in (bus, "LIN" if bus_of(key) & LIN else "CAN")
                 if not applies and (message.identifier == identifier or (same_group and message.by_pgn)):
-                    return f"{name} knows frames on {bus} but applies to {scope(database)}: name it {bus.lower()}-*.dbc."
+                    return f"{name} knows frames on {bus} but is for {scope(database)}: name it {bus.lower()}-*.dbc."
                 if applies and message.identifier == identifier:
                     return f"{name} knows these frames, but dbc-groups.json does not give it to their device."
                 if applies and same_group and not message.by_pgn:

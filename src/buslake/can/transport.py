@@ -34,7 +34,8 @@ def reassemble(transport: Transport, rows: Integers, heap: Bytes) -> Transfers:
     """Put together the transfers of one channel, whose frames are given in time order."""
     whole = np.empty_like(rows)
     payloads = np.empty(int((rows[:, HEAD] & LENGTH_MASK).sum()), np.uint8)
-    count, used, broken, head, tail = _reassemble(_PROTOCOLS[transport], rows, heap, whole, payloads)
+    work = np.zeros(64, np.uint8), np.empty(LENGTH_MASK + 64, np.uint8)
+    count, used, broken, head, tail = _reassemble(_PROTOCOLS[transport], rows, heap, whole, payloads, *work)
     if len(rows) - tail > MAX_EDGE_FRAMES:
         broken, tail = broken + 1, len(rows)
     return Transfers(
@@ -75,9 +76,8 @@ def _segment(protocol: int, key: int, frame: Bytes, length: int) -> tuple[int, i
 
 @kernel
 def _reassemble(
-    protocol: int, rows: Integers, heap: Bytes, whole: Integers, payloads: Bytes
+    protocol: int, rows: Integers, heap: Bytes, whole: Integers, payloads: Bytes, frame: Bytes, message: Bytes
 ) -> tuple[int, int, int, int, int]:
-    frame, message = np.zeros(64, np.uint8), np.zeros(LENGTH_MASK + 64, np.uint8)
     count = used = broken = head = opened = size = filled = expected = key = last_time = 0
     is_open, in_head, in_wreck = False, True, False
     for row in range(len(rows)):

@@ -1,6 +1,8 @@
 """The `buslake` command. Its modules import what a command needs only when it runs."""
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -24,6 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in MODULES:
         module.register(commands)
     options = parser.parse_args(arguments)
+    # A command is short and makes few cycles, so the collector's passes over its imports are a waste.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
     logging.basicConfig(format="%(message)s")
     try:
         status: int = options.run(options)

@@ -97,7 +97,9 @@ def run(settings: DecodeSettings, runner: Runner) -> BacklogSummary:
     """With BacklogSettings, the selected logs. With plain DecodeSettings, all new uploads, announcing events."""
     lake = Lake.shared(settings.lake)
     plan = runner.call(plan_backlog, settings, lake)
-    findings = _decode(plan, runner, settings.pool_size)
+    # While one batch is fetched or committed, another takes its core.
+    under_way = 4 if "://" in settings.input + settings.lake else 2
+    findings = _decode(plan, runner, settings.pool_size * under_way)
     derived: Counter[str] = Counter()
     unfinished = set()
     for work, outcome in runner.map(derive_device, runner.call(unsettled_devices, plan), settings.pool_size):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def refresh(lake: Lake, describe: Describe, rebuild: bool = False) -> int:
 
 def _open(lake: Lake, database: str) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(database, config=_CONFIG)
-    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
     connection.execute(
         f"SET temp_directory = {literal(tempfile.gettempdir() + f'/buslake-{secrets.token_hex(8)}')}"
     )
@@ -132,7 +133,17 @@ def _apply(
     for schema in {relation.schema for relation in stale}:
         connection.execute(f"CREATE SCHEMA IF NOT EXISTS {identifier(schema)}")
     connection.commit()
-    _create_all(connection, lake, scanner, stale, signatures)
+
+    def create(share: Sequence[Relation]) -> None:
+        with connection.cursor() as cursor:
+            _create_all(cursor, lake, scanner, share, signatures)
+
+    # Making a view opens its first file, so it pays to make several at once, above all over a network.
+    independent = [relation for relation in stale if not relation.needs]
+    threads = min(len(independent) // 16 + 1, 4) if lake.store.is_local else min(len(independent), 16)
+    with ThreadPoolExecutor(max(threads, 1)) as pool:
+        list(pool.map(create, [independent[start::threads] for start in range(threads)]))
+    create([relation for relation in stale if relation.needs])
     return bool(outdated or stale)
 
 

@@ -1,8 +1,9 @@
 """Writing one Parquet file of the lake."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +12,8 @@ import xxhash
 from buslake.lake.records import DataFile, Part
 
 ROW_GROUP_ROWS = 1 << 20
+TIME_KEY = b"buslake.time"
+"""In a file's own metadata, names the column whose range the lake records."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Encoding:
             dictionary=tuple(c.path_in_schema for c in columns if c.has_dictionary_page),
             special={c.path_in_schema: e for c in columns for e in c.encodings if e in special},
             statistics=tuple(c.path_in_schema for c in columns if c.is_stats_set),
-            time_column=(file.metadata.metadata or {}).get(b"buslake.time", b"").decode() or None,
+            time_column=(file.metadata.metadata or {}).get(TIME_KEY, b"").decode() or None,
         )
 
 
@@ -53,6 +56,27 @@ def file_digest(read: Callable[[int], bytes]) -> str:
     while chunk := read(1 << 20):
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def add_parts(parts: list[Part], more: Iterable[Part]) -> None:
+    for owner, count in more:
+        if parts and parts[-1][0] == owner:
+            parts[-1] = (owner, parts[-1][1] + count)
+        elif count:
+            parts.append((owner, count))
+
+
+class Writer(Protocol):
+    """Builds a Parquet file at a scratch path."""
+
+    path: Path
+
+    def close(self) -> DataFile: ...
+
+    def abandon(self) -> None: ...
+
+
+W = TypeVar("W", bound=Writer)
 
 
 class FileWriter:
@@ -88,15 +112,11 @@ class FileWriter:
             raise ValueError("the owners' row counts do not add up to the rows given")
         if rows.num_rows:
             self._writer.write(rows, row_group_size=ROW_GROUP_ROWS)
-        for owner, count in parts:
-            if self._parts and self._parts[-1][0] == owner:
-                self._parts[-1] = (owner, self._parts[-1][1] + count)
-            elif count:
-                self._parts.append((owner, count))
+        add_parts(self._parts, parts)
 
     def close(self) -> DataFile:
         if self._time:
-            self._writer.add_key_value_metadata({"buslake.time": self._time})
+            self._writer.add_key_value_metadata({TIME_KEY: self._time})
         self._writer.close()
         self._writer.where.close()
         with self.path.open("rb", buffering=0) as file:

@@ -2,14 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
-import pyarrow as pa
-
-from buslake.lake.parquet import Encoding, FileWriter
+from buslake.lake.parquet import W
 from buslake.lake.records import DataFile
 from buslake.lake.store import Store, transfers
 
@@ -34,13 +33,11 @@ class Staging:
         self._uploads: dict[str, Future[None]] = {}
 
     @contextmanager
-    def create(
-        self, into: list[Staged], table: str, name: str, schema: pa.Schema, encoding: Encoding
-    ) -> Iterator[FileWriter]:
+    def create(self, into: list[Staged], table: str, name: str, begin: Callable[[Path], W]) -> Iterator[W]:
         """Write a file and add it to `into`, unless it ends with no rows. It is stored in the background."""
         if not _SAFE_PATH.fullmatch(f"{table}/{name}"):
             raise ValueError(f"{table}/{name} is not a safe path in the lake")
-        writer = FileWriter(self._store.scratch(), schema, encoding)
+        writer = begin(self._store.scratch())
         try:
             yield writer
             file = writer.close()

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
+_AHEAD_BYTES = 48 << 20
+
 
 class Entry(NamedTuple):
     """A stored file. `stamp` is its modification time or ETag, so it changes when the content does."""
@@ -29,7 +31,7 @@ class Entry(NamedTuple):
 @cache
 def transfers() -> ThreadPoolExecutor:
     """Threads that wait on storage, so that the threads that decode need not."""
-    return ThreadPoolExecutor(32, thread_name_prefix="buslake-storage")
+    return ThreadPoolExecutor(64, thread_name_prefix="buslake-storage")
 
 
 class Store(ABC):
@@ -49,19 +51,24 @@ class Store(ABC):
         return [action(item) for item in items] if self.is_local else list(transfers().map(action, items))
 
     def read_ahead(self, entries: Iterable[Entry]) -> Iterator[Callable[[], bytes]]:
-        """For each file in turn, a call that gives its bytes. On a network the next few are on their way."""
+        """For each file in turn, a call that gives its bytes. On a network the next few are fetched ahead."""
         if self.is_local:
-            yield from (partial(self.read, entry.key) for entry in entries)
-            return
-        waiting: deque[tuple[int, Future[bytes]]] = deque()
-        for entry in entries:
-            while waiting and (
-                len(waiting) >= 16 or sum(size for size, _ in waiting) + entry.size > 64 << 20
-            ):
-                yield waiting.popleft()[1].result
-            waiting.append((entry.size, transfers().submit(self.read, entry.key)))
-        while waiting:
-            yield waiting.popleft()[1].result
+            return (partial(self.read, entry.key) for entry in entries)
+        queued = deque(entries)
+        started: deque[tuple[int, Future[bytes]]] = deque()
+
+        def start_more() -> None:
+            while queued and len(started) < 32 and sum(size for size, _ in started) < _AHEAD_BYTES:
+                entry = queued.popleft()
+                started.append((entry.size, transfers().submit(self.read, entry.key)))
+
+        def reads() -> Iterator[Callable[[], bytes]]:
+            while started:
+                yield started.popleft()[1].result
+                start_more()
+
+        start_more()
+        return reads()
 
     def read_if_present(self, key: str) -> bytes | None:
         try:

@@ -4,9 +4,11 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -17,7 +19,7 @@ import pyarrow.parquet as pq
 from buslake.errors import BuslakeError, ConflictError
 from buslake.lake import publish
 from buslake.lake.log import Log
-from buslake.lake.parquet import Encoding, FileWriter
+from buslake.lake.parquet import Encoding, FileWriter, W
 from buslake.lake.records import FILES, RUNS, DataFile, Part, Run, files_of
 from buslake.lake.rewrite import Removal, copy_rows, owned_rows, stored_schema
 from buslake.lake.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
@@ -91,7 +93,11 @@ class Transaction:
         self, table: str, name: str, schema: pa.Schema, encoding: Encoding
     ) -> AbstractContextManager[FileWriter]:
         """Write the file `<table>/<name>-<unique>.parquet`. A name may begin with `YYYY/MM/DD/`."""
-        return self._staging.create(self._added, table, name, schema, encoding)
+        return self.create_with(table, name, lambda path: FileWriter(path, schema, encoding))
+
+    def create_with(self, table: str, name: str, begin: Callable[[Path], W]) -> AbstractContextManager[W]:
+        """`create`, for a source that encodes its rows itself."""
+        return self._staging.create(self._added, table, name, begin)
 
     def write(
         self, table: str, name: str, rows: pa.Table, owners: str | list[Part], encoding: Encoding
@@ -221,7 +227,8 @@ class Transaction:
             with self._store.open(first) as stream:
                 model = pq.ParquetFile(stream)
                 schema, encoding = stored_schema(model), Encoding.of(model)
-            with self._staging.create(into, table, unstamped(table, first), schema, encoding) as writer:
+            begin = partial(FileWriter, schema=schema, encoding=encoding)
+            with self._staging.create(into, table, unstamped(table, first), begin) as writer:
                 copy_rows(slices(), writer)
         except pa.ArrowInvalid as error:
             raise BuslakeError(f"a file of {table} is damaged ({error}); run buslake verify") from error

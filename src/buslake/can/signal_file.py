@@ -1,0 +1,202 @@
+"""The Parquet file around the pages of a signal table: its page headers and its footer."""
+
+import struct
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+import xxhash
+import zstandard
+
+from buslake.can.database import Signal
+from buslake.can.thrift import (
+    BINARY,
+    BYTE,
+    EMPTY_STRUCT,
+    FALSE,
+    I32,
+    I64,
+    LIST,
+    STRUCT,
+    binary,
+    integer,
+    listing,
+    template,
+)
+from buslake.lake.parquet import TIME_KEY, add_parts, schema_digest
+from buslake.lake.records import DataFile, Part
+from buslake.version import VERSION
+
+_MAGIC = b"PAR1"
+_WORTH_COMPRESSING = 256
+
+# The enumerations and structs of the specification, with the fields that we write.
+_INT64, _DOUBLE, _BYTE_ARRAY = map(integer, (2, 5, 6))
+_PLAIN, _RLE, _DELTA, _RLE_DICTIONARY = map(integer, (0, 3, 5, 8))
+_UNCOMPRESSED, _ZSTD = map(integer, (0, 6))
+_DATA_PAGE, _DICTIONARY_PAGE = map(integer, (0, 2))
+_REQUIRED, _OPTIONAL = map(integer, (0, 1))
+_UINT_64 = integer(14)
+
+_PAGE = {"type": (1, I32), "uncompressed_size": (2, I32), "compressed_size": (3, I32)}
+_DATA_HEADER = template(**_PAGE, data_page=(5, STRUCT))
+_DICTIONARY_HEADER = template(**_PAGE, dictionary_page=(7, STRUCT))
+_DATA_DETAILS = template(values=(1, I32), encoding=(2, I32), definitions=(3, I32), repetitions=(4, I32))
+_DICTIONARY_DETAILS = template(values=(1, I32), encoding=(2, I32))
+_COLUMN = {"type": (1, I32), "encodings": (2, LIST), "path": (3, LIST), "codec": (4, I32), "values": (5, I64)}
+_COLUMN |= {"uncompressed_size": (6, I64), "compressed_size": (7, I64), "data_page": (9, I64)}
+_PLAIN_COLUMN = template(**_COLUMN, statistics=(12, STRUCT))
+_INDEXED_COLUMN = template(**_COLUMN, dictionary_page=(11, I64), statistics=(12, STRUCT))
+_CHUNK = template(file_offset=(2, I64), meta_data=(3, STRUCT))
+_NULLS = template(nulls=(3, I64))
+_BOUNDS = template(nulls=(3, I64), maximum=(5, BINARY), minimum=(6, BINARY))
+_ROW_GROUP = template(columns=(1, LIST), size=(2, I64), rows=(3, I64))
+_ELEMENT = {"type": (1, I32), "repetition": (3, I32), "name": (4, BINARY)}
+_KEY_VALUE = template(key=(1, BINARY), value=(2, BINARY))
+_TYPE_ORDER = template(type_order=(1, STRUCT)) % EMPTY_STRUCT
+_FOOTER = template(
+    version=(1, I32),
+    schema=(2, LIST),
+    rows=(3, I64),
+    groups=(4, LIST),
+    keys=(5, LIST),
+    writer=(6, BINARY),
+    orders=(7, LIST),
+)
+_MICROSECONDS = template(adjusted_to_utc=(1, FALSE), unit=(2, STRUCT)) % (
+    template(micros=(2, STRUCT)) % EMPTY_STRUCT
+)
+_TIMESTAMP = template(timestamp=(8, STRUCT)) % _MICROSECONDS
+_UNSIGNED = template(integer=(10, STRUCT)) % (template(bits=(1, BYTE), signed=(2, FALSE)) % bytes([64]))
+_ENCODINGS = {
+    _DELTA: listing(I32, [_RLE, _DELTA]),
+    _PLAIN: listing(I32, [_RLE, _PLAIN]),
+    _RLE_DICTIONARY: listing(I32, [_RLE, _PLAIN, _RLE_DICTIONARY]),
+}
+
+
+class Chunk(NamedTuple):
+    """One column of one row group."""
+
+    dictionary: memoryview
+    """Eight bytes per entry; empty if the data page holds the values themselves."""
+    data: memoryview
+    nulls: int
+
+
+@lru_cache(maxsize=512)
+def _compressor(thread: int) -> zstandard.ZstdCompressor:
+    """Making a context costs more than compressing a page, and one cannot be shared between threads."""
+    return zstandard.ZstdCompressor(level=-1)  # entropy coding gains little on packed bits
+
+
+class Schema:
+    """`t`, then a column per signal. The DBC alone decides it."""
+
+    def __init__(self, signals: Sequence[Signal]) -> None:
+        columns = [("t", _INT64, pa.timestamp("us"))]
+        elements = [
+            template(name=(4, BINARY), children=(5, I32)) % (binary("schema"), integer(len(signals) + 1)),
+            template(**_ELEMENT, logical=(10, STRUCT)) % (_INT64, _REQUIRED, binary("t"), _TIMESTAMP),
+        ]
+        plain, annotated = (
+            template(**_ELEMENT),
+            template(**_ELEMENT, converted=(6, I32), logical=(10, STRUCT)),
+        )
+        for signal in signals:
+            physical, arrow = _DOUBLE, pa.float64()
+            if signal.bits > 64:
+                physical, arrow = _BYTE_ARRAY, pa.binary()
+            elif signal.stays_integer:
+                physical, arrow = _INT64, pa.int64() if signal.signed else pa.uint64()
+            columns.append((signal.column, physical, arrow))
+            fields = (physical, _OPTIONAL, binary(signal.column))
+            elements.append(
+                annotated % (*fields, _UINT_64, _UNSIGNED) if arrow == pa.uint64() else plain % fields
+            )
+        self.columns = [(physical, listing(BINARY, [binary(name)])) for name, physical, _ in columns]
+        self.elements = listing(STRUCT, elements)
+        self.digest = schema_digest(pa.schema((name, arrow) for name, _, arrow in columns))
+
+
+class SignalFile:
+    def __init__(self, path: Path, schema: Schema) -> None:
+        self.path, self._schema = path, schema
+        self._file = path.open("wb", buffering=1 << 20)
+        self._compress = _compressor(threading.get_ident()).compress
+        self._digest = xxhash.xxh3_64()
+        self._size = 0
+        self._groups: list[bytes] = []
+        self._parts: list[Part] = []
+        self._spans: list[tuple[int, int]] = []
+        self._append(_MAGIC)
+
+    def write(self, chunks: Sequence[Chunk], parts: list[Part], span: tuple[int, int]) -> None:
+        """Add a row group whose first chunk is `t`."""
+        rows = integer(sum(count for _, count in parts))
+        pieces: list[bytes | memoryview] = []
+        described: list[bytes] = []
+        at, group_size = self._size, 0
+        for (dictionary, data, nulls), (physical, path) in zip(chunks, self._schema.columns, strict=True):
+            encoding = _RLE_DICTIONARY if dictionary else _PLAIN if described else _DELTA
+            codec = _ZSTD if len(dictionary) + len(data) >= _WORTH_COMPRESSING else _UNCOMPRESSED
+            pages = [(_DATA_HEADER, _DATA_PAGE, data, _DATA_DETAILS % (rows, encoding, _RLE, _RLE))]
+            if dictionary:
+                details = _DICTIONARY_DETAILS % (integer(len(dictionary) // 8), _PLAIN)
+                pages.insert(0, (_DICTIONARY_HEADER, _DICTIONARY_PAGE, dictionary, details))
+            start, size = at, 0
+            for form, kind, body, details in pages:
+                stored = self._compress(body) if codec is _ZSTD else body
+                header = form % (kind, integer(len(body)), integer(len(stored)), details)
+                pieces += (header, stored)
+                data_at, at, size = at, at + len(header) + len(stored), size + len(header) + len(body)
+            statistics = _NULLS % integer(nulls)
+            if not described:
+                statistics = _BOUNDS % (integer(0), *(binary(struct.pack("<q", time)) for time in span[::-1]))
+            column = (
+                physical,
+                _ENCODINGS[encoding],
+                path,
+                codec,
+                rows,
+                *map(integer, (size, at - start, data_at)),
+            )
+            if dictionary:
+                described.append(
+                    _CHUNK % (integer(0), _INDEXED_COLUMN % (*column, integer(start), statistics))
+                )
+            else:
+                described.append(_CHUNK % (integer(0), _PLAIN_COLUMN % (*column, statistics)))
+            group_size += size
+        self._append(b"".join(pieces))
+        self._groups.append(_ROW_GROUP % (listing(STRUCT, described), integer(group_size), rows))
+        add_parts(self._parts, parts)
+        self._spans.append(span)
+
+    def close(self) -> DataFile:
+        footer = _FOOTER % (
+            integer(2),
+            self._schema.elements,
+            integer(sum(count for _, count in self._parts)),
+            listing(STRUCT, self._groups),
+            listing(STRUCT, [_KEY_VALUE % (binary(TIME_KEY), binary("t"))]),
+            binary(f"buslake version {VERSION}"),
+            listing(STRUCT, [_TYPE_ORDER] * len(self._schema.columns)),
+        )
+        self._append(footer + struct.pack("<I", len(footer)) + _MAGIC)
+        self._file.close()
+        span = min(first for first, _ in self._spans), max(last for _, last in self._spans)
+        return DataFile(self._size, self._schema.digest, tuple(self._parts), self._digest.hexdigest(), span)
+
+    def abandon(self) -> None:
+        with suppress(OSError):  # a full disk fails the last flush as well
+            self._file.close()
+        self.path.unlink(missing_ok=True)
+
+    def _append(self, data: bytes) -> None:
+        self._size += self._file.write(data)
+        self._digest.update(data)
