@@ -18,7 +18,8 @@ MAX_COMPONENTS = 200_000
 MAX_LOCATIONS = 2_000_000
 
 _NO_ID = np.iinfo(np.int64).min
-_NOT_SHAPES = {"properties", "parameter", "algebra", "bounding-box", "description", "rotate-all"}
+_SOLIDS = {"sphere", "cylinder", "hollow-cylinder", "infinite-cylinder", "slice-of-cylinder-ring", "cone"}
+_SOLIDS |= {"infinite-cone", "infinite-plane", "cuboid", "hexahedron", "tapered-guide", "torus"}
 
 
 @dataclass(frozen=True)
@@ -230,12 +231,12 @@ def _role(kind: Element) -> str:
 
 def _shape(kind: Element) -> tuple[str | None, str | None]:
     """The solid that a pixel is, such as cuboid, with the elements that define it as JSON."""
-    solids = [child.tag for child in kind if child.tag not in _NOT_SHAPES]
+    solids = [child.tag for child in kind if child.tag in _SOLIDS]
     if not solids:
         return None, None
     parts = [
         {"element": child.tag, **child.attrib, **{part.tag: part.attrib for part in child}}
         for child in kind
-        if child.tag not in ("properties", "parameter")
+        if child.tag in (*_SOLIDS, "algebra", "rotate-all")
     ]
     return solids[0] if len(solids) == 1 else "compound", msgspec.json.encode(parts).decode()
