@@ -147,10 +147,11 @@ def test_a_line_past_the_limit_is_refused_and_the_next_is_read(tmp_path, lake):
     [
         lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"),
         lambda text: b"\n \n" + text.replace(b"\n", b" \t\n\n\xef\xbb\xbf"),
+        lambda text: text.replace(b"\n", b"\r"),
         lambda text: text.rstrip(),
         lambda text: gzip.compress(text[:100]) + gzip.compress(text[100:]),
     ],
-    ids=["windows", "blank lines and joined files", "no last line feed", "gzip"],
+    ids=["windows", "blank lines and joined files", "CR alone", "no last line feed", "gzip"],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, lake, save):
     clean = numbered(tmp_path / "clean.txt", 3).read_bytes()

@@ -47,12 +47,19 @@ def unpacked(file: BinaryIO) -> Iterator[BinaryIO]:
 
 def blocks(stream: BinaryIO, size: int) -> Iterator[bytes]:
     """Runs of whole lines, each ending in a line feed. Of a line past the limit only the start is held."""
-    while block := stream.read(size):
-        rest = b"" if block.endswith(b"\n") else stream.readline(MAX_LINE_BYTES + 1)
-        block += rest
-        while rest and not rest.endswith(b"\n"):
-            rest = stream.readline(size)
-        yield block if block.endswith(b"\n") else block + b"\n"
+    block, unfinished = stream.read(size), bytearray()
+    ends_lines_with_cr = b"\n" not in block and b"\r" in block[:-1]
+    while block:
+        if ends_lines_with_cr:
+            block = block.replace(b"\r", b"\n")
+        if cut := block.rfind(b"\n") + 1:
+            yield b"".join([unfinished, memoryview(block)[:cut]])
+            unfinished = bytearray(block[cut:])
+        elif len(unfinished) <= MAX_LINE_BYTES:
+            unfinished += block
+        block = stream.read(size)
+    if unfinished:
+        yield b"".join([unfinished, b"\n"])
 
 
 def trimmed(line: bytes) -> bytes:
@@ -81,7 +88,7 @@ def first_document(stream: BinaryIO) -> Document | None:
     if problem:
         raise BadInputError(
             f"{problem}; no message follows either. Expected UTF-8 text with one JSON object on each line, "
-            "as jq -c writes it"
+            "as jq -c . writes it (for an array, jq -c '.[]')"
         )
     return None
 
