@@ -15,6 +15,7 @@ import pytest
 
 from buslake.demo.trial import write_trial
 from buslake.errors import SettingsError
+from buslake.jobs import export
 from buslake.mqtt import format, messages, writer
 from buslake.mqtt.trials import name_fields
 from tests.mqtt.samples import documents, exported, ingest, message, numbered, write
@@ -218,6 +219,18 @@ def test_copies_add_nothing_and_a_changed_file_replaces_only_its_own_rows(tmp_pa
     assert sql(lake, "select file_name from mqtt.trials order by 1") == [("a.metadata",), ("b.metadata",)]
 
 
+def test_compaction_changes_no_answer_and_a_file_can_still_be_replaced(tmp_path, lake):
+    for n in range(4):
+        ingest(lake, write(tmp_path / str(n), message({"n": n if n < 3 else 3.5, "j": [n], "none": None})))
+    query = "select file[-1], n, j from mqtt.a_b order by file"
+    before, text, files = sql(lake, query), exported(lake), len(list(lake.rglob("*.parquet")))
+    cli("compact", lake)
+    assert len(list(lake.rglob("*.parquet"))) < files
+    assert (sql(lake, query), exported(lake)) == (before, text)
+    ingest(lake, write(tmp_path / "1", message({"n": 10})))
+    assert sql(lake, query) == [before[0], ("1", 10, None), *before[2:]]
+
+
 def test_a_copy_takes_over_when_its_original_changes(tmp_path, lake):
     original = numbered(tmp_path / "a.metadata", 2)
     ingest(lake, original, shutil.copy(original, tmp_path / "b.metadata"))
@@ -279,6 +292,16 @@ def test_export_does_not_mix_the_files_of_one_trial_id_unasked(tmp_path, lake):
         exported(lake, trial="t-1")
     with pytest.raises(SettingsError, match="no message belongs"):
         exported(lake, trial="' OR true --")
+
+
+def test_an_export_sorted_in_pieces_is_in_the_order_of_files_and_lines(tmp_path, lake, monkeypatch):
+    monkeypatch.setattr(export, "_SORTED_LINES", 5)
+    files = [numbered(tmp_path / name, count) for name, count in zip("abcd", (2, 3, 7, 1), strict=True)]
+    for file in reversed(files):
+        ingest(lake, file)
+    assert export.export(str(lake), tmp_path / "all.gz") == 13
+    assert gzip.decompress((tmp_path / "all.gz").read_bytes()) == b"".join(x.read_bytes() for x in files)
+    assert exported(lake, where="false") == b""
 
 
 def test_a_failed_export_leaves_the_earlier_file(tmp_path, lake):

@@ -25,6 +25,7 @@ SEEDS = [
     json.dumps(message(data=..., error={"data": json.dumps(DATA)})),
     json.dumps({"message": json.dumps(message(DATA))}),
     '{"topic":"t","data":{"x":1,"s":"a"}}',
+    '{"topic":"t","@timestamp":"2262-04-11T23:47:16.854775Z","data":{"n":%s}}' % ("9" * 450),
 ]
 PIECES = [
     *(bytes([byte]) for byte in b'{}[]",:\\ \t\r0123456789-+.eEu\0\x1f\x7f\x80\xc3\xff'),

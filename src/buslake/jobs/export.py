@@ -1,5 +1,7 @@
 """A selection of `mqtt.messages`, written back out as a `.metadata` file."""
 
+import shutil
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +12,8 @@ from buslake.errors import SettingsError
 from buslake.jobs.summary import first_few
 from buslake.lake.relations import literal
 
-_AS_LINES = "FORMAT csv, HEADER false, QUOTE '', ESCAPE ''"
+_AS_LINES = "FORMAT csv, HEADER false, QUOTE '', ESCAPE '', USE_TMP_FILE false"
+_SORTED_LINES = 100_000
 
 
 def export(lake: str, target: Path, trial: str | None = None, where: str | None = None) -> int:
@@ -20,38 +23,54 @@ def export(lake: str, target: Path, trial: str | None = None, where: str | None 
     """
     # The line break keeps a comment at the end of the condition from swallowing the bracket.
     condition = f"({where}\n)" if where else "true"
-    tables = f"mqtt.messages {'mqtt.trials meta.sources' if trial else ''} {condition}"
-    return query.run(lake, tables, partial(_write, target, trial, condition))
-
-
-def _write(target: Path, trial: str | None, condition: str, connection: DuckDBPyConnection) -> int:
     if trial:
-        condition += f" AND {_trial_condition(connection, trial, condition)}"
-    compression = "gzip" if target.suffix.lower() == ".gz" else "none"
-    ((count,),) = connection.execute(
-        f"COPY (SELECT raw FROM mqtt.messages WHERE {condition} ORDER BY file, line) "
-        f"TO {literal(str(target))} ({_AS_LINES}, COMPRESSION {compression})"
-    ).fetchall()
-    return int(count)
+        condition += f" AND {_belongs_to(trial)}"
+    counts = f"SELECT file, count(*) FROM mqtt.messages WHERE {condition} GROUP BY file ORDER BY file"
+    return query.run(lake, counts, partial(_write, target, trial, condition, counts))
 
 
-def _trial_condition(connection: DuckDBPyConnection, trial: str, condition: str) -> str:
-    """A trial is one file. Its replays and revisions keep its id, and must not be mixed in unasked."""
+def _belongs_to(trial: str) -> str:
     name = literal(trial)
     by_name = (
         f"SELECT file FROM mqtt.trials WHERE trial = {name} UNION SELECT coalesce(copy_of, path) "
         f"FROM meta.sources WHERE path = {name} OR ends_with(path, '/' || {name})"
     )
     by_id = f"SELECT file FROM mqtt.trials WHERE trial_id = {name}"
-    selected = f"(file IN ({by_name}) OR trial_id = {name} OR trial_id IS NULL AND file IN ({by_id}))"
-    found = connection.execute(
-        f"SELECT DISTINCT file FROM mqtt.messages WHERE {selected} AND {condition} ORDER BY file"
-    ).fetchall()
-    if not found:
+    return f"(file IN ({by_name}) OR trial_id = {name} OR trial_id IS NULL AND file IN ({by_id}))"
+
+
+def _write(
+    target: Path, trial: str | None, condition: str, counts: str, connection: DuckDBPyConnection
+) -> int:
+    connection.execute("SET parquet_metadata_cache = true")
+    files = connection.execute(counts).fetchall()
+    if trial and not files:
         raise SettingsError(f"no message belongs to trial {trial!r}; mqtt.trials lists their ids and files")
-    if len(found) > 1:
-        files = first_few([file for (file,) in found])
+    if trial and len(files) > 1:  # its replays and revisions keep its id, and must not be mixed in unasked
+        names = first_few([file for file, _ in files])
         raise SettingsError(
-            "\n".join([f"trial {trial!r} is in {len(found)} files; name one of them:", *files])
+            "\n".join([f"trial {trial!r} is in {len(files)} files; name one of them:", *names])
         )
-    return f"file = {literal(found[0][0])} AND {selected}"
+    options = f"{_AS_LINES}, COMPRESSION {'gzip' if target.suffix.lower() == '.gz' else 'none'}"
+    piece, total = target.with_name(f"{target.name}.piece"), 0
+    for number, some_files in enumerate(_file_ranges(files)):
+        lines = f"SELECT raw FROM mqtt.messages WHERE {some_files} AND {condition} ORDER BY file, line"
+        path = literal(str(piece if number else target))
+        total += connection.execute(f"COPY ({lines}) TO {path} ({options})").fetchall()[0][0]
+        if number:
+            with piece.open("rb") as source, target.open("ab") as sink:
+                shutil.copyfileobj(source, sink, 1 << 20)
+            piece.unlink()
+    return total
+
+
+def _file_ranges(files: list[tuple[str, int]]) -> Iterator[str]:
+    """Conditions that each take a few files. A sort holds all its lines, so a whole study is too much."""
+    first = held = 0
+    for index, (file, lines) in enumerate(files):
+        held += lines
+        if index + 1 == len(files) or held + files[index + 1][1] > _SORTED_LINES:
+            yield f"file BETWEEN {literal(files[first][0])} AND {literal(file)}"
+            first, held = index + 1, 0
+    if not files:
+        yield "false"

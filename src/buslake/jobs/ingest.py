@@ -16,6 +16,8 @@ from buslake.mqtt.tally import Tally
 @dataclass
 class IngestSummary(Tally, Summary):
     unchanged_rejects: int = 0
+    unfinished: int = 0
+    """Files whose batch failed on storage. The next run takes them again."""
 
     @property
     def failed(self) -> bool:
@@ -27,6 +29,7 @@ class IngestSummary(Tally, Summary):
             (self.unchanged, "unchanged"),
             (self.duplicates, "already held under another path"),
             (self.rejected_files, "set aside"),
+            (self.unfinished, "left for the next run"),
         ]
         first = f"Loaded {counted(self.messages, 'message')} from {counted(self.loaded, 'file')}"
         first += "".join(f"; {counted(number, 'file')} {what}" for number, what in others if number)
@@ -81,6 +84,7 @@ def _load(
         if isinstance(outcome, Tally):
             summary.add(outcome)
         elif isinstance(outcome, BuslakeError | OSError):
+            summary.unfinished += len(batch.files)
             summary.problems += [f"{file.path}: not loaded: {outcome}" for file in batch.files]
         else:
             raise outcome

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO, cast
 from uuid import uuid4
 
 from buslake.errors import BadInputError, BuslakeError, SettingsError
@@ -25,6 +26,7 @@ from buslake.mqtt.standing import Standing
 
 PASSWORD_ENV = "MQTT_PASSWORD"
 _PROGRESS_EVERY_S = 0.5
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 logger = logging.getLogger("buslake")
 
@@ -42,10 +44,8 @@ class ReplaySummary(Standing, Summary):
 
     def lines(self) -> list[str]:
         sent = counted(self.published - self.skipped, "message")
-        lines = [
-            f"Published {sent} in {self.seconds:.1f} s"
-            + f" as replay {self.replay_id}" * bool(self.replay_id)
-        ]
+        under_id = f" as replay {self.replay_id}" if self.replay_id else ""
+        lines = [f"Published {sent} in {self.seconds:.1f} s{under_id}"]
         if self.error:
             lines = [f"Stopped after {sent}: {self.error}", self.how_to_go_on()]
         faults = [
@@ -76,7 +76,7 @@ class ReplaySummary(Standing, Summary):
         if self.without_topic:
             yield f"{counted(self.without_topic, 'message')} had no topic and went to {NO_TOPIC}."
         if self.without_time:
-            yield f"{counted(self.without_time, 'line')} had no ISO 8601 time and took that of the one before."
+            yield f"{counted(self.without_time, 'line')} had no ISO 8601 time and went with the one before."
         if self.connections > 1:
             yield (
                 f"Reconnected {counted(self.connections - 1, 'time')} and sent "
@@ -121,8 +121,9 @@ def publish_trial(location: str, settings: ReplaySettings, password: str | None,
         publisher = stack.enter_context(closing(Publisher(Broker(settings, password), settings, standing)))
         publisher.connect()
         if settings.output:
-            recording = open(settings.output, "a" if resuming else "w", buffering=1, encoding="ascii")  # noqa: SIM115
-            publisher.listener.recording = stack.enter_context(recording)
+            mode = "a" if resuming else "w"
+            recording = stack.enter_context(open(settings.output, mode, buffering=1, encoding="ascii"))
+            publisher.listener.recording = cast(TextIO, recording)
         try:
             publisher.play(playlist)
         except BadInputError:
@@ -135,6 +136,8 @@ def publish_trial(location: str, settings: ReplaySettings, password: str | None,
 def run(settings: ReplaySettings, runner: Runner, password: str | None = None) -> ReplaySummary:
     """`password` is for a caller that has read `settings.password_block`."""
     password = _password(settings) if password is None else password
+    if password and settings.username and not settings.uses_tls and settings.host not in _LOOPBACK:
+        logger.warning("the password goes to %s unencrypted; use tls if the broker offers it", settings.host)
     _check_output(settings)
     summary = ReplaySummary(
         replay_id=None if settings.keep_ids else str(settings.replay_id or uuid4()),
@@ -152,7 +155,7 @@ def run(settings: ReplaySettings, runner: Runner, password: str | None = None) -
             if not summary.connections:
                 raise
             summary.error = str(error)
-        except KeyboardInterrupt:
+        except BaseException:  # above all Ctrl-C, or a cancelled flow run
             logger.warning("Stopped after %d messages. %s", summary.published, summary.how_to_go_on())
             raise
     summary.seconds = round(time.monotonic() - started, 3)

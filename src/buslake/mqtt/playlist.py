@@ -7,14 +7,14 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 from paho.mqtt.client import topic_matches_sub
 
-from buslake.errors import BadInputError
+from buslake.errors import BadInputError, BuslakeError
 from buslake.mqtt import format
 from buslake.mqtt.format import Document, part
 from buslake.mqtt.pacing import Timeline
@@ -133,7 +133,7 @@ class Playlist:
             raise BadInputError("no line has an ISO 8601 time, so start and end select nothing")
 
     def _sorted(self, lines: Iterator[_Line]) -> Iterator[_Line]:
-        with closing(sqlite3.connect("")) as scratch:  # a temporary database, which sorts on disk
+        with _scratch_database() as scratch:
             scratch.execute("CREATE TABLE lines (number INTEGER PRIMARY KEY, time INTEGER, text BLOB)")
             total = scratch.executemany("INSERT INTO lines VALUES (?, ?, ?)", (x[:3] for x in lines)).rowcount
             scratch.execute("CREATE INDEX by_time ON lines (time)")
@@ -184,6 +184,16 @@ class Playlist:
             logger.warning("line %d: %s", number, reason)
             if len(standing.problems) < _KEPT_PROBLEMS:
                 standing.problems.append(f"line {number}: {reason}")
+
+
+@contextmanager
+def _scratch_database() -> Iterator[sqlite3.Connection]:
+    """A temporary database, which sorts on disk what memory should not hold."""
+    try:
+        with closing(sqlite3.connect("")) as database:
+            yield database
+    except sqlite3.OperationalError as error:
+        raise BuslakeError(f"sorting needs room for the whole trial in TMPDIR: {error}") from error
 
 
 def _bound(text: str | None, origin_us: int, default: float) -> float:

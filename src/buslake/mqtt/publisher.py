@@ -150,8 +150,7 @@ class Publisher:
         if link not in ready and waiting and time.monotonic() - link.wire.active_at > _SILENCE_S:
             raise TimeoutError(f"the broker was silent for {_SILENCE_S:g} s")
         for each in links:
-            if each not in ready:
-                each.keep_alive()
+            each.keep_alive()
 
     def _count_acknowledged(self, link: Link) -> None:
         waiting, qos = self._unacknowledged, self._settings.qos
