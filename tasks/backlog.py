@@ -1,10 +1,11 @@
 """The tasks of the backlog and trips flows."""
 
-from buslake.can import announce, derive, listings, planning
+from buslake.can import announce, derive, planning
 from buslake.jobs import backlog, trips
 from buslake.jobs.summary import counted
 from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.runner import step_task
+from buslake.tasks.upkeep import refresh_listings
 
 BACKLOG_TASKS = (
     step_task(
@@ -31,11 +32,7 @@ BACKLOG_TASKS = (
         lambda news: f"{counted(len(news.events), 'event')} to emit",
     ),
     step_task("mark-announced", announce.mark_announced, lambda _: "events are marked as sent"),
-    step_task(
-        "refresh-listings",
-        listings.refresh_listings,
-        lambda _: "the lists of devices and messages are current",
-    ),
+    refresh_listings,
     refresh_mapping,
 )
 

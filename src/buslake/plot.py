@@ -43,7 +43,10 @@ def picture(rows: pa.Table, kind: Kind, title: str = "", suffix: str = "png") ->
     axes.set(title=_plain(title), xlabel=_plain(x), ylabel=_plain(y))
     if len(axes.lines) > 1:
         figure.legend(
-            axes.lines, [line.get_gid() for line in axes.lines], loc="outside right upper", frameon=False
+            list(axes.lines),
+            [str(line.get_gid()) for line in axes.lines],
+            loc="outside right upper",
+            frameon=False,
         )
     if suffix not in figure.canvas.get_supported_filetypes():
         raise SettingsError(f"cannot write a .{suffix} picture; use .png, .svg or .pdf")

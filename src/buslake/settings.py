@@ -74,6 +74,10 @@ def load(model: type[S], section: str, path: str | None, flags: Mapping[str, Any
     values: dict[str, Any] = {
         key: config[key] for key in ("lake", "dask") if key in config and key in model.model_fields
     }
+    if section == "trips":  # they are found in the same input as the logs
+        values |= {
+            key: value for key, value in config.get("backlog", {}).items() if key in model.model_fields
+        }
     values |= config.get(section, {})
     values |= {key: value for key, value in flags.items() if value is not None and key in model.model_fields}
     try:

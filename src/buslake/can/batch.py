@@ -18,7 +18,7 @@ from buslake.can.folder import device_name, device_of, parse_control
 from buslake.can.mdf import read_mdf
 from buslake.can.planning import BATCH_BYTES, Batch, Context, codebook_of, is_outdated
 from buslake.can.profiles import NO_DBC, replace_rows
-from buslake.can.records import ADOPTION, COUNTS, HOMES, INPUTS, KIND, Log, logs_of, unannounced_of
+from buslake.can.records import COUNTS, HOMES, INPUTS, KIND, Log, logs_of, unannounced_of
 from buslake.can.sorting import sort_frames
 from buslake.can.tables import Output, write_streams
 from buslake.can.tally import Findings
@@ -191,11 +191,8 @@ class _Work:
             write_by_day(transaction, f"{device}/{name}", log.stem, table, log.id)
             output.tables[NO_DBC].add(name)
             output.log.counts["rows"] += table.num_rows
-        profile = replace_rows(transaction, self._context.library, device, output, log.profile)
+        profile = replace_rows(transaction, self._context.library, device, output, log.profile, log.span)
         self._record(device, decoding.family, replace(log, profile=profile))
-        if log.span and self._has_adopted_rows:
-            for name in set().union(*output.tables.values()):
-                transaction.supersede(f"{device}/{name}", *log.span)
         if source := transaction.get(INPUTS, log.path):
             counts = source.counts | {name: output.log.counts[name] for name in COUNTS}
             transaction.put(INPUTS, log.path, replace(source, counts=counts))
@@ -217,10 +214,6 @@ class _Work:
             store, key = open_parent(log.path)
             return unwrap(store.read(key), self._password)
         return None
-
-    @cached_property
-    def _has_adopted_rows(self) -> bool:
-        return bool(self._transaction.get(ADOPTION, KIND))
 
     @cached_property
     def _passwords(self) -> dict[str, str]:

@@ -18,6 +18,7 @@ RESERVED_COLUMNS = ("t", "device", "date_created", "__buslake_path")
 
 _NUMBER = r"\s*+([^\s,|()\[\]]++)\s*+"
 _MESSAGE = re.compile(r"(\d+)\s+([^\s:]+)\s*:\s*(\d+)")
+_LIKE_A_MESSAGE = re.compile(r"[^:]*+:\s*\d++(?!\s*\|)")
 _SIGNAL = re.compile(
     rf"([^\s:]++)\s*+(?:m(\d+))?([Mm]?)\s*:\s*(\d+)\s*\|\s*(\d+)\s*@\s*([01])\s*([+-])\s*"
     rf'\({_NUMBER},{_NUMBER}\)\s*+(?:\[{_NUMBER}\|{_NUMBER}\]\s*+)?(?:(".*")[^"]*|[\w\s,]*)$'
@@ -84,7 +85,7 @@ class _Reader:
         self._line = line
         try:
             if not keyword:
-                if re.match(r"(?i)\W*BO_?\s*\d", text):
+                if _LIKE_A_MESSAGE.match(text):
                     self._current = None  # its signals must not join the message above
                 raise ValueError("it starts with no DBC keyword")
             if handler := self._handlers.get(keyword):

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from buslake.can import selection
+from buslake.can.adoption import adopt
 from buslake.can.codebook import Codebook
 from buslake.can.folder import Folder, device_of, parse_control
 from buslake.can.library import Library, signal_rows
 from buslake.can.listings import device_names
-from buslake.can.records import INPUTS, NAMES, SIGNALS, WATCHED, Log, all_logs
+from buslake.can.records import INPUTS, LOGS, NAMES, SIGNALS, WATCHED, Log, all_logs
 from buslake.can.rules import Rules
 from buslake.can.settings import BacklogSettings, DecodeSettings
 from buslake.can.spelling import check_names
@@ -98,6 +99,8 @@ def plan_backlog(settings: DecodeSettings, lake: Lake) -> Plan:
     share = sum(log.size for log in pending) // settings.pool_size + 2
     limit = BATCH_BYTES if size else min(max(share, _SMALLEST_BATCH_BYTES), BATCH_BYTES)
     batches = selection.batches(context.root, pending, size or _DEFAULT_SIZE, limit)
+    if not snapshot.names(LOGS):  # the vendor's tool may have written here, and its rows must not be doubled
+        folder.notices += adopt(lake).rejects
     _record_descriptions(lake, folder, library)
     return Plan(
         context,

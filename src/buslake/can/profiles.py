@@ -4,7 +4,7 @@ import msgspec
 import xxhash
 
 from buslake.can.library import Library
-from buslake.can.records import PROFILES, Profile, Use
+from buslake.can.records import ADOPTION, KIND, PROFILES, Profile, Use
 from buslake.can.tables import Output
 from buslake.lake.transaction import Transaction
 
@@ -13,12 +13,18 @@ NO_DBC = ""
 
 
 def replace_rows(
-    transaction: Transaction, library: Library, device: str, output: Output, earlier: str | None
+    transaction: Transaction,
+    library: Library,
+    device: str,
+    output: Output,
+    earlier: str | None,
+    span: tuple[int, int] | None,
 ) -> str:
     """Drop the rows that `output` succeeds, and return the digest of its profile.
 
     Rows that came from a DBC which is now absent have no successor, so they stay, unless another
-    DBC now writes the same table: that is a DBC under a new name.
+    DBC now writes the same table: that is a DBC under a new name. Adopted rows go where they lie
+    within `span`, the first and last time of the log, in a table that it writes.
     """
     effects = output.codebook.effects(output.log.keys)
     uses = {
@@ -35,6 +41,9 @@ def replace_rows(
             )
             if kept:  # it is decoded again when it returns, since the log may have grown since
                 uses[name] = Use("", kept)
+    if span and transaction.get(ADOPTION, KIND):
+        for table in written:
+            transaction.supersede(f"{device}/{table}", *span)
     profile = Profile(output.log.keys, uses)
     digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(profile))
     transaction.declare(PROFILES, digest, profile)

@@ -85,8 +85,8 @@ SIGNALS = Section("can/signals", list[dict[str, Any]])
 """The rows of `meta.signals`, by DBC."""
 
 
-ADOPTION = Section("can/adoption", bool)
-"""Set once the lake holds rows that the vendor's tool wrote."""
+ADOPTION = Section("can/adoption", str)
+"""Under KIND, the latest commit that took over files which the vendor's tool wrote."""
 NAMES = Section("can/names", str)
 """What users call each device."""
 WATCHED = Section("can/watched", bool)

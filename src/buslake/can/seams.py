@@ -93,7 +93,7 @@ def _join(
     seams = {}
     for (before, after), output in zip(pairs, outputs, strict=True):
         previous = earlier[after.id].profile if after.id in earlier else None
-        profile = replace_rows(transaction, context.library, device, output, previous)
+        profile = replace_rows(transaction, context.library, device, output, previous, after.span)
         seams[after.id] = Seam(before.id, _edges(before, after), profile, output.log.counts["transfers"])
         transaction.put(seams_of(device), after.id, seams[after.id])
     return seams

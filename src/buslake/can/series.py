@@ -72,7 +72,8 @@ class Series:
         """By day, in order."""
         days: defaultdict[int, dict[str, DataFile]] = defaultdict(dict)
         for key, file in self._snapshot.items(files_of(f"{self.device}/{message}")).items():
-            days[day_of(key)][key] = file
+            if file.rows:
+                days[day_of(key)][key] = file
         return dict(sorted(days.items()))
 
     def content(self, message: str, day: int) -> str:

@@ -8,11 +8,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from buslake.cli import can, mqtt, neutron, sql
+from buslake.cli import can, demo, mqtt, neutron, plot, serve, sql, upkeep
 from buslake.errors import BuslakeError, SettingsError
 from buslake.version import VERSION
 
-MODULES = (can, mqtt, neutron, sql)
+MODULES = (demo, can, mqtt, neutron, sql, plot, upkeep, serve)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,11 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def add_job(
-    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], int]
+    commands: Commands,
+    name: str,
+    summary: str,
+    run: Callable[[argparse.Namespace], int],
+    has_flow: bool = True,
 ) -> argparse.ArgumentParser:
     """Add a command with the flags that every job has.
 
@@ -33,14 +38,15 @@ def add_job(
     shared = parser.add_argument_group("options of every job")
     shared.add_argument("--config", metavar="FILE", help="TOML settings file; flags override it")
     shared.add_argument("--json", action="store_true", help="print the summary as JSON")
-    shared.add_argument(
-        "--prefect", action="store_true", help="run the Prefect flow even with no API configured"
-    )
+    if has_flow:
+        shared.add_argument(
+            "--prefect", action="store_true", help="run the Prefect flow even with no API configured"
+        )
     return parser
 
 
 def run_job(
-    options: argparse.Namespace, model: type[S], job: Callable[[S, Runner], Summary], flow: str
+    options: argparse.Namespace, model: type[S], job: Callable[[S, Runner], Summary], flow: str | None
 ) -> int:
     """Run a job, through its flow if Prefect is in use, print its summary and return the exit status."""
     import msgspec
@@ -49,7 +55,9 @@ def run_job(
     from buslake.jobs.runner import Runner
 
     settings = config.load(model, options.section, options.config, vars(options))
-    if options.prefect or getattr(settings, "dask", None) or _prefect_api_is_configured():
+    if flow and (options.prefect or getattr(settings, "dask", None) or prefect_api_is_configured()):
+        if not os.environ.get("PREFECT_API_URL"):
+            os.environ.pop("PREFECT_API_URL", None)  # Prefect takes an empty address for an address
         from buslake import flows
         from buslake.tasks.report import summary_of
 
@@ -66,7 +74,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
-def _prefect_api_is_configured() -> bool:
+def prefect_api_is_configured() -> bool:
     """Importing Prefect takes over a second, so ask it only if one of its files mentions an API."""
     if "PREFECT_API_URL" in os.environ:
         return bool(os.environ["PREFECT_API_URL"])
@@ -81,9 +89,9 @@ def _prefect_api_is_configured() -> bool:
         hint in path.read_bytes() for path in files for hint in (b"PREFECT_API_URL", b"api]", b"api.url")
     ):
         return False
-    from prefect.settings import get_current_settings
-
-    return bool(get_current_settings().api.url)
+    # Prefect fixes its settings when it is imported, and `serve` may yet have to change them.
+    ask = "import prefect.settings as s; print(s.get_current_settings().api.url or '', end='')"
+    return bool(subprocess.run([sys.executable, "-P", "-c", ask], stdout=subprocess.PIPE, check=False).stdout)
 
 
 @contextmanager

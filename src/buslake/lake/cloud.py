@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ import obstore.store
 from obstore import exceptions
 
 from buslake.errors import SettingsError
-from buslake.lake.store import Entry, Store
+from buslake.lake.store import Entry, Store, new_stamp
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -90,7 +89,7 @@ class CloudStore(Store):
         return False
 
     def scratch(self) -> Path:
-        return Path(tempfile.gettempdir(), f"buslake-{secrets.token_hex(12)}.draft")
+        return Path(tempfile.gettempdir(), f"buslake-{new_stamp()}.draft")
 
     def upload(self, path: Path, key: str) -> None:
         with _translated(self.url(key)):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from buslake.lake.store import Entry, Store
+from buslake.lake.store import Entry, Store, new_stamp
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -76,7 +75,7 @@ class LocalStore(Store):
         return True
 
     def scratch(self) -> Path:
-        return Path(self._target(f"_staging/{secrets.token_hex(12)}.draft"))
+        return Path(self._target(f"_staging/{new_stamp()}.draft"))
 
     def upload(self, path: Path, key: str) -> None:
         _sync(path)

@@ -12,6 +12,7 @@ from buslake.lake.store import Store
 
 COMMITS = "_lake/log"
 CHECKPOINTS = "_lake/checkpoints"
+COMMITS_PER_FOLDER = 1000
 CHECKPOINT_EVERY_COMMITS = 100
 CHECKPOINT_EVERY_BYTES = 4 << 20
 
@@ -23,7 +24,7 @@ class _Versioned(msgspec.Struct):
 
 
 def commit_key(number: int) -> str:
-    return f"{COMMITS}/{number // 1000:07d}/{number:010d}.json"
+    return f"{COMMITS}/{number // COMMITS_PER_FOLDER:07d}/{number:010d}.json"
 
 
 def _checkpoint_key(number: int) -> str:

@@ -37,11 +37,20 @@ class Encoding:
         group = file.metadata.row_group(0)
         columns = [group.column(index) for index in range(group.num_columns)]
         special = ("DELTA_BINARY_PACKED", "BYTE_STREAM_SPLIT", "DELTA_LENGTH_BYTE_ARRAY")
+        # Files that the vendor's tool wrote name no time column, and keep a dictionary of their times.
+        has_t = any(c.name == "t" and pa.types.is_timestamp(c.type) for c in file.schema_arrow)
+        time = (file.metadata.metadata or {}).get(TIME_KEY, b"t" if has_t else b"").decode()
+        found = {c.path_in_schema: e for c in columns for e in c.encodings if e in special}
+        found |= {"t": "DELTA_BINARY_PACKED"} if has_t else {}
         return cls(
-            dictionary=tuple(c.path_in_schema for c in columns if c.has_dictionary_page),
-            special={c.path_in_schema: e for c in columns for e in c.encodings if e in special},
-            statistics=tuple(c.path_in_schema for c in columns if c.is_stats_set),
-            time_column=(file.metadata.metadata or {}).get(TIME_KEY, b"").decode() or None,
+            dictionary=tuple(
+                c.path_in_schema for c in columns if c.has_dictionary_page and c.path_in_schema not in found
+            ),
+            special=found,
+            statistics=tuple(
+                c.path_in_schema for c in columns if c.is_stats_set and c.statistics.has_min_max
+            ),
+            time_column=time or None,
         )
 
 

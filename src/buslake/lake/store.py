@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
+import secrets
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -26,6 +30,16 @@ class Entry(NamedTuple):
     key: str
     size: int
     stamp: str
+
+
+def new_stamp() -> str:
+    """A unique name that tells when it was made."""
+    return f"{int(time.time()):08x}{secrets.token_hex(5)}"
+
+
+def stamp_time(name: str) -> float:
+    """When a name that starts with a stamp was made. Any other name is never old."""
+    return int(name[:8], 16) if re.match(r"[0-9a-f]{18}", name) else math.inf
 
 
 @cache

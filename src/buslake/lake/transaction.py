@@ -1,6 +1,5 @@
 """One unit of work: files and records that become visible together or not at all."""
 
-import secrets
 import threading
 import time
 from collections import defaultdict
@@ -24,6 +23,7 @@ from buslake.lake.records import FILES, RUNS, DataFile, Part, Run, files_of
 from buslake.lake.rewrite import Removal, copy_rows, owned_rows, stored_schema
 from buslake.lake.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
 from buslake.lake.staging import Staged, Staging, unstamped
+from buslake.lake.store import new_stamp, stamp_time
 
 LEASE_S = 24 * 3600
 """A transaction must commit within this time. Staged files twice as old count as abandoned."""
@@ -43,8 +43,7 @@ class Transaction:
 
     def __init__(self, log: Log, job: str, turn: threading.Lock) -> None:
         self._log, self._store, self._job, self._turn = log, log.store, job, turn
-        self._started = time.time()
-        self.id = f"{int(self._started):08x}{secrets.token_hex(5)}"
+        self.id = new_stamp()
         self.snapshot = log.head()
         self._staging = Staging(log.store, self.id)
         self._added: list[Staged] = []
@@ -119,6 +118,8 @@ class Transaction:
 
     def merge(self, table: str, files: dict[str, DataFile]) -> None:
         """Replace files of one schema by a single one that holds their rows end to end."""
+        if not self._removed:
+            publish.finish(self._log, self.snapshot)
         try:
             self._copy(self._added, table, files, Removal())
         except FileNotFoundError:
@@ -157,7 +158,7 @@ class Transaction:
             self._store.delete(publish.marker_key(number, self.id))
 
     def _check(self, head: Snapshot) -> None:
-        if time.time() - self._started > LEASE_S:
+        if time.time() - stamp_time(self.id) > LEASE_S:
             raise ConflictError("the transaction was open for over a day, so its files may be gone")
 
         def moved(name: str) -> bool:
@@ -220,7 +221,7 @@ class Transaction:
             for key, file in files.items():
                 with self._store.open(key) as stream:
                     for owner, rows in owned_rows(pq.ParquetFile(stream), file.parts):
-                        yield owner, removal.apply(rows, owner)
+                        yield owner, removal.apply(rows, owner).cast(schema)
 
         first = next(iter(files))
         try:

@@ -1,0 +1,88 @@
+"""The deployments that one settings file gives: each flow, its default parameters and its schedule."""
+
+from datetime import datetime
+from typing import Annotated, Any, NamedTuple
+
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, Field
+
+from buslake import settings
+from buslake.can.settings import BacklogSettings, DecodeSettings, TripSettings
+from buslake.errors import SettingsError
+from buslake.mqtt.settings import IngestSettings, ReplaySettings
+from buslake.neutron.settings import CaptureSettings
+from buslake.settings import LakeSettings, PoolSettings, Settings
+
+
+def _is_cron(text: str) -> str:
+    try:
+        if text:
+            CronSim(text, datetime.now())
+    except CronSimError as error:
+        raise ValueError(f'expected a cron expression such as "30 2 * * *", or "": {error}') from None
+    return text
+
+
+Cron = Annotated[str, AfterValidator(_is_cron)]
+
+
+class ServeSettings(Settings):
+    """A period of 0 or an empty cron expression turns a schedule off. Cron times are UTC."""
+
+    port: int = Field(default=4200, ge=1, le=65535)
+    uploads_every_min: float = Field(default=5, ge=0, le=1e6)
+    ingest_every_min: float = Field(default=15, ge=0, le=1e6)
+    trips_cron: Cron = "30 0 * * *"
+    compact_cron: Cron = "30 2 * * *"
+    restart_capture_after_s: float = Field(default=15, ge=0, le=86400)
+
+
+class Offer(NamedTuple):
+    flow: str
+    name: str
+    parameters: dict[str, Any]
+    every_min: float = 0
+    cron: str = ""
+    kept_running: bool = False
+
+
+def offers(path: str, serving: ServeSettings) -> list[Offer]:
+    """Every flow can be run on demand. One whose section is in the file is checked now, and scheduled."""
+    config = settings.read_config(path)
+    if "lake" not in config:
+        raise SettingsError(f'{path}: lake is missing; start the file with lake = "folder or URL"')
+
+    def defaults(model: type[Settings], section: str, *others: str) -> dict[str, Any]:
+        if not config.keys() & {section, *others}:
+            return {
+                key: config[key] for key in ("lake", "dask") if key in config and key in model.model_fields
+            }
+        return settings.load(model, section, path, {}).model_dump(mode="json", exclude_unset=True)
+
+    backlog = defaults(BacklogSettings, "backlog")
+    uploads = {name: value for name, value in backlog.items() if name in DecodeSettings.model_fields}
+    trips = defaults(TripSettings, "trips", "backlog")
+    # A replay's form usually gets its trial from whoever starts it, so its defaults need not name one.
+    replay = {"lake": config["lake"]} | config.get("replay", {})
+    settings.load(
+        ReplaySettings, "replay", path, {} if replay.keys() & {"input", "trial", "where"} else {"input": "-"}
+    )
+    capture = defaults(CaptureSettings, "capture")
+    found = [
+        Offer("backlog_to_parquet", "backlog", backlog),
+        Offer("new_uploads", "uploads", uploads, every_min=serving.uploads_every_min * ("backlog" in config)),
+        Offer("trip_summaries", "trips", trips, cron=serving.trips_cron * ("trips" in config)),
+        Offer(
+            "metadata_ingest",
+            "ingest",
+            defaults(IngestSettings, "ingest"),
+            serving.ingest_every_min * ("ingest" in config),
+        ),
+        Offer("metadata_replay", "replay", replay),
+        Offer("kafka_capture", "capture", capture),
+        Offer("compact_lake", "compact", defaults(PoolSettings, "compact"), cron=serving.compact_cron),
+        Offer("rebuild_mapping", "map", defaults(LakeSettings, "map")),
+    ]
+    return found + [Offer("kafka_capture", "live-capture", capture, kept_running=True)] * (
+        "capture" in config
+    )

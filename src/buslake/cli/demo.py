@@ -1,0 +1,69 @@
+"""`buslake demo`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buslake.cli.job import Commands, printable
+from buslake.errors import JobFailedError
+
+if TYPE_CHECKING:
+    from buslake.jobs.summary import Summary
+    from buslake.settings import Settings
+
+FOLDER = "buslake-demo"
+
+
+def register(commands: Commands) -> None:
+    summary = "generate sample input, run the real flows on embedded servers, and query the result"
+    parser = commands.add_parser("demo", help=summary, description=summary.capitalize() + ".")
+    parser.set_defaults(run=_run)
+    parser.add_argument("folder", metavar="DIR", nargs="?", default=FOLDER, help=f"default: {FOLDER}")
+
+
+def _run(options: argparse.Namespace) -> int:
+    from buslake.deployments.server import local_server
+
+    folder = Path(options.folder)
+    keep_prefect_in(folder)
+    os.environ.setdefault("PREFECT_LOGGING_LEVEL", "WARNING")
+    with local_server(port=0):
+        _tour(folder, str(folder / "lake"))
+    return 0
+
+
+def _tour(folder: Path, lake: str) -> None:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    from buslake import flows
+    from buslake.cli.sql import answer
+    from buslake.demo import fleet_tour, neutron_tour, trial_tour
+    from buslake.tasks.report import summary_of
+
+    def run(flow: str, settings: Settings) -> Summary:
+        summary = summary_of(getattr(flows, flow), settings)
+        print(f"\n== {flow} ==", printable("\n".join(summary.lines())), sep="\n", flush=True)
+        if summary.failed:
+            raise JobFailedError(f"the demo's {flow} failed")
+        return summary
+
+    for part in (fleet_tour, trial_tour, neutron_tour):
+        for title, sql in part.tour(folder, lake, run):
+            print(f"\n{title}:")
+            answer(lake, sql)
+    print(f'\nTry next: buslake sql {shlex.quote(lake)} "FROM meta.tables", or buslake serve')
+    for worker in (EventsWorker, APILogWorker):  # they must deliver what they hold while the server is up
+        worker.drain_all(timeout=10)
+
+
+def keep_prefect_in(folder: Path) -> None:
+    """The demo uses a Prefect of its own, so that it sends nothing to the user's server or account."""
+    os.environ["PREFECT_HOME"] = str(folder.resolve() / "prefect")
+    for name in ("PREFECT_API_KEY", "PREFECT_PROFILE", "PREFECT_PROFILES_PATH"):
+        os.environ.pop(name, None)
+    (folder / "prefect").mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,45 @@
+"""`buslake plot`."""
+
+import argparse
+from pathlib import Path
+
+from buslake.cli.job import Commands
+from buslake.errors import SettingsError
+
+MAX_ROWS = 50_000_000
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "plot",
+        help="draw a query's result",
+        description="Draw a query's result: a track if it has latitude and longitude, counts if it starts with "
+        "x and y, and else lines over its first column. Text columns divide it into series.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument("lake", metavar="LAKE")
+    parser.add_argument("query", metavar="QUERY")
+    parser.add_argument("-o", "--output", metavar="FILE", required=True, help="a .png, .svg or .pdf file")
+    parser.add_argument("--kind", choices=["lines", "track", "counts"], help="default: by the columns")
+    parser.add_argument("--title", default="")
+
+
+def _run(options: argparse.Namespace) -> int:
+    from buslake import plot, query
+
+    rows = query.run(
+        options.lake,
+        options.query,
+        lambda connection: (
+            (found := connection.sql(options.query)) is not None
+            and found.limit(MAX_ROWS + 1).to_arrow_table()
+        ),
+    )
+    if rows is False or rows.num_rows > MAX_ROWS:
+        raise SettingsError(
+            f"give a SELECT of at most {MAX_ROWS:,} rows; aggregate larger results in the query"
+        )
+    output = Path(options.output)
+    kind = options.kind or plot.guess_kind(rows)
+    output.write_bytes(plot.picture(rows, kind, options.title, output.suffix.lstrip(".").lower() or "png"))
+    return 0

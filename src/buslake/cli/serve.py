@@ -1,0 +1,44 @@
+"""`buslake serve`."""
+
+import argparse
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from buslake.cli.demo import FOLDER, keep_prefect_in
+from buslake.cli.job import Commands, prefect_api_is_configured
+
+
+def register(commands: Commands) -> None:
+    summary = "serve every flow, with its schedule and the Prefect UI"
+    parser = commands.add_parser("serve", help=summary, description=f"Serve{summary[5:]}.")
+    parser.set_defaults(run=_run)
+    parser.add_argument(
+        "config", metavar="CONFIG", nargs="?", help=f"TOML settings; without one, the demo in {FOLDER}"
+    )
+    parser.add_argument(
+        "--port", type=int, help="of the server that is started if no API is configured (4200)"
+    )
+
+
+def _run(options: argparse.Namespace) -> int:
+    from buslake import settings
+    from buslake.deployments.catalog import ServeSettings, offers
+    from buslake.deployments.server import local_server
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the server that we start is stopped too
+    with ExitStack() as stack:
+        if is_demo := options.config is None:
+            from buslake.demo.served import served_demo
+
+            keep_prefect_in(Path(FOLDER))
+            options.config = str(stack.enter_context(served_demo(Path(FOLDER))))
+        serving = settings.load(ServeSettings, "serve", options.config, vars(options))
+        offered = offers(options.config, serving)
+        if is_demo or not prefect_api_is_configured():
+            stack.enter_context(local_server(serving.port))
+        from buslake.deployments.serving import serve
+
+        serve(offered, serving)
+    return 0

@@ -1,0 +1,43 @@
+"""The demo as `buslake serve` runs it: sample input, embedded brokers and a settings file for them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from buslake.demo.broker import HOST, embedded_broker
+from buslake.demo.fleet import write_fleet
+from buslake.demo.neutron_tour import demo_stream
+from buslake.demo.trial import write_trial
+
+
+@contextmanager
+def served_demo(folder: Path) -> Iterator[Path]:
+    """Gives the settings file. The brokers that it names live as long as the block."""
+    folder = folder.resolve()
+    write_fleet(folder / "fleet")
+    trial = write_trial(folder / "trials", messages=1000, rate=10, agents=3)
+    with embedded_broker() as port, demo_stream() as (address, instrument):
+        sections: dict[str, dict[str, object]] = {
+            "serve": {"uploads_every_min": 1},
+            "backlog": {"input": str(folder / "fleet")},
+            "trips": {},
+            "ingest": {"paths": [str(trial.parent)]},
+            "replay": {"input": str(trial), "host": HOST, "port": port},
+            "capture": {
+                "instrument": instrument,
+                "address": address,
+                "start_from": "earliest",
+                "until_caught_up": True,
+            },
+        }
+        lines = [f"lake = {json.dumps(str(folder / 'lake'), ensure_ascii=False)}"]
+        for name, values in sections.items():
+            lines += [
+                "",
+                f"[{name}]",
+                *(f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in values.items()),
+            ]
+        config = folder / "buslake.toml"
+        config.write_text("\n".join(lines) + "\n", encoding="utf-8")
+        yield config

@@ -1,0 +1,32 @@
+"""The tasks of the compaction and mapping flows."""
+
+from buslake.can import adoption, listings
+from buslake.jobs.summary import counted
+from buslake.lake import compaction
+from buslake.tasks.mapping import refresh_mapping
+from buslake.tasks.runner import step_task
+
+refresh_listings = step_task(
+    "refresh-listings", listings.refresh_listings, lambda _: "devices and messages are listed"
+)
+
+MAP_TASKS = (
+    step_task("adopt-files", adoption.adopt, lambda found: f"took over {counted(found.files, 'file')}"),
+    refresh_listings,
+    refresh_mapping,
+)
+
+COMPACT_TASKS = (
+    step_task(
+        "plan-compaction",
+        compaction.plan_compaction,
+        lambda units: f"{counted(len(units), 'merge')} to commit",
+    ),
+    step_task(
+        "merge-tables",
+        compaction.merge_tables,
+        lambda merged: f"{merged.before:,} files became {merged.after:,}",
+    ),
+    step_task("tidy", compaction.tidy, lambda number: f"deleted {counted(number, 'leftover')}"),
+    refresh_mapping,
+)

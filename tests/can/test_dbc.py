@@ -1,0 +1,112 @@
+"""DBC files as people write them."""
+
+import pytest
+
+from buslake.can.dbc import read_dbc
+from buslake.errors import SettingsError
+
+CLEAN = """VERSION ""
+NS_ :
+    CM_
+    SG_MUL_VAL_
+BS_:
+BU_: A B
+BO_ 100 Engine: 8 A
+ SG_ Heat : 0|8@1+ (1,-40) [-40|215] "°C" B
+ SG_ Rate : 8|8@1+ (0.5,0) [0|0] "µs" B
+CM_ SG_ 100 Heat "Two
+lines; one \\"quote\\"";
+VAL_ 100 Rate 0 "Off" 1 "Größe";
+BO_ 200 Later: 8 A
+ SG_ Last : 0|8@1+ (1,0) [0|0] "" B
+"""
+
+
+def content(data):
+    database = read_dbc("a.dbc", data if isinstance(data, bytes) else data.encode())
+    signals = [(m.name, s.name, s.unit, s.comment, s.labels) for m in database.messages for s in m.signals]
+    return signals, [message.layout for message in database.messages], database.warnings
+
+
+def test_a_clean_file_gives_units_comments_and_labels():
+    signals, _, warnings = content(CLEAN)
+    assert signals[:2] == [
+        ("Engine", "Heat", "°C", 'Two\nlines; one "quote"', {}),
+        ("Engine", "Rate", "µs", "", {0: "Off", 1: "Größe"}),
+    ]
+    assert (len(signals), warnings) == (3, [])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("Heat :", "Heat:")
+        .replace("Engine:", "Engine :")
+        .replace(" SG_ Rate", "\n\n\tSG_  Rate"),
+        CLEAN.replace('"";', '""').replace('Größe";', 'Größe"'),
+        CLEAN.replace("BS_:", "BS_: 500000 : 1,1\n// a remark").replace("BU_: A B", "BU_:\n A\n B"),
+        CLEAN.replace("(0.5,0) [0|0]", "( 5E-1 , +0.0 ) [ 0 | 0 ]"),
+    ],
+)
+def test_another_way_of_saving_or_spelling_gives_the_same_database(data):
+    assert content(data) == content(CLEAN)
+
+
+@pytest.mark.parametrize("unit", ["°", "€", "m²", "°C", "‰", "Nm·s", "ö"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_lone_special_character_is_read_in_either_encoding(unit, encoding):
+    text = f'BO_ 1 M: 8 X\n SG_ V : 0|8@1+ (1,0) [0|0] "{unit}" X\n'
+    assert content(text.encode(encoding))[0][0][2] == unit
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lines"),
+    [
+        ("8|8@1+", "8|8@2+", [9, 12]),
+        ("(0.5,0)", "(0,5,0)", [9, 12]),
+        ("BO_ 200 Later: 8", "BO_ x Later: 8", [13, 14]),
+        ("BO_ 200", "B0_ 200", [13]),
+        ("VAL_ 100 Rate", "VAL_ 100 Gone", [12]),
+        ("BO_ 200", "BO_ 100", [13]),
+        ("BO_ 200", "BO_ 419385600", [13]),
+    ],
+)
+def test_a_line_that_cannot_be_used_is_reported_with_its_number(old, new, lines):
+    warnings = content(CLEAN.replace(old, new))[2]
+    assert [warning.split(":")[0] for warning in warnings][: len(lines)] == [
+        f"a.dbc line {line}" for line in lines
+    ]
+
+
+@pytest.mark.parametrize("broken", ["BO_ x Later: 8", "B0_ 200 Later: 8", "BO 200 Later: 8"])
+def test_signals_of_an_unreadable_message_do_not_join_the_one_above(broken):
+    assert [name for _, name, *_ in content(CLEAN.replace("BO_ 200 Later: 8", broken))[0]] == ["Heat", "Rate"]
+
+
+def test_a_comment_without_its_closing_quote_swallows_no_message():
+    signals = content(CLEAN.replace('VAL_ 100 Rate 0 "Off" 1 "Größe";', 'CM_ BO_ 100 "never closed;'))[0]
+    assert signals[-1][:2] == ("Later", "Last")
+
+
+def test_a_circle_of_multiplexors_is_reported():
+    text = 'BO_ 1 M: 8 X\n SG_ A m1M : 0|8@1+ (1,0) [0|0] "" X\n SG_ B m1M : 8|8@1+ (1,0) [0|0] "" X\n'
+    signals, _, warnings = content(text + "SG_MUL_VAL_ 1 A B 1-1;\nSG_MUL_VAL_ 1 B A 1-1;\n")
+    assert (signals, len(warnings)) == ([], 2)
+
+
+def test_mux_tp_is_named_as_unsupported():
+    assert (
+        "MUX-TP, which is unsupported"
+        in content(CLEAN + 'BA_ "TransportProtocolType" BO_ 200 "MUXTP#11:12:13:14";')[2][0]
+    )
+
+
+@pytest.mark.parametrize("data", [b"", b"<!DOCTYPE html>\n<html></html>", bytes(range(256))])
+def test_a_file_without_messages_is_a_settings_error(data):
+    with pytest.raises(SettingsError, match=r"a\.dbc: defines no message"):
+        content(data)
