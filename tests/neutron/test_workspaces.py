@@ -2,15 +2,18 @@
 
 import time
 
+import duckdb
 import numpy as np
 import pytest
 from streaming_data_types import serialise_6s4t, serialise_ev42, serialise_pl72
 
 from buslake.demo import neutron_wire as wire
 from buslake.demo.neutron_run import structure
+from buslake.jobs import capture
+from buslake.jobs.runner import Runner
 from buslake.neutron import update
 from tests.neutron.beamline import T0, ended, events, hear, histogram, ms, ns
-from tests.support import cli
+from tests.support import cli, wait_until
 
 COUNTS = (
     "SELECT name, run_name, chunk, spectrum, sum(counts) FROM neutron.workspaces GROUP BY ALL ORDER BY ALL"
@@ -197,6 +200,31 @@ def test_histograms_are_never_summed(new_beamline, accumulation, expected):
     assert beamline.sql(COUNTS) == [(f"{beamline.name}_histo", "1", *row) for row in expected]
     bins = "SELECT spectrum, x_low, x_high, counts FROM neutron.histograms WHERE run_name = '1' ORDER BY ALL"
     assert beamline.sql(bins) == [(0, 0, 10, 3), (0, 10, 20, 5), (1, 0, 10, 4), (1, 10, 20, 6)]
+
+
+def test_the_mapping_file_catches_up_while_a_capture_runs_on_a_quiet_stream(beamline):
+    beamline.pulse(1, 1)
+    with beamline.running() as process:
+        wait_until((beamline.lake / "buslake.duckdb").exists)
+        with duckdb.connect(beamline.lake / "buslake.duckdb", read_only=True) as client:
+            assert client.sql("SELECT pixel_id FROM neutron.events").fetchall() == [(1,)]
+        assert process.poll() is None
+
+
+@pytest.mark.parametrize("listener", ["event", "histo"])
+def test_both_live_pictures_are_drawn_without_a_run_or_geometry(beamline, listener):
+    beamline.send("events", wire.ev44("bank", 0, [ns(1)], [0], [10**6, 10**7], [1, 2]))
+    beamline.send("eventSum", histogram(1, [[1, 2], [3, 4]]))
+    drawn = []
+    capture.run(
+        beamline.settings(listener=listener),
+        Runner(),
+        watch=lambda live: drawn.extend(capture.draw_pictures(live)),
+    )
+    assert [(key, png[1:4]) for key, _, png in drawn] == [
+        ("detector-image", b"PNG"),
+        ("tof-spectrum", b"PNG"),
+    ]
 
 
 def test_adding_histograms_is_refused(beamline):

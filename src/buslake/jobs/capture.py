@@ -85,15 +85,16 @@ def draw_pictures(capture: Capture) -> Iterator[tuple[str, str, bytes]]:
     from buslake import plot, query
 
     run = capture.live_run
-    for key, title, kind, sql in live.pictures(
+    subject = capture.instrument + (f", run {run.start.name}" if run else "")
+    for key, title, kind, queries in live.pictures(
         capture.instrument, run and run.run_id, capture.stream.listener
     ):
-        if capture.told_to_stop:
-            return
-        rows = query.run(capture.settings.lake, sql, partial(_fetch, sql))
-        if rows.num_rows:
-            name = f", run {run.start.name}" if run else ""
-            yield key, title, plot.picture(rows, kind, f"{capture.instrument}{name}: {title.lower()}")
+        for sql in queries:
+            if capture.told_to_stop:
+                return
+            if (rows := query.run(capture.settings.lake, sql, partial(_fetch, sql))).num_rows:
+                yield key, title, plot.picture(rows, kind, f"{subject}: {title.lower()}")
+                break
 
 
 def _fetch(sql: str, connection: DuckDBPyConnection) -> pa.Table:

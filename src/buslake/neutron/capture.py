@@ -107,14 +107,14 @@ class Capture:
         return True
 
     def follow(self, seconds: float, show: Callable[[Status], None]) -> None:
-        """Capture until the end, or until the first commit after some seconds."""
-        until = time.monotonic() + seconds
+        """Capture until the end, or until some seconds have passed and something new is committed."""
+        until, committed = time.monotonic() + seconds, False
         try:
             if self._reader is None:
                 self._committer.reload()
                 self._reader = Reader(self._cluster, self.stream, self._committer.checkpoint.topics)
             while not self.outcome.ending:
-                committed = self._turn(self._reader)
+                committed |= self._turn(self._reader)
                 self._report(self._reader, show)
                 if committed and time.monotonic() > until:
                     return

@@ -12,16 +12,17 @@ class Picture(NamedTuple):
     key: str
     title: str
     kind: Literal["lines", "counts"]
-    sql: str
+    queries: list[str]
+    """The first that gives rows is drawn."""
 
 
 def pictures(instrument: str, run_id: str | None, listener: str) -> list[Picture]:
-    """The detector as seen along the beam, if its pixels are placed, and the time-of-flight spectrum."""
+    """The detector as seen along the beam, or by pixel id if it is not placed, and the time-of-flight spectrum."""
     named = f"instrument = {literal(instrument)}"
     run = f"{named} AND run_id {'= ' + literal(run_id) if run_id else 'IS NULL'}"
     if listener == "histo":
         bins = f"(FROM neutron.histograms WHERE {run} QUALIFY source = min(source) OVER ())"
-        image = f"SELECT bin, spectrum, counts FROM {bins}"
+        images = [f"SELECT bin, spectrum, counts FROM {bins}"]
         spectrum = (
             f"SELECT coalesce(x_low, bin) AS x, sum(counts) AS counts FROM {bins} GROUP BY 1 ORDER BY 1"
         )
@@ -32,15 +33,19 @@ def pictures(instrument: str, run_id: str | None, listener: str) -> list[Picture
                 QUALIFY sum(sum(events)) OVER (ORDER BY update_id DESC) - sum(events) < {RECENT_EVENTS}
             ) LIMIT {4 * RECENT_EVENTS})"""
         by_detector = f"SELECT bool_or(ids_are_detectors) FROM neutron.streams WHERE {named}"
-        image = f"""
+        placed = f"""
             SELECT x, y, coalesce(counts, 0) AS counts
             FROM (FROM neutron.pixels WHERE {run} AND x IS NOT NULL AND NOT is_monitor)
             LEFT JOIN (SELECT pixel_id AS id, count(*) AS counts FROM {events} GROUP BY 1)
                 ON id = CASE WHEN ({by_detector}) THEN pixel_id ELSE spectrum END"""
+        images = [
+            placed,
+            f"SELECT tof_ns / 1e6 AS tof_ms, pixel_id FROM {events} WHERE pixel_id NOTNULL LIMIT 1000000",
+        ]
         spectrum = (
             f"SELECT tof_ns // 200000 / 5 AS tof_ms, count(*) AS counts FROM {events} GROUP BY 1 ORDER BY 1"
         )
     return [
-        Picture("detector-image", "Detector image", "counts", image),
-        Picture("tof-spectrum", "Time-of-flight spectrum", "lines", spectrum),
+        Picture("detector-image", "Detector image", "counts", images),
+        Picture("tof-spectrum", "Time-of-flight spectrum", "lines", [spectrum]),
     ]
