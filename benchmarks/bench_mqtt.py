@@ -24,6 +24,8 @@ def run(folder: Path) -> Iterator[Result]:
     yield from recipes(folder)
     with Mosquitto(folder / "broker") as broker:
         yield from replay(folder, broker.port)
+    # By default Mosquitto holds a subscriber's packets back for up to 40 ms, which would hide our timing.
+    with Mosquitto(folder / "broker", set_tcp_nodelay="true") as broker:
         yield from real_time(folder, broker.port)
 
 

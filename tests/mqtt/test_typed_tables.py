@@ -92,6 +92,16 @@ def test_keys_that_collide_or_look_like_sql_keep_their_own_values(tmp_path, lake
     ]
 
 
+def test_a_key_spelt_with_escapes_is_not_lost(tmp_path, lake):
+    ingest(
+        lake,
+        write(
+            tmp_path / "a", rb'{"\u0074opic":"a/b","data":{}}', rb'{"topic":"a/b","data":{"x":1,"\u0078":2}}'
+        ),
+    )
+    assert sql(lake, "select x, extra from mqtt.a_b order by line") == [(None, None), (1, '{"x":2}')]
+
+
 def test_topics_that_come_to_one_name_keep_apart_and_keep_their_names(tmp_path, lake):
     topics = ["a_b", "A/b", "messages", "../../up"]
     for number, topic in enumerate(topics):

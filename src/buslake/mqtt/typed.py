@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from buslake.mqtt import format, layout
-from buslake.mqtt.kernels import KNOWN_KEYS, NOT_PLAIN, Array
+from buslake.mqtt.kernels import ESCAPED_KEYS, KNOWN_KEYS, NOT_PLAIN, Array
 from buslake.mqtt.layout import EXTRA, MAX_KEY_COLUMNS, SHARED_COLUMNS
 from buslake.mqtt.messages import plain_json
 from buslake.mqtt.records import Layout
@@ -52,12 +52,22 @@ class Typer:
         if len(leftovers):
             extra: list[bytes | None] = [None] * len(positions)
             for row in leftovers.tolist():
-                data = format.parse(self._text.cut(objects[row]))
-                members = data.items() if isinstance(data, dict) else [("data", data)]
-                rest = {k: v for k, v in members if k not in values or not values[k][row, 1]}
-                extra[row] = plain_json(rest)
+                extra[row] = self._extra(objects[row], values, row, verdicts[row] == ESCAPED_KEYS)
             columns[EXTRA] = pa.array(extra, pa.string()).cast(pa.json_())
         return pa.table(columns), Layout(types, EXTRA in columns)
+
+    def _extra(self, span: Array, values: dict[str, Array], row: int, escaped: bool) -> bytes:
+        """What no column holds. The kernels match keys as written, so one with escapes gets past them."""
+
+        def in_column(key: str, value: object) -> bool:
+            if key not in values or not values[key][row, 1]:
+                return False
+            return not escaped or bool(format.parse(self._text.cut(values[key][row])) == value)
+
+        data = format.parse(self._text.cut(span))
+        if not isinstance(data, dict):
+            return plain_json({"data": data})
+        return plain_json({key: value for key, value in data.items() if not in_column(key, value)})
 
     def _find_keys(self, objects: Array) -> tuple[dict[str, Array], Array]:
         """Learn the keys from a few rows, and then from rows that turn out to have others."""
