@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 import tempfile
 
 import pytest
@@ -16,7 +14,8 @@ os.environ["PREFECT_HOME"] = _prefect_home.name
 for _name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
     os.environ.pop(_name, None)
 
-from tests.support import SHARED, free_port, listening, need, wait_until  # noqa: E402
+from tests import servers  # noqa: E402
+from tests.support import SHARED, need  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -28,16 +27,8 @@ def shared():
 @pytest.fixture(scope="session")
 def prefect_server():
     """The API address of a real Prefect server. Pass it to a command as PREFECT_API_URL."""
-    port = free_port()
-    url = f"http://127.0.0.1:{port}/api"
-    command = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    server = subprocess.Popen(command, env=os.environ | {"PREFECT_API_URL": url}, stdout=subprocess.DEVNULL)
-    try:
-        wait_until(lambda: listening(port), 180)
+    with servers.prefect(_prefect_home.name) as url:
         yield url
-    finally:
-        server.terminate()
-        server.wait(30)
 
 
 @pytest.fixture

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
@@ -24,28 +26,50 @@ SCHEMES = ("s3", "gs", "az")
 # The client rides out brief faults; longer ones fail the step, which the job retries.
 RETRY: Any = {"max_retries": 4, "retry_timeout": timedelta(seconds=60)}
 # The default of 30 s covers the whole body, which is too short for a large log on a slow line.
-CLIENT: Any = {"timeout": timedelta(minutes=15)}
+# Plain HTTP is only ever used if the user's own endpoint setting asks for it, as for MinIO.
+CLIENT: Any = {"timeout": timedelta(minutes=15), "allow_http": True}
 
 
 @contextmanager
 def _translated(url: str) -> Iterator[None]:
     try:
         yield
-    except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
-        raise SettingsError(f"{url}: access was refused; check the credentials") from error
     except exceptions.AlreadyExistsError as error:
         raise FileExistsError(url) from error
     except exceptions.BaseError as error:
-        raise OSError(f"{url}: {str(error).splitlines()[0]}") from error
+        text = str(error).splitlines()[0]
+        # A failed listing has no error type of its own, only its status in the text.
+        if re.search(r"\b40[13] (Unauthorized|Forbidden)", text):
+            raise SettingsError(f"{url}: access was refused; check the credentials") from None
+        if "404 Not Found" in text:
+            raise SettingsError(f"{url}: there is no such bucket or container") from None
+        raise OSError(f"{url}: {text}") from error
 
 
 @cache
 def _client(root: str) -> obstore.store.ObjectStore:
     """One client per root keeps its connections and credentials from step to step."""
+    options: dict[str, Any] = {"retry_config": RETRY, "client_options": CLIENT}
+    if root.startswith("s3:") and not {"AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"} & os.environ.keys():
+        options["credential_provider"] = _aws_credentials(root)
     try:
-        return obstore.store.from_url(root, retry_config=RETRY, client_options=CLIENT)
+        client: obstore.store.ObjectStore = obstore.store.from_url(root, **options)
     except (exceptions.BaseError, ValueError) as error:
         raise SettingsError(f"{root}: {str(error).splitlines()[0]}") from error
+    return client
+
+
+def _aws_credentials(root: str) -> object:
+    """obstore alone reads no profile and no single sign-on, so these come from AWS's own library."""
+    from botocore.exceptions import BotoCoreError
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    try:
+        return Boto3CredentialProvider(ttl=timedelta(minutes=5))
+    except (ValueError, BotoCoreError):
+        raise SettingsError(
+            f"{root}: no AWS credentials were found; set AWS_PROFILE or AWS_ACCESS_KEY_ID"
+        ) from None
 
 
 class CloudStore(Store):
@@ -105,11 +129,14 @@ class CloudStore(Store):
         with suppress(FileNotFoundError), _translated(self.url(key)):
             self._client.delete(key)
 
-    def attach(self, connection: DuckDBPyConnection) -> None:
-        from obstore.fsspec import FsspecStore
+    def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
+        from buslake.lake.filesystem import LakeFileSystem
 
-        filesystem = FsspecStore(cast(Any, self.scheme), retry_config=RETRY)
-        connection.register_filesystem(filesystem)
+        connection.register_filesystem(LakeFileSystem(self.root, size_of, self._read_range))
+
+    def _read_range(self, key: str, start: int, end: int) -> bytes:
+        with _translated(self.url(key)):
+            return bytes(self._client.get_range(key, start=start, end=end)) if start < end else b""
 
 
 def _entry(meta: obstore.ObjectMeta) -> Entry:

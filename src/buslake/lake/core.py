@@ -6,11 +6,13 @@ import errno
 import os
 import threading
 import weakref
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from buslake.errors import SettingsError
 from buslake.lake import publish
 from buslake.lake.log import Log
+from buslake.lake.records import files_of
 from buslake.lake.snapshot import Snapshot
 from buslake.lake.store import open_store
 
@@ -67,6 +69,12 @@ class Lake:
             commits = [commit for _, _, commit in publish.unpublished(self.log, head) if commit]
             return head, {key: staged for c in commits for staged, key in c.moves if staged in waiting}
         return head, {}
+
+    def size_of(self, key: str) -> int:
+        """A file's size, from its record if it has one, which spares a request."""
+        tables = (files_of(str(folder)) for folder in PurePosixPath(key).parents)
+        file = next(filter(None, (self.log.known.get(table, key) for table in tables)), None)
+        return file.size if file else self.store.stat(key).size
 
     def transaction(self, job: str) -> Transaction:
         from buslake.lake.transaction import Transaction

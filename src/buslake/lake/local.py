@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -87,7 +87,7 @@ class LocalStore(Store):
     def delete(self, key: str) -> None:
         Path(self.url(key)).unlink(missing_ok=True)
 
-    def attach(self, connection: DuckDBPyConnection) -> None:
+    def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
         """DuckDB reads local paths by itself."""
 
     def _target(self, key: str) -> str:

@@ -37,6 +37,11 @@ class Log:
         self._head = Snapshot(Checkpoint(), 0)
         self._lock = threading.Lock()
 
+    @property
+    def known(self) -> Snapshot:
+        """The latest state that this process has seen, without asking the store."""
+        return self._head
+
     def head(self) -> Snapshot:
         """Catch up with other writers and return the latest state."""
         with self._lock:

@@ -82,7 +82,7 @@ def _open(lake: Lake, database: str) -> duckdb.DuckDBPyConnection:
     connection.execute(
         f"SET temp_directory = {literal(tempfile.gettempdir() + f'/buslake-{secrets.token_hex(8)}')}"
     )
-    lake.store.attach(connection)
+    lake.store.attach(connection, lake.size_of)
     return connection
 
 

@@ -128,8 +128,8 @@ class Store(ABC):
         """Remove a file if it is there."""
 
     @abstractmethod
-    def attach(self, connection: DuckDBPyConnection) -> None:
-        """Let a DuckDB connection read this store's URLs."""
+    def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
+        """Let a DuckDB connection read this store's URLs, given a way to learn a file's size from its key."""
 
 
 def open_store(location: str) -> Store:

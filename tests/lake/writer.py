@@ -1,0 +1,51 @@
+"""A job in a process of its own, which can be killed at a chosen change to the store.
+
+The processes are forked from a server that has imported this module, so each starts at once.
+"""
+
+import itertools
+import os
+import signal
+
+from buslake.can import batch, events  # noqa: F401 (slow imports, done once)
+from buslake.can.codebook import Codebook
+from buslake.can.dbc import read_dbc
+from buslake.can.mdf import read_mdf
+from buslake.can.settings import BacklogSettings
+from buslake.can.signals import SignalDecoder
+from buslake.can.sorting import sort_frames
+from buslake.jobs import backlog, upkeep
+from buslake.jobs.runner import Runner
+from buslake.lake.cloud import CloudStore
+from buslake.lake.local import LocalStore
+from buslake.settings import PoolSettings
+from tests.can.builders import SPEED_DBC, speeds
+
+# Loading the kernels is slow too.
+_database = read_dbc("a.dbc", SPEED_DBC.encode())
+_log = sort_frames(read_mdf(speeds([1]), "UTC").frames, Codebook([_database], False))
+for _rows in _log.streams.values():
+    SignalDecoder(_database.messages[0].signals, False).decode(_rows, _rows[:, 0] * 0 + 1, _log.heap)
+
+
+def work(job, folder, lake, environment, die_at=None):
+    os.environ.update(environment)
+    steps = itertools.count()
+
+    def deadly(change):
+        def wrapper(*arguments):
+            if next(steps) == die_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return change(*arguments)
+
+        return wrapper
+
+    for kind, name in itertools.product(
+        (LocalStore, CloudStore), ("write", "create", "upload", "move", "delete")
+    ):
+        setattr(kind, name, deadly(getattr(kind, name)))
+    if job == "compact":
+        summary = upkeep.compact(PoolSettings(lake=lake, workers=1), Runner())
+    else:
+        summary = backlog.run(BacklogSettings(input=folder, lake=lake, workers=1), Runner())
+    assert not summary.failed, summary.lines()
