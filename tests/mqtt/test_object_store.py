@@ -1,0 +1,25 @@
+"""Trials and the lake on S3, against MinIO."""
+
+import gzip
+
+from buslake.lake.store import open_store
+from tests import servers
+from tests.mqtt.samples import ingest, numbered, replay
+from tests.support import need, sql
+
+
+def test_trials_are_ingested_and_replayed_from_a_bucket(tmp_path, port, monkeypatch):
+    need(servers.MINIO, "needs MinIO")
+    (tmp_path / "minio").mkdir()
+    with servers.minio(tmp_path / "minio") as minio_port:
+        for name, value in servers.credentials(minio_port).items():
+            monkeypatch.setenv(name, value)
+        trials, lake = (f"s3://{servers.BUCKET}/{name}" for name in ("trials", "trial-lake"))
+        open_store(trials).write(
+            "día 1/a b.metadata.gz", gzip.compress(numbered(tmp_path / "a", 3).read_bytes())
+        )
+        file = f"{trials}/día 1/a b.metadata.gz"
+        assert ingest(lake, trials).loaded == ingest(lake, file).unchanged == 1
+        assert sql(lake, "select file, sum(n) from mqtt.a_b group by file") == [(file, 3)]
+        assert replay(file, port).published == 3
+        assert replay(None, port, lake=lake, trial="t-1").published == 3
