@@ -1,10 +1,11 @@
 """How a flow run ends: a summary artifact, and a state that tells the truth."""
 
 import textwrap
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from prefect import Flow, get_run_logger
 from prefect.artifacts import create_markdown_artifact
+from prefect.states import Failed
 
 from buslake.errors import JobFailedError
 from buslake.jobs.summary import Summary
@@ -20,7 +21,7 @@ class FlowFailedError(JobFailedError):
 
 
 def report(key: str, summary: S) -> S:
-    """Publish a summary as the artifact `key`, then return it, or raise if the job left work undone."""
+    """Publish a summary as the artifact `key`, and give what the flow is to return."""
     text = "\n".join(summary.lines())
     get_run_logger().info("%s", text)
     # As an indented code block, names from input files cannot turn into markup.
@@ -28,7 +29,8 @@ def report(key: str, summary: S) -> S:
     if summary.failed:
         error = FlowFailedError(summary.lines()[0])
         error.summary = summary
-        raise error
+        # Returning the state, unlike raising, logs no traceback. A caller of the flow still gets the error.
+        return cast(S, Failed(message=str(error), data=error))
     return summary
 
 

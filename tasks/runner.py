@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
 
@@ -13,7 +14,6 @@ from prefect.client.schemas.objects import State, TaskRun
 from prefect.events import emit_event
 from prefect.futures import as_completed
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
-from prefect.utilities.annotations import opaque
 
 from buslake.errors import SettingsError
 from buslake.jobs.runner import RETRY_DELAYS_S, Runner, can_pass
@@ -39,8 +39,8 @@ def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bo
 def step_task(name: str, step: Callable[..., R], say: Callable[[R], str]) -> StepTask:
     """Make a task of a step. `say` turns the step's result into its log line."""
 
-    def run(call: tuple[tuple[Any, ...], dict[str, Any]]) -> R:
-        result = step(*call[0], **call[1])
+    def run(call: partial[R]) -> R:
+        result = call()
         get_run_logger().info("%s", say(result))
         return result
 
@@ -70,8 +70,8 @@ class FlowRunner(Runner):
         self._shown_at = 0.0
 
     def call(self, step: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        # `opaque` keeps Prefect from searching large plans for futures.
-        return cast(R, self._tasks[step](opaque((args, kwargs))))
+        # Prefect searches containers for futures, which is slow for a large plan, but not a partial.
+        return cast(R, self._tasks[step](partial(step, *args, **kwargs)))
 
     def map(
         self, step: Callable[[U], R], units: Sequence[U], workers: int
@@ -79,9 +79,7 @@ class FlowRunner(Runner):
         if not units:
             return
         with self._pool(workers) as pool:
-            futures = {
-                pool.submit(self._tasks[step], {"call": opaque(((unit,), {}))}): unit for unit in units
-            }
+            futures = {pool.submit(self._tasks[step], {"call": partial(step, unit)}): unit for unit in units}
             for future in as_completed(list(futures)):
                 try:
                     outcome: R | Exception = future.result()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from buslake.can.bits import Bytes, kernel, load
+from buslake.can.bits import Bytes, kernel, load, scratch
 from buslake.errors import BadInputError
 
 MAGIC = b"Generic File"
@@ -75,25 +75,31 @@ def _decompress(data: bytes, has_checksum: bool) -> bytes:
     stream = memoryview(data)[28 : len(data) - 4 * has_checksum]
     if has_checksum and zlib.crc32(stream) ^ 0xFFFFFFFF != int.from_bytes(data[-4:], "big"):
         raise BadInputError("the compressed container fails its checksum: it is cut or damaged")
-    bound = len(stream) * 8 // (1 + window_bits + lookahead_bits) + 1 << lookahead_bits
-    output = np.empty(window + min(max(bound, len(stream)), MAX_LOG_BYTES) + (1 << lookahead_bits), np.uint8)
-    output[:window] = 0
-    end = _heatshrink(np.frombuffer(stream, np.uint8), window_bits, lookahead_bits, output)
-    if end < 0:
-        raise BadInputError(f"it unpacks to more than the limit of {MAX_LOG_BYTES >> 30} GiB")
-    return output[window:end].tobytes()
+    packed = np.frombuffer(stream, np.uint8)
+    # Logs shrink to about a quarter. A stream that outgrows our guess was measured by then, but not held.
+    size = 8 * len(stream)
+    for _ in range(2):
+        output = scratch(np.uint8, window + min(size, MAX_LOG_BYTES) + (1 << lookahead_bits))
+        output[:window] = 0
+        needed = _heatshrink(packed, window_bits, lookahead_bits, output) - window
+        if needed > MAX_LOG_BYTES:
+            raise BadInputError(f"it unpacks to more than the limit of {MAX_LOG_BYTES >> 30} GiB")
+        if needed <= size:
+            break
+        size = needed
+    return output[window : window + needed].tobytes()
 
 
 @kernel
 def _heatshrink(stream: Bytes, window_bits: int, lookahead_bits: int, output: Bytes) -> int:
-    """Unpack after a window of zeros, and return where the result ends, or -1 if it does not fit.
+    """Unpack after a window of zeros, as far as there is room, and return where the result would end.
 
     The heatshrink2 package does the same several times slower, and with no limit on the size.
     """
     position, end = 0, stream.size * 8
     at, room = 1 << window_bits, output.size - (1 << lookahead_bits)
     reference_bits = 1 + window_bits + lookahead_bits
-    while at <= room:
+    while True:
         word = load(stream, position >> 3)
         word = (
             (word & 0xFF) << 32
@@ -107,13 +113,11 @@ def _heatshrink(stream: Bytes, window_bits: int, lookahead_bits: int, output: By
         position += 9 if literal else reference_bits
         if position > end:
             return at
-        if literal:
+        count = 1 if literal else 1 + (word >> 40 - reference_bits & (1 << lookahead_bits) - 1)
+        if at <= room and literal:
             output[np.uint64(at)] = word >> 31 & 0xFF
-            at += 1
-        else:
+        elif at <= room:
             source = at - 1 - (word >> 39 - window_bits)
-            count = 1 + (word >> 40 - reference_bits & (1 << lookahead_bits) - 1)
             for index in range(count):
                 output[np.uint64(at + index)] = output[np.uint64(source + index)]
-            at += count
-    return -1
+        at += count

@@ -3,7 +3,6 @@
 import argparse
 import atexit
 import gc
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -30,7 +29,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
-    logging.basicConfig(format="%(message)s")
     try:
         status: int = options.run(options)
     except BrokenPipeError:  # the reader, such as head, has seen enough

@@ -82,4 +82,8 @@ class Lake:
         return Transaction(self.log, job, self._turn)
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
-        return Lake.shared, (self.store.root,)
+        return _unpickle, (self.store.root,)
+
+
+def _unpickle(location: str) -> Lake:
+    return Lake.shared(location)

@@ -1,0 +1,140 @@
+"""Seeded mutation of logs, containers, DBCs and commit records.
+
+Each round must end in a result or in one of our own errors. For a long run with every array access
+checked:  NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.can.fuzz 100000
+"""
+
+import io
+import random
+import sys
+import tempfile
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from asammdf import MDF
+
+from buslake import catalog
+from buslake.can.codebook import Codebook
+from buslake.can.containers import unwrap
+from buslake.can.dbc import read_dbc
+from buslake.can.keys import LIN
+from buslake.can.mdf import read_mdf
+from buslake.can.multiplexing import Rows, branches
+from buslake.can.signal_file import Schema
+from buslake.can.signals import SignalDecoder
+from buslake.can.sorting import sort_frames
+from buslake.errors import BuslakeError
+from buslake.lake.core import Lake
+from buslake.lake.log import commit_key
+from buslake.lake.verification import all_files
+from tests.can import segments
+from tests.can.builders import SPEED_DBC, decode, log, put, speeds
+from tests.can.test_containers import SECRET, compressed, encrypted
+from tests.can.test_dbc import CLEAN
+
+DBC = (
+    CLEAN
+    + segments.DBC
+    + 'BO_ 1 Mux: 64 X\n SG_ A M : 0|2@1+ (1,0) [0|0] "" X\n SG_ B m1M : 7|2@0- (1,0) [0|1] "" X\n'
+    + ' SG_ C m2 : 61|64@1- (1,0) [0|0] "" X\n SG_ D m3 : 99|32@0+ (2,1) [0|9] "" X\n'
+    + ' SG_ E : 8|72@1+ (1,0) [0|0] "" X\n'
+    + "SIG_VALTYPE_ 1 D : 1;\nSG_MUL_VAL_ 1 C B 0-1, 3-3;\n"
+).encode()
+EDGES = [0, 1, 8, 24, 63, 64, 65, 255, 256, 2**16 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1]
+
+
+@cache
+def seeds():
+    rng = random.Random(0)
+    frames = [
+        frame
+        for cut in (segments.iso_tp, segments.fast_packet, segments.j1939)
+        for frame in cut(rng.randbytes(40))
+    ]
+    frames += [(1, rng.randbytes(size)) for size in (0, 3, 8, 12, 64, 64, 64)] + [(5, b"ab", LIN | 1)]
+    logs = [log([(n / 100, *frame) for n, frame in enumerate(frames * 3)], generation=kind) for kind in "ABC"]
+    with tempfile.TemporaryDirectory() as folder, MDF(io.BytesIO(logs[1])) as mdf:
+        finalized = mdf.save(Path(folder, "a.mf4")).read_bytes()
+    return [
+        *logs,
+        finalized[:16] + b"CE      " + finalized[24:],
+        compressed(logs[1], 0),
+        encrypted(compressed(logs[0])),
+    ]
+
+
+def mutate(data, rng, text=False):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 5, 20])):
+        at, other = (rng.randrange(len(data) + 1) for _ in range(2))
+        at = max(0, len(data) - rng.randrange(2000)) if rng.random() < 0.4 else at
+        match rng.randrange(6):
+            case 0:
+                data[at : at + 1] = rng.choice(b'";:|@-0 \nM').to_bytes() if text else rng.randbytes(1)
+            case 1 if text:
+                data[at : at + 1] = str(rng.choice(EDGES)).encode()
+            case 1:
+                data[at & ~3 : (at & ~3) + 8] = rng.choice(EDGES).to_bytes(8, "little")
+            case 2 if not text:  # point a link at some block, which makes loops
+                data[at & ~7 : (at & ~7) + 8] = max(0, data.find(b"##", other)).to_bytes(8, "little")
+            case 3:
+                data[at : at + 24] = data[other : other + 24]
+            case 4 if text or rng.random() < 0.2:
+                del data[at : at + rng.choice([1, 30, 10**6])]
+            case _:
+                data[at : at + 1] = bytes(byte ^ 1 << rng.randrange(8) for byte in data[at : at + 1])
+    return bytes(data)
+
+
+def decode_all(data, dbc):
+    recording = read_mdf(unwrap(data, lambda _: SECRET), "UTC")
+    ordered = sort_frames(recording.frames, Codebook([read_dbc("a.dbc", dbc)], False))
+    for stream, frames in ordered.streams.items():
+        for _, signals, rows in branches(stream.message, Rows(frames, np.array([len(frames)])), ordered.heap):
+            if signals:
+                Schema(signals)
+                SignalDecoder(signals, True).decode(rows.frames, rows.ends, ordered.heap)
+
+
+def logs_and_containers(rng, folder):
+    decode_all(mutate(rng.choice(seeds()), rng), DBC)
+
+
+def dbcs(rng, folder):
+    decode_all(seeds()[1], mutate(DBC, rng, text=True))
+
+
+def commits(rng, folder):
+    if not (folder / "sound.json").exists():
+        decode(put(folder / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])}), folder / "lake")
+        (folder / "sound.json").write_bytes((folder / "lake" / commit_key(2)).read_bytes())
+    (folder / "lake" / commit_key(2)).write_bytes(
+        mutate((folder / "sound.json").read_bytes(), rng, text=True)
+    )
+    snapshot = Lake(str(folder / "lake")).snapshot()
+    catalog.describe(snapshot)
+    all_files(snapshot.__class__(snapshot.fold(), snapshot.number))
+
+
+TARGETS = (logs_and_containers, dbcs, commits)
+
+
+def run(target, rounds, folder):
+    outcomes = Counter()
+    for seed in rounds:
+        try:
+            target(random.Random(seed), folder)
+            outcomes["read"] += 1
+        except BuslakeError:
+            outcomes["refused"] += 1
+        except Exception as error:
+            raise AssertionError(f"{target.__name__} failed with seed {seed}") from error
+    return outcomes
+
+
+if __name__ == "__main__":
+    for target in TARGETS:
+        with tempfile.TemporaryDirectory() as scratch:
+            print(target.__name__, dict(run(target, range(int(sys.argv[1])), Path(scratch))), flush=True)
