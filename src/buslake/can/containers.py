@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from buslake.can.bits import Bytes, kernel, load, scratch
 from buslake.errors import BadInputError
+from buslake.lake.bits import Bytes, kernel, load, scratch
 
 MAGIC = b"Generic File"
 MAX_LOG_BYTES = 2 << 30

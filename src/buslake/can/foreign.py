@@ -11,7 +11,6 @@ import pyarrow as pa
 from asammdf import MDF
 from numpy.typing import NDArray
 
-from buslake.can.bits import Integers
 from buslake.can.database import EXTENDED, ID_MASK
 from buslake.can.dbc import RESERVED_COLUMNS
 from buslake.can.frames import HEAD, KEY_SHIFT, TIME, Frames, Recording, fill_payloads, join
@@ -21,6 +20,7 @@ from buslake.can.mdf_layout import DEFAULT_BUS, DLC_BYTES, FRAME_CHANNELS
 from buslake.can.mdf_records import MAX_ELAPSED_NS
 from buslake.can.records import LISTS
 from buslake.errors import BadInputError
+from buslake.lake.bits import Integers
 from buslake.lake.records import safe_name
 
 MAX_RECORD_BYTES = 8 << 30

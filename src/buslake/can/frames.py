@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from buslake.can.bits import Bytes, Integers, inlined, kernel, load, low_bits
+from buslake.lake.bits import Bytes, Integers, inlined, kernel, load, low_bits
 
 TIME, HEAD, WORD = range(3)
 KEY_SHIFT = 16

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.bits import Integers
 from buslake.can.keys import LIN
 from buslake.can.mdf_blocks import Block, Blocks, UnsupportedError
 from buslake.errors import BadInputError
+from buslake.lake.bits import Integers
 
 UNKNOWN, SKIPPED, FRAME, PAYLOAD = range(4)
 """Kinds of record. A payload record has a length of its own, before its bytes."""

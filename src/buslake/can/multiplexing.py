@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.bits import Bytes, Integers
 from buslake.can.database import Message, Signal
 from buslake.can.signals import raw_values
+from buslake.lake.bits import Bytes, Integers
 from buslake.lake.records import safe_name
 
 

@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from buslake.can import pages
-from buslake.can.bits import (
+from buslake.can.database import Signal
+from buslake.can.frames import HEAD, LENGTH_MASK, TIME, WORD
+from buslake.lake import pages
+from buslake.lake.bits import (
     Bytes,
     Integers,
     i64,
@@ -25,9 +28,7 @@ from buslake.can.bits import (
     store,
     subroutine,
 )
-from buslake.can.database import Signal
-from buslake.can.frames import HEAD, LENGTH_MASK, TIME, WORD
-from buslake.can.signal_file import Chunk
+from buslake.lake.page_file import Chunk, Layout
 
 _SIGNED, _UNSIGNED, _FLOAT32, _FLOAT64 = range(4)
 _WINDOW, _COLUMN, _SHIFT, _BITS, _KIND, _NEEDS, _EXACT = range(7)
@@ -37,7 +38,6 @@ _MAX_DICTIONARY = 1 << 16
 class Decoded(NamedTuple):
     chunks: list[Chunk]
     """`t`, then each signal."""
-    span: tuple[int, int]
     too_short: Integers
     """Per log, the frames that some signal lies outside of."""
     out_of_range: Integers
@@ -65,14 +65,23 @@ class SignalDecoder:
             rows, ends, heap, self._specs, self._scales, self._null_out_of_range, out, layout, counts, *work
         )
         view = out.data
-        chunks = [Chunk(view[:0], view[:time_end], 0)]
+        chunks = [Chunk(view[:0], view[:time_end], deltas=True, bounds=(first, last))]
         for signal, (start, middle, end, nulls) in zip(self.signals, layout.tolist(), strict=True):
             chunks.append(
                 _wide(signal, rows, heap)
                 if signal.bits > 64
                 else Chunk(view[start:middle], view[middle:end], nulls)
             )
-        return Decoded(chunks, (first, last), counts[0], counts[1])
+        return Decoded(chunks, counts[0], counts[1])
+
+
+def layout_of(signals: Sequence[Signal]) -> Layout:
+    """`t`, then a column per signal. The DBC alone decides it."""
+    columns = [pa.field("t", pa.timestamp("us"), nullable=False)]
+    for signal in signals:
+        kind = (pa.int64() if signal.signed else pa.uint64()) if signal.stays_integer else pa.float64()
+        columns.append(pa.field(signal.column, pa.binary() if signal.bits > 64 else kind))
+    return Layout(pa.schema(columns), "t")
 
 
 def raw_values(signal: Signal, rows: Integers, heap: Bytes) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:

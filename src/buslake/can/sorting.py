@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.bits import Bytes, Integers, kernel, scratch, shift_down
 from buslake.can.codebook import Channel, Codebook, Route, Stream
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, join, with_own_heap
 from buslake.can.transport import reassemble
 from buslake.errors import BadInputError
+from buslake.lake.bits import Bytes, Integers, kernel, scratch, shift_down
 
 MAX_IDENTIFIERS = 200_000
 _FIRST_TABLE_BITS = 12

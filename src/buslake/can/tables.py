@@ -8,15 +8,15 @@ from functools import lru_cache, partial
 import numpy as np
 import xxhash
 
-from buslake.can.bits import Bytes, Integers, scratch
 from buslake.can.codebook import Codebook, Stream
 from buslake.can.database import Signal
 from buslake.can.frames import TIME
 from buslake.can.multiplexing import Rows, branches
 from buslake.can.records import DAY_US, day_folder
-from buslake.can.signal_file import Schema, SignalFile
-from buslake.can.signals import SignalDecoder
+from buslake.can.signals import SignalDecoder, layout_of
 from buslake.can.sorting import SortedLog, rebase
+from buslake.lake.bits import Bytes, Integers, scratch
+from buslake.lake.page_file import Layout, PageFile
 from buslake.lake.transaction import Transaction
 
 _GROUP_ROWS = 1 << 17
@@ -70,7 +70,7 @@ def write_streams(transaction: Transaction, device: str, outputs: Sequence[Outpu
                 present = _lengths(part.ends).nonzero()[0].tolist()
                 name = f"{day_folder(day)}/{outputs[present[0]].stem}"
                 with transaction.create_with(
-                    f"{device}/{table}", name, partial(SignalFile, schema=schema)
+                    f"{device}/{table}", name, partial(PageFile, layout=schema)
                 ) as file:
                     counts += _write_rows(file, decoder, part, heap, owners)
                 for index in present:
@@ -93,12 +93,12 @@ def _days(rows: Rows) -> Iterator[tuple[int, Rows]]:
 
 
 @lru_cache(maxsize=8192)
-def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple[SignalDecoder, Schema]:
-    return SignalDecoder(signals, null_out_of_range), Schema(signals)
+def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple[SignalDecoder, Layout]:
+    return SignalDecoder(signals, null_out_of_range), layout_of(signals)
 
 
 def _write_rows(
-    file: SignalFile, decoder: SignalDecoder, rows: Rows, heap: Bytes, owners: list[str]
+    file: PageFile, decoder: SignalDecoder, rows: Rows, heap: Bytes, owners: list[str]
 ) -> Integers:
     """Returns, per log, the rows written, the frames that were too short and the values out of range."""
     counts = np.zeros((3, len(owners)), np.int64)
@@ -109,11 +109,7 @@ def _write_rows(
         ends = np.minimum(np.maximum(rows.ends - start, 0), step)
         decoded = decoder.decode(rows.frames[start : start + step], ends, heap)
         lengths = _lengths(ends)
-        file.write(
-            decoded.chunks,
-            [part for part in zip(owners, lengths.tolist(), strict=True) if part[1]],
-            decoded.span,
-        )
+        file.write(decoded.chunks, [part for part in zip(owners, lengths.tolist(), strict=True) if part[1]])
         counts += (lengths, decoded.too_short, decoded.out_of_range)
     return counts
 

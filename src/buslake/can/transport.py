@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from buslake.can.bits import Bytes, Integers, i64, inlined, kernel
 from buslake.can.database import EXTENDED, Transport
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, store_payload
 from buslake.can.keys import BUS_SHIFT, WHOLE
+from buslake.lake.bits import Bytes, Integers, i64, inlined, kernel
 
 TIMEOUT_US = 2_000_000
 """The longest pause between two segments. The protocols themselves allow up to 1.25 s."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.bits import Bytes, Integers, i64, inlined, shift_down, store, subroutine
+from buslake.lake.bits import Bytes, Integers, i64, inlined, shift_down, store, subroutine
 
 BLOCK = 64
 """Values that are packed together. An array of values must have room for a last, partial block."""

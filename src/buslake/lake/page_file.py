@@ -1,4 +1,4 @@
-"""The Parquet file around the pages of a signal table: its page headers and its footer."""
+"""The Parquet file around pages that a source has encoded itself: its page headers and its footer."""
 
 import struct
 import threading
@@ -12,8 +12,9 @@ import pyarrow as pa
 import xxhash
 import zstandard
 
-from buslake.can.database import Signal
-from buslake.can.thrift import (
+from buslake.lake.parquet import TIME_KEY, add_parts, schema_digest
+from buslake.lake.records import DataFile, Part
+from buslake.lake.thrift import (
     BINARY,
     BYTE,
     EMPTY_STRUCT,
@@ -27,20 +28,18 @@ from buslake.can.thrift import (
     listing,
     template,
 )
-from buslake.lake.parquet import TIME_KEY, add_parts, schema_digest
-from buslake.lake.records import DataFile, Part
 from buslake.version import VERSION
 
 _MAGIC = b"PAR1"
 _WORTH_COMPRESSING = 256
 
 # The enumerations and structs of the specification, with the fields that we write.
-_INT64, _DOUBLE, _BYTE_ARRAY = map(integer, (2, 5, 6))
+_BOOLEAN, _INT64, _DOUBLE, _BYTE_ARRAY = map(integer, (0, 2, 5, 6))
 _PLAIN, _RLE, _DELTA, _RLE_DICTIONARY = map(integer, (0, 3, 5, 8))
 _UNCOMPRESSED, _ZSTD = map(integer, (0, 6))
 _DATA_PAGE, _DICTIONARY_PAGE = map(integer, (0, 2))
 _REQUIRED, _OPTIONAL = map(integer, (0, 1))
-_UINT_64 = integer(14)
+_UTF8, _UINT_64 = map(integer, (0, 14))
 
 _PAGE = {"type": (1, I32), "uncompressed_size": (2, I32), "compressed_size": (3, I32)}
 _DATA_HEADER = template(**_PAGE, data_page=(5, STRUCT))
@@ -67,11 +66,29 @@ _FOOTER = template(
     writer=(6, BINARY),
     orders=(7, LIST),
 )
-_MICROSECONDS = template(adjusted_to_utc=(1, FALSE), unit=(2, STRUCT)) % (
-    template(micros=(2, STRUCT)) % EMPTY_STRUCT
+_MICROSECONDS, _NANOSECONDS = (
+    template(timestamp=(8, STRUCT))
+    % (
+        template(adjusted_to_utc=(1, FALSE), unit=(2, STRUCT))
+        % (template(unit=(number, STRUCT)) % EMPTY_STRUCT)
+    )
+    for number in (2, 3)
 )
-_TIMESTAMP = template(timestamp=(8, STRUCT)) % _MICROSECONDS
+_STRING = template(string=(1, STRUCT)) % EMPTY_STRUCT
 _UNSIGNED = template(integer=(10, STRUCT)) % (template(bits=(1, BYTE), signed=(2, FALSE)) % bytes([64]))
+_BARE = template(**_ELEMENT)
+_LOGICAL = template(**_ELEMENT, logical=(10, STRUCT))
+_ANNOTATED = template(**_ELEMENT, converted=(6, I32), logical=(10, STRUCT))
+_TYPES: dict[pa.DataType, tuple[bytes, bytes, tuple[bytes, ...]]] = {
+    pa.bool_(): (_BOOLEAN, _BARE, ()),
+    pa.int64(): (_INT64, _BARE, ()),
+    pa.uint64(): (_INT64, _ANNOTATED, (_UINT_64, _UNSIGNED)),
+    pa.float64(): (_DOUBLE, _BARE, ()),
+    pa.binary(): (_BYTE_ARRAY, _BARE, ()),
+    pa.string(): (_BYTE_ARRAY, _ANNOTATED, (_UTF8, _STRING)),
+    pa.timestamp("us"): (_INT64, _LOGICAL, (_MICROSECONDS,)),
+    pa.timestamp("ns"): (_INT64, _LOGICAL, (_NANOSECONDS,)),
+}
 _ENCODINGS = {
     _DELTA: listing(I32, [_RLE, _DELTA]),
     _PLAIN: listing(I32, [_RLE, _PLAIN]),
@@ -82,10 +99,17 @@ _ENCODINGS = {
 class Chunk(NamedTuple):
     """One column of one row group."""
 
-    dictionary: memoryview
-    """Eight bytes per entry; empty if the data page holds the values themselves."""
-    data: memoryview
-    nulls: int
+    dictionary: memoryview | bytes
+    """Empty if the data page holds the values themselves."""
+    data: memoryview | bytes
+    nulls: int = 0
+    deltas: bool = False
+    """Whether those values are DELTA_BINARY_PACKED instead of plain."""
+    bounds: tuple[int, int] | None = None
+    """The least and greatest value, for a column of signed integers or times."""
+    entries: int = 0
+    """The dictionary's length, unless it has eight bytes per entry."""
+    compressible: bool = True
 
 
 @lru_cache(maxsize=512)
@@ -94,38 +118,27 @@ def _compressor(thread: int) -> zstandard.ZstdCompressor:
     return zstandard.ZstdCompressor(level=-1)  # entropy coding gains little on packed bits
 
 
-class Schema:
-    """`t`, then a column per signal. The DBC alone decides it."""
+class Layout:
+    """A file's columns. The one named as its time must give its bounds in every row group."""
 
-    def __init__(self, signals: Sequence[Signal]) -> None:
-        columns = [("t", _INT64, pa.timestamp("us"))]
-        elements = [
-            template(name=(4, BINARY), children=(5, I32)) % (binary("schema"), integer(len(signals) + 1)),
-            template(**_ELEMENT, logical=(10, STRUCT)) % (_INT64, _REQUIRED, binary("t"), _TIMESTAMP),
-        ]
-        plain, annotated = (
-            template(**_ELEMENT),
-            template(**_ELEMENT, converted=(6, I32), logical=(10, STRUCT)),
-        )
-        for signal in signals:
-            physical, arrow = _DOUBLE, pa.float64()
-            if signal.bits > 64:
-                physical, arrow = _BYTE_ARRAY, pa.binary()
-            elif signal.stays_integer:
-                physical, arrow = _INT64, pa.int64() if signal.signed else pa.uint64()
-            columns.append((signal.column, physical, arrow))
-            fields = (physical, _OPTIONAL, binary(signal.column))
+    def __init__(self, schema: pa.Schema, time_column: str) -> None:
+        elements = [template(name=(4, BINARY), children=(5, I32)) % (binary("schema"), integer(len(schema)))]
+        self.columns = []
+        for column in schema:
+            physical, form, annotations = _TYPES[column.type]
+            name = binary(column.name)
             elements.append(
-                annotated % (*fields, _UINT_64, _UNSIGNED) if arrow == pa.uint64() else plain % fields
+                form % (physical, _OPTIONAL if column.nullable else _REQUIRED, name, *annotations)
             )
-        self.columns = [(physical, listing(BINARY, [binary(name)])) for name, physical, _ in columns]
+            self.columns.append((physical, listing(BINARY, [name])))
         self.elements = listing(STRUCT, elements)
-        self.digest = schema_digest(pa.schema((name, arrow) for name, _, arrow in columns))
+        self.digest = schema_digest(schema)
+        self.time_column, self.time_index = time_column, schema.get_field_index(time_column)
 
 
-class SignalFile:
-    def __init__(self, path: Path, schema: Schema) -> None:
-        self.path, self._schema = path, schema
+class PageFile:
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.path, self._layout = path, layout
         self._file = path.open("wb", buffering=1 << 20)
         self._compress = _compressor(threading.get_ident()).compress
         self._digest = xxhash.xxh3_64()
@@ -135,18 +148,21 @@ class SignalFile:
         self._spans: list[tuple[int, int]] = []
         self._append(_MAGIC)
 
-    def write(self, chunks: Sequence[Chunk], parts: list[Part], span: tuple[int, int]) -> None:
-        """Add a row group whose first chunk is `t`."""
+    def write(self, chunks: Sequence[Chunk], parts: list[Part]) -> None:
+        """Add a row group."""
         rows = integer(sum(count for _, count in parts))
         pieces: list[bytes | memoryview] = []
         described: list[bytes] = []
         at, group_size = self._size, 0
-        for (dictionary, data, nulls), (physical, path) in zip(chunks, self._schema.columns, strict=True):
-            encoding = _RLE_DICTIONARY if dictionary else _PLAIN if described else _DELTA
-            codec = _ZSTD if len(dictionary) + len(data) >= _WORTH_COMPRESSING else _UNCOMPRESSED
+        for chunk, (physical, path) in zip(chunks, self._layout.columns, strict=True):
+            dictionary, data, nulls, deltas, bounds, entries, compressible = chunk
+            encoding = _RLE_DICTIONARY if dictionary else _DELTA if deltas else _PLAIN
+            codec = (
+                _ZSTD if compressible and len(dictionary) + len(data) >= _WORTH_COMPRESSING else _UNCOMPRESSED
+            )
             pages = [(_DATA_HEADER, _DATA_PAGE, data, _DATA_DETAILS % (rows, encoding, _RLE, _RLE))]
             if dictionary:
-                details = _DICTIONARY_DETAILS % (integer(len(dictionary) // 8), _PLAIN)
+                details = _DICTIONARY_DETAILS % (integer(entries or len(dictionary) // 8), _PLAIN)
                 pages.insert(0, (_DICTIONARY_HEADER, _DICTIONARY_PAGE, dictionary, details))
             start, size = at, 0
             for form, kind, body, details in pages:
@@ -155,8 +171,8 @@ class SignalFile:
                 pieces += (header, stored)
                 data_at, at, size = at, at + len(header) + len(stored), size + len(header) + len(body)
             statistics = _NULLS % integer(nulls)
-            if not described:
-                statistics = _BOUNDS % (integer(0), *(binary(struct.pack("<q", time)) for time in span[::-1]))
+            if bounds:
+                statistics = _BOUNDS % (integer(nulls), *(binary(struct.pack("<q", n)) for n in bounds[::-1]))
             column = (
                 physical,
                 _ENCODINGS[encoding],
@@ -175,22 +191,23 @@ class SignalFile:
         self._append(b"".join(pieces))
         self._groups.append(_ROW_GROUP % (listing(STRUCT, described), integer(group_size), rows))
         add_parts(self._parts, parts)
-        self._spans.append(span)
+        if span := chunks[self._layout.time_index].bounds:
+            self._spans.append(span)
 
     def close(self) -> DataFile:
         footer = _FOOTER % (
             integer(2),
-            self._schema.elements,
+            self._layout.elements,
             integer(sum(count for _, count in self._parts)),
             listing(STRUCT, self._groups),
-            listing(STRUCT, [_KEY_VALUE % (binary(TIME_KEY), binary("t"))]),
+            listing(STRUCT, [_KEY_VALUE % (binary(TIME_KEY), binary(self._layout.time_column))]),
             binary(f"buslake version {VERSION}"),
-            listing(STRUCT, [_TYPE_ORDER] * len(self._schema.columns)),
+            listing(STRUCT, [_TYPE_ORDER] * len(self._layout.columns)),
         )
         self._append(footer + struct.pack("<I", len(footer)) + _MAGIC)
         self._file.close()
         span = min(first for first, _ in self._spans), max(last for _, last in self._spans)
-        return DataFile(self._size, self._schema.digest, tuple(self._parts), self._digest.hexdigest(), span)
+        return DataFile(self._size, self._layout.digest, tuple(self._parts), self._digest.hexdigest(), span)
 
     def abandon(self) -> None:
         with suppress(OSError):  # a full disk fails the last flush as well
