@@ -16,6 +16,8 @@ _serial = count()
 
 def backlog(folder: Path, *flags: object, runs: int = 3) -> Timing:
     """The median of several runs, each into a new lake."""
+    for path in folder.rglob("*.MF?"):  # both sides read from the page cache
+        path.read_bytes()
     lakes = [folder.parent / f"lake-{next(_serial)}" for _ in range(runs)]
     timings = [timed(*BUSLAKE, "backlog", folder, lake, "--json", *flags) for lake in lakes]
     counts = json.loads(timings[0].output)["counts"]

@@ -25,10 +25,10 @@ def age(lake: Lake) -> None:
     for number in range(COMMITS):
         device, turn, owner = f"BE4C{number % DEVICES:04X}", number // DEVICES, f"{number:016x}"
         with lake.transaction("backlog") as transaction:
-            start = turn * FILES_EACH % TABLES_EACH
+            start, day = turn * FILES_EACH % TABLES_EACH, day_folder(20_000 + turn // 10)
             for message in list(models)[start : start + FILES_EACH]:
                 model, file = models[message]
-                key = f"{device}/{message}/{day_folder(20_000 + turn // 10)}/{turn:08d}_00000001-{transaction.id}0.parquet"
+                key = f"{device}/{message}/{day}/{turn:08d}_00000001-{transaction.id}0.parquet"
                 Path(lake.store.url(key)).parent.mkdir(parents=True, exist_ok=True)
                 os.link(lake.store.url(model), lake.store.url(key))
                 transaction.put(
