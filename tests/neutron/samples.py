@@ -1,14 +1,20 @@
 """Small inputs of every kind, and ways to run the readers on them without a broker."""
 
 import json
+import tempfile
+from pathlib import Path
 
+import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 from confluent_kafka import Message
 
 from buslake.demo import neutron_wire as wire
 from buslake.neutron.batch import Batch
 from buslake.neutron.decode import decode
+from buslake.neutron.event_file import EventFile
 from buslake.neutron.pixels import Locator
+from buslake.neutron.tables import EVENTS
 
 SENT_MS = 1_600_000_000_000
 
@@ -21,11 +27,24 @@ def decoded(*payloads):
     return decode(Batch(messages), {"instrument": "X", "update_id": 1})
 
 
+def written_and_read(*groups):
+    """Events as pyarrow reads them from the file that we encode."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = EventFile(Path(folder, "events.parquet"))
+        for pulses in groups:
+            file.write(pulses, "owner")
+        file.close()
+        events = pq.read_table(file.path)
+        assert duckdb.read_parquet(str(file.path)).to_arrow_table().cast(events.schema) == events
+        return events
+
+
 def rows(contents, table, *columns):
     """Tuples of some columns, with times as integers."""
     found = []
     for part in contents.of(table):
         part.validate(full=True)
+        part = written_and_read(part) if table is EVENTS else part
         arrays = [part[name] for name in columns]
         arrays = [a.cast(pa.int64()) if pa.types.is_timestamp(a.type) else a for a in arrays]
         found += zip(*(array.to_pylist() for array in arrays), strict=True)

@@ -3,13 +3,14 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import streaming_data_types as public
 from streaming_data_types.run_start_pl72 import DetectorSpectrumMap
 
 from buslake.demo import neutron_wire as wire
 from buslake.neutron.tables import CHOPPERS, EVENTS, HISTOGRAM_MESSAGES, LOGS, PULSE_MESSAGES, RAW_MESSAGES
-from tests.neutron.samples import SENT_MS, decoded, rows
+from tests.neutron.samples import SENT_MS, decoded, rows, written_and_read
 
 NUMBERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"]
 EVENT = ("source", "pulse_time", "tof_ns", "pixel_id")
@@ -75,6 +76,29 @@ def test_events_keep_the_whole_range_of_both_schemas_and_their_pulses():
         (50, 0, 3, None),
         (60, 0, 4, None),
     ]
+
+
+@pytest.mark.parametrize("count", [1, 2, 255, 256, 257, 258, 70_000])
+def test_our_parquet_pages_read_back_in_pyarrow_and_duckdb_at_any_length_and_range(count):
+    random = np.random.default_rng(count)
+    flight, pixels = random.choice([-(2**31), 0, 2**31 - 1], count), random.integers(0, 2**20, count)
+    times, wide = random.integers(0, 2**62, count), random.choice([0, 2**32 - 1], count)
+    mixed = decoded(
+        wire.ev44("bänk", 0, times, np.arange(count), flight, pixels),
+        wire.ev44("monitor", 0, [5], [0], flight, []),
+        public.serialise_ev42("old", 0, 6, wide, wide),
+    ).of(EVENTS)
+    (monitor,) = decoded(wire.ev44("", 0, [7], [0], flight, [])).of(EVENTS)
+    events = written_and_read(pa.concat_tables(mixed).combine_chunks(), monitor)
+    assert events["source"].to_pylist() == np.repeat(["old", "bänk", "monitor", ""], count).tolist()
+    assert events["pulse_time"].cast(pa.int64()).to_pylist() == [
+        *[6] * count,
+        *times,
+        *[5] * count,
+        *[7] * count,
+    ]
+    assert events["tof_ns"].to_pylist() == [*wide, *flight, *flight, *flight]
+    assert events["pixel_id"].to_pylist() == [*wide, *pixels, *[None] * 2 * count]
 
 
 def test_pu00_tells_an_absent_field_from_zero():

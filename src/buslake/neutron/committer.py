@@ -12,6 +12,7 @@ from buslake.errors import BuslakeError, ConflictError
 from buslake.lake.core import Lake
 from buslake.lake.snapshot import Snapshot
 from buslake.neutron.control import RunStart
+from buslake.neutron.event_file import compile_kernels
 from buslake.neutron.records import CHECKPOINTS, WORKSPACES, Checkpoint, Stop, TopicState, Workspace
 from buslake.neutron.resume import Gap
 from buslake.neutron.runbook import RunBook
@@ -34,6 +35,8 @@ class Committer:
         self._open = ExitStack()
         self._pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="buslake-capture")
         self._pending: deque[Future[list[RunStart | Stop]]] = deque()
+        if stream.listener == "event":
+            self._pool.submit(compile_kernels)
 
     def close(self) -> None:
         self.discard()

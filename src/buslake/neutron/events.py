@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.neutron.batch import Batch, checked_times
-from buslake.neutron.flatbuffer import Integers, Mask, Tables, Values, Vectors
+from buslake.neutron.flatbuffer import Integers, Tables, Values, Vectors
 from buslake.neutron.rows import Columns
 from buslake.neutron.tables import EVENTS, PULSE_MESSAGES, Stored
 
@@ -82,37 +82,19 @@ def _rows(
     per_table = {name: values.take(owners) for name, values in {**facts, "source": sources}.items()}
     yield PULSE_MESSAGES, len(rows), pulses | per_table | batch.origin(rows)
     if events:
-        codes = _spread(sources.indices.to_numpy()[owners], sizes)
+        filled = np.flatnonzero(sizes)
+        sizes, has_pixels = sizes[filled], events[1].counts[owners[filled]] > 0
         columns = {
-            "source": pa.DictionaryArray.from_arrays(codes, sources.dictionary, safe=False),
-            "pulse_time": _spread(times, sizes),
-            "tof_ns": events[0].joined(keep),
-            "pixel_id": _pixel_ids(*events, keep),
-            "is_monitor": _bits(_spread(monitors, sizes)),
+            "source": sources.take(owners[filled]),
+            "pulse_time": times[filled],
+            "is_monitor": monitors[filled],
+            "tof_ns": _lists(events[0].joined(keep), sizes),
+            "pixel_id": _lists(events[1].joined(keep), sizes * has_pixels),  # a monitor may leave its ids out
         }
-        yield EVENTS, len(codes), columns
+        yield EVENTS, len(filled), columns
 
 
-def _spread(values: Values, sizes: Integers) -> Values:
-    """Each pulse's value, once for each of its events."""
-    if len(values) and (values == values[0]).all():
-        return np.full(sizes.sum(), values[0])
-    return np.repeat(values, sizes)
-
-
-def _bits(flags: Mask) -> pa.Array:
-    """What pa.array gives, many times faster."""
-    return pa.Array.from_buffers(
-        pa.bool_(), len(flags), [None, pa.py_buffer(np.packbits(flags, bitorder="little"))]
-    )
-
-
-def _pixel_ids(flight: Vectors, pixels: Vectors, keep: Mask) -> pa.Array:
-    """A monitor may leave its ids out, and they are then NULL."""
-    ids, given = pixels.joined(keep), (pixels.counts == flight.counts)[keep]
-    if given.all():
-        return pa.array(ids)
-    known = np.repeat(given, flight.counts[keep])
-    padded = np.zeros(len(known), ids.dtype)
-    padded[known] = ids
-    return pa.array(padded, mask=~known)
+def _lists(values: Values, sizes: Integers) -> pa.Array:
+    """Consecutive lists of these sizes, with NULL for an empty one."""
+    offsets = pa.array(np.append(0, np.cumsum(sizes)), pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.array(values).cast(pa.int64()), mask=pa.array(sizes == 0))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -26,37 +26,26 @@ _TYPES = {
 }
 _REPEATED = {"instrument", "source", "topic", "schema_id", "alarm_status", "alarm_severity"}
 _REPEATED |= {"component", "shape", "shape_json", "geometry_id"}
-_DELTA = "DELTA_BINARY_PACKED"
 
 
-def _type(kind: str) -> pa.DataType:
-    return pa.list_(_type(kind.removesuffix("[]"))) if kind.endswith("[]") else _TYPES[kind]
+def arrow_type(kind: str) -> pa.DataType:
+    return pa.list_(arrow_type(kind.removesuffix("[]"))) if kind.endswith("[]") else _TYPES[kind]
 
 
 @cache
 def schema_of(table: Stored) -> pa.Schema:
+    """A table's rows in memory. There, events have a row per pulse."""
+    kinds = {**table.columns, **({"tof_ns": "BIGINT[]", "pixel_id": "BIGINT[]"} if table is EVENTS else {})}
     return pa.schema(
-        # A required column is written without a level per row, which counts only for events.
-        pa.field(
-            name,
-            _NAME if name in _REPEATED and kind == "VARCHAR" else _type(kind),
-            nullable=table is not EVENTS or name == "pixel_id",
-        )
-        for name, kind in table.columns.items()
+        (name, _NAME if name in _REPEATED and kind == "VARCHAR" else arrow_type(kind))
+        for name, kind in kinds.items()
     )
 
 
 def encoding_of(table: Stored) -> Encoding:
     names = tuple(column.name for column in schema_of(table) if column.type == _NAME)
     keys = tuple(name for name in ("update_id", "geometry_id", "run_id") if name in table.columns)
-    if table is not EVENTS:
-        return Encoding(names, statistics=keys, time_column=table.time_column)
-    # Bit packing leaves zstd nothing to find in these two. Byte-stream-split is no smaller, and
-    # DuckDB 1.x cannot read it for integers.
-    noisy = ("tof_ns", "pixel_id")
-    return Encoding(
-        names, dict.fromkeys(noisy, _DELTA), keys, dict.fromkeys(noisy, "none"), table.time_column
-    )
+    return Encoding(names, statistics=keys, time_column=table.time_column)
 
 
 def file_name() -> str:
@@ -74,19 +63,13 @@ def from_dicts(table: Stored, rows: Sequence[Mapping[str, object]]) -> pa.Table:
     return pa.Table.from_pylist(rows, schema_of(table))
 
 
-@lru_cache(maxsize=16)
-def _repeated(value: str | int, count: int) -> pa.Array:
-    """Batch after batch has the same constants, and can share their memory."""
-    if isinstance(value, int):
-        return pa.array(np.full(count, value))
-    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [value], safe=False)
-
-
 def _array(values: object, kind: pa.DataType, count: int) -> pa.Array:
     if values is None:
         return pa.nulls(count, kind)
-    if isinstance(values, str | int):
-        return _repeated(values, 1 << count.bit_length()).slice(0, count)
+    if isinstance(values, str):
+        return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [values])
+    if isinstance(values, int):
+        return pa.array(np.full(count, values))
     if isinstance(values, list):
         return pa.array(values, kind)
     array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)

@@ -19,15 +19,16 @@ from buslake.lake.transaction import Transaction
 from buslake.neutron.batch import Batch
 from buslake.neutron.control import RunStart
 from buslake.neutron.decode import decode
+from buslake.neutron.event_file import EventFile
 from buslake.neutron.records import Stop
 from buslake.neutron.resume import Gap
 from buslake.neutron.rows import encoding_of, file_name, from_dicts, schema_of
 from buslake.neutron.stream import Stream
 from buslake.neutron.tables import EVENTS, GAPS, MINUTE_NS, PULSE_MESSAGES, UPDATES, Stored
 
-ROW_GROUP_BYTES = 16 << 20
-FILE_BYTES = 512 << 20
-"""Both count Arrow's memory. Events take about a sixth of that on disk."""
+ROW_GROUP_BYTES = 12 << 20
+FILE_BYTES = 256 << 20
+"""Both count Arrow's memory. Events take about a third of that on disk."""
 FULL_AT_BYTES = 2 << 30
 FULL_AT_REJECT_BYTES = 32 << 20
 
@@ -53,7 +54,7 @@ class Tally:
 @dataclass
 class _File:
     stack: ExitStack
-    writer: FileWriter
+    writer: FileWriter | EventFile
     size: int = 0
 
 
@@ -102,6 +103,11 @@ class _Spool:
 
     def _create(self) -> _File:
         stack, table = ExitStack(), self._table
+        if table is EVENTS:
+            return _File(
+                stack,
+                stack.enter_context(self._transaction.create_with(table.folder, file_name(), EventFile)),
+            )
         creation = self._transaction.create(table.folder, file_name(), schema_of(table), encoding_of(table))
         return _File(stack, stack.enter_context(creation))
 
@@ -136,7 +142,9 @@ class Update:
         contents = decode(Batch(messages, self._monitors), self._constants)
         tally = Tally(len(messages), sum(map(len, messages)), len(contents.rejects), raw=contents.raw)
         for table, rows in contents.rows:
-            tally.rows[table.name] += rows.num_rows
+            tally.rows[table.name] += (
+                len(rows["tof_ns"].chunk(0).values) if table is EVENTS else rows.num_rows
+            )
             self._spool(table).add(rows)
         with self._lock:
             self.tally.add(tally)
