@@ -150,4 +150,9 @@ def ended(process, status=0):
 
 def hear(process, words):
     """Wait for a status line that holds some words."""
-    return next(line for line in process.stderr if words in line)
+    heard = ""
+    for line in process.stderr:
+        if words in line:
+            return line
+        heard += line
+    raise AssertionError(f"the command ended without saying {words!r}:\n{heard}")

@@ -48,4 +48,6 @@ def _run(options: argparse.Namespace) -> int:
 
     if not sys.stderr.isatty():  # a terminal has the progress bar
         capture.logger.setLevel(logging.INFO)
+        capture.logger.addHandler(logging.StreamHandler())
+        capture.logger.propagate = False
     return run_job(options, CaptureSettings, capture.run, "kafka_capture")
