@@ -76,9 +76,10 @@ def run(work: Path) -> Iterator[Result]:
     shutil.rmtree(twice)
 
     without = backlog(plain)
-    can_data.write_rules(plain)
+    can_data.write_rules(plain, Path(json.loads(without.output)["lake"]))
     derived = backlog(plain)
-    detail = f"{derived.seconds:.1f} s against {without.seconds:.1f} s, {derived.peak_mb:.0f} MB"
+    detail = f"{derived.seconds:.1f} s against {without.seconds:.1f} s, {derived.peak_mb:.0f} MB, "
+    detail += str(json.loads(derived.output)["derived"])
     yield Result(
         "backlog: five events, two custom messages",
         100 * (derived.seconds / without.seconds - 1),

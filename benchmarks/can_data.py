@@ -10,6 +10,7 @@ from pathlib import Path
 import heatshrink2
 import numpy as np
 
+import buslake
 from buslake.demo.fleet import POSITION
 from buslake.demo.mf4 import Generation, Traffic, write_log
 from buslake.demo.traffic import J1939, Field, Periodic, dbc_text, interleave
@@ -161,8 +162,11 @@ def compress(path: Path) -> None:
     path.unlink()
 
 
-def write_rules(folder: Path) -> None:
-    """Five events on messages of 100 to 1 Hz, a geofence, and a join of three messages."""
+def write_rules(folder: Path, lake: Path) -> None:
+    """Five events on messages of 100 to 1 Hz, a geofence, and a join of three messages.
+
+    Each event's thresholds are the extremes of its signal in `lake`, so that it does occur.
+    """
 
     def match(*names: str) -> dict[str, object]:
         return {
@@ -170,9 +174,11 @@ def write_rules(folder: Path) -> None:
             "messages_filtered_list": [[f"CAN1_{name}_S00" for name in names]],
         }
 
+    extremes = "select min(M{0}S1) as lower_threshold, max(M{0}S1) as upper_threshold from can.can1_m{0}_s00"
     events = [
         match(f"M{n}")
-        | {"event_name": f"E{n}", "trigger_signals": [f"M{n}S1"], "lower_threshold": 5, "upper_threshold": 9}
+        | {"event_name": f"E{n}", "trigger_signals": [f"M{n}S1"]}
+        | buslake.connect(lake).sql(extremes.format(n)).to_arrow_table().to_pylist()[0]
         | {"rising_as_start": True, "exact_match": False, "raster": raster}
         for n, raster in ((0, ""), (9, "1s"), (20, ""), (31, "0.2s"), (50, ""))
     ]

@@ -142,6 +142,8 @@ def _counts(axes: Any, rows: pa.Table, numbers: list[str]) -> tuple[str, str]:
     edges = [_edges(points[0]), _edges(points[1])]
     counts = np.histogram2d(points[0], points[1], edges, weights=points[2])[0]
     mesh = axes.pcolormesh(*edges, np.ma.masked_equal(counts.T, 0), rasterized=True)
+    if 0.5 <= np.ptp(edges[0]) / np.ptp(edges[1]) <= 2:  # as on a detector, where a ring should be round
+        axes.set_aspect("equal")
     axes.figure.colorbar(mesh, label=_plain(weight or "rows"))
     return x, y
 

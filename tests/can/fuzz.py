@@ -22,8 +22,7 @@ from buslake.can.dbc import read_dbc
 from buslake.can.keys import LIN
 from buslake.can.mdf import read_mdf
 from buslake.can.multiplexing import Rows, branches
-from buslake.can.signal_file import Schema
-from buslake.can.signals import SignalDecoder
+from buslake.can.signals import SignalDecoder, layout_of
 from buslake.can.sorting import sort_frames
 from buslake.errors import BuslakeError
 from buslake.lake.core import Lake
@@ -94,7 +93,7 @@ def decode_all(data, dbc):
     for stream, frames in ordered.streams.items():
         for _, signals, rows in branches(stream.message, Rows(frames, np.array([len(frames)])), ordered.heap):
             if signals:
-                Schema(signals)
+                layout_of(signals)
                 SignalDecoder(signals, True).decode(rows.frames, rows.ends, ordered.heap)
 
 

@@ -310,3 +310,33 @@ def test_no_name_in_a_header_or_a_dbc_leaves_the_lake_or_alters_a_query(folder, 
 
 def test_routing_is_named_as_unsupported(folder, lake):
     assert "routing.json is unsupported" in decode(put(folder, {"routing.json": {}}), lake).notices[0]
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("harm", ["zeroed", "cut and padded", "padded at its last record"])
+def test_a_damaged_upload_and_its_whole_copy_are_one_log(folder, lake, harm, order):
+    whole = speeds(range(1000))
+    harmed = {
+        "zeroed": whole[:-3010] + bytes(512) + whole[-2498:],
+        "cut and padded": whole[:-3010] + bytes(512),
+        "padded at its last record": whole[:-8] + bytes(512),
+    }
+    for name in order:
+        decode(put(folder, {f"{name}.MF4": harmed[harm] if name == "a" else whole}), lake)
+    assert (kph(lake), sql(lake, "from meta.rejects")) == (list(range(1000)), [])
+
+
+def test_a_name_that_is_not_utf_8_is_read_like_any_other(folder, lake):
+    (folder / os.fsdecode(b"Pr\xfcfung.MF4")).write_bytes(speeds([1]))
+    assert [json.loads(cli("backlog", folder, "--json", lake).stdout)["logs_decoded"] for _ in range(2)] == [
+        1,
+        0,
+    ]
+    assert kph(lake) == [1]
+
+
+def test_a_renamed_dbc_is_described_once(folder, lake):
+    decode(put(folder, {"a.MF4": speeds([1])}), lake)
+    (folder / "can1-speed.dbc").rename(folder / "can1-v2.dbc")
+    decode(folder, lake)
+    assert (sql(lake, "select dbc from meta.signals"), kph(lake)) == ([("can1-v2.dbc",)], [1])

@@ -528,3 +528,15 @@ def test_only_events_in_new_uploads_are_emitted(folder, lake):
     assert emitted({"2.MF4": heats([12, 2], 100, split=2)}) == [("buslake.event.stop", 2)]
     assert emitted({"3.MF4": heats([13], 200, split=3)}, backlog.BacklogSettings) == []
     assert emitted({"a.dbc": DBC.replace("0|8@1+ (1,0)", "0|8@1+ (1,1)")}) == []
+
+
+def test_another_input_folders_rules_leave_a_devices_events_alone(folder, lake, tmp_path):
+    decode(put(folder, {"a.dbc": DBC, "a.MF4": heats([0, 12]), "events.json": {"events": [event()]}}), lake)
+    files = {
+        "a.dbc": DBC,
+        "a.MF4": heats([0, 12], device="11111111"),
+        "events.json": {"events": [event("Other")]},
+    }
+    decode(put(tmp_path / "elsewhere", files), lake)
+    found = sql(lake, "select DeviceID, EventName from tbl_aggregations_events order by 1")
+    assert found == [("11111111", "Other"), (DEVICE, "Hot")]

@@ -31,6 +31,7 @@ def test_a_sorted_and_compressed_file_gives_the_rows_of_its_original(
     with MDF(folder / "a.MF4") as mdf:
         save(mdf, put(tmp_path / "other", {"a.dbc": dbc}) / "a.mf4", compression=compression)
     assert not decode(tmp_path / "other", tmp_path / "second").failed
+    assert decode(tmp_path / "other", lake).duplicates == 1
     assert tables_by_sql(tmp_path / "second") == tables_by_sql(lake)
 
 
@@ -96,3 +97,26 @@ def test_a_cut_or_empty_file_of_another_writer_is_set_aside(folder, lake):
     result = cli("backlog", put(folder, {"cut.mf4": whole[:-100]}), lake, status=1)
     assert ("neither CAN or LIN frames nor signals" in result.stdout, "cut" in result.stdout) == (True, True)
     assert sql(lake, "select count(*) from meta.rejects") == [(2,)]
+
+
+def test_an_old_header_with_only_a_wall_clock_follows_the_setting(folder, lake):
+    with MDF(version="3.00") as mdf:
+        mdf.header.date, mdf.header.time = b"01:05:2024", b"12:00:00"
+        mdf.append([Signal(np.array([1.0]), [2.0], name="V")])
+        save(mdf, folder / "a.mdf")
+    cli("backlog", folder, lake, "--timezone", "Europe/Berlin", env={"TZ": "Asia/Tokyo"})
+    assert sql(lake, "select t from can.group0") == [(at(2 - 7200),)]
+
+
+def test_labelled_values_are_scaled_and_a_file_exported_again_replaces_its_rows(folder, lake):
+    labelled = {"val_0": 4, "text_0": "SNA", "default_addr": {"a": 0.5, "b": -40}}
+    for groups in (1, 2):
+        with MDF() as mdf:
+            mdf.header.start_time = START.replace(tzinfo=UTC)
+            for _ in range(groups):
+                mdf.append(
+                    [Signal(np.array([3, 4], np.uint8), [0, 1], name="CAN_Engine.Heat", conversion=labelled)]
+                )
+            save(mdf, folder / "a.mf4", overwrite=True)
+        decode(folder, lake)
+    assert sql(lake, "select CAN_Engine_Heat from can.group0 order by t") == [(-38.5,), (-38,)]

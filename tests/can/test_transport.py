@@ -108,3 +108,17 @@ def test_logs_that_are_not_neighbours_are_not_joined(folder, lake):
         counts["broken_transfers"],
         sql(lake, "from meta.tables where name like 'can.%'"),
     ) == (0, 3, [])
+
+
+def test_another_input_folder_or_an_absent_dbc_leaves_joined_transfers_alone(folder, lake, tmp_path):
+    frames = timed([(9, b"\1"), *iso_tp(PAYLOAD), (9, b"\2")])
+    other = 'BO_ 9 Other: 8 X\n SG_ V : 0|8@1+ (1,0) [0|0] "" X\n'
+    decode(put(folder, {"1.MF4": log(frames[:3]), "2.MF4": log(frames[3:], split=2), "b.dbc": other}), lake)
+    elsewhere = {"a.dbc": segments.DBC.replace("(1,0)", "(9,0)"), "1.MF4": log(frames[:1], device="11111111")}
+    decode(put(tmp_path / "elsewhere", elsewhere), lake)
+    assert rows(lake, "can1_iso") == [expected_row(PAYLOAD)]
+    (folder / "a.dbc").unlink()
+    assert decode(put(folder, {"b.dbc": other.replace("(1,0)", "(2,0)")}), lake).logs_decoded == 2
+    assert rows(lake, "can1_iso") == [expected_row(PAYLOAD)]
+    decode(put(folder, {"a.dbc": segments.DBC}), lake)
+    assert rows(lake, "can1_iso") == [expected_row(PAYLOAD)]

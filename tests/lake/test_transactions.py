@@ -221,3 +221,22 @@ def test_sql_names_the_cause_of_bad_usage(lake, tmp_path):
     assert "is not a lake" in cli("sql", tmp_path, "select 1", status=2).stderr
     load(lake, a=[1])
     assert "can1_demo" in cli("sql", tmp_path, "from can.can1_dem", status=2).stderr
+
+
+def test_any_statement_with_a_result_can_be_saved(lake, tmp_path):
+    load(lake, a=[1, 2])
+
+    def objects(statement):
+        return json.loads(cli("sql", tmp_path, "--format", "json", statement).stdout)
+
+    assert objects("pivot (select v from can.can1_demo) on v using count(*)") == [{"1": 1, "2": 1}]
+    assert objects("show tables") == [{"name": "tbl_aabbccdd_can1_demo"}]
+    assert objects("""select 'nan'::double as "a'b", '{"k": 1}'::json as j""") == [
+        {"a'b": None, "j": {"k": 1}}
+    ]
+    assert (
+        cli(
+            "sql", tmp_path, "pivot (select v from can.can1_demo) on v using count(*)", "--format", "csv"
+        ).stdout
+        == "1,2\n1,1\n"
+    )

@@ -145,8 +145,8 @@ def test_a_backlog_over_a_vendor_lake_leaves_no_duplicates(tmp_path, order):
         {"a.dbc": SPEED_DBC, "2.MF4": speeds([3, 4], split=2), "events.json": {"events": [rule]}},
     )
     lake, shared = tmp_path / "lake", f"{DEVICE}/CAN1_Speed/2024/05/01/00000001_00000001.parquet"
-    if order == "vendor last":
-        decode(folder, lake)
+    if order == "vendor last":  # an earlier log gives our own event its starting state
+        decode(put(folder, {"1.MF4": speeds([1])}), lake)
     original = vendor_file(lake, shared, t=[at(n) for n in range(1, 7)], Kph=[float(n) for n in range(1, 7)])
     vendor_file(lake, shared.replace("01.parquet", "09.parquet"), t=[at(9)], Kph=[9.0])
     vendor_file(lake, f"{DEVICE}/CAN2_Other/2024/05/01/00000001_00000001.parquet", t=[at(3)], V=[7.0])
@@ -163,7 +163,10 @@ def test_a_backlog_over_a_vendor_lake_leaves_no_duplicates(tmp_path, order):
             f"aggregations/events/2024/05/01/{device}_x_00000001_00000001.parquet",
             t=[at(4)],
             DeviceID=[device],
+            EventName=["Hot"],
         )
+    crash = f"aggregations/events/2024/05/01/{DEVICE}_y_00000001_00000001.parquet"
+    vendor_file(lake, crash, t=[at(5)], DeviceID=[DEVICE], EventName=["Crash"])
     if order != "backlog alone":
         cli("map", lake)
         assert sql(lake, KPH) == [(n,) for n in (1, 2, 3, 4, 5, 6, 9)]
@@ -172,8 +175,9 @@ def test_a_backlog_over_a_vendor_lake_leaves_no_duplicates(tmp_path, order):
     decode(folder, lake)
     assert sql(lake, KPH) == [(n,) for n in (1, 2, 3, 4, 5, 6, 9)]
     assert sql(lake, "select V from can.can2_other") == [(7,)]
-    assert sql(lake, "select DeviceID, EventName from tbl_aggregations_events order by 1") == [
-        ("11111111", None),
+    assert sql(lake, "select DeviceID, EventName from tbl_aggregations_events order by 1, 2") == [
+        ("11111111", "Hot"),
+        (DEVICE, "Crash"),
         (DEVICE, "Hot"),
     ]
     assert sql(lake, "select MetaName from tbl_aggregations_devicemeta") == [(f"Van ({DEVICE})",)]
@@ -205,3 +209,17 @@ def test_plot_draws_lines_tracks_and_counts(tmp_path):
         "needs rows"
         in cli("plot", lake, "select 1, 2 where false", "-o", tmp_path / "a.png", status=2).stderr
     )
+
+
+def test_a_file_that_the_vendors_tool_wrote_again_is_taken_over_again(tmp_path):
+    for count in (2, 4):
+        times = pa.array([at(n) for n in range(count)], pa.timestamp("us"))
+        vendor_file(
+            tmp_path,
+            f"{DEVICE}/CAN1_Speed/2024/05/01/00000001_00000001.parquet",
+            t=times,
+            Kph=[*map(float, range(count))],
+        )
+        cli("map", tmp_path)
+    decode(put(tmp_path / "_logs", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])}), tmp_path)
+    assert sql(tmp_path, KPH) == [(0,), (1,), (2,), (3,)]

@@ -8,7 +8,19 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from buslake.can.records import ADOPTION, DEVICE_META, EVENTS, KIND, LOGS, NAMES, PROFILES, TRIPS, all_logs
+from buslake.can.records import (
+    ADOPTION,
+    DEVICE_META,
+    EVENTS,
+    KIND,
+    LOGS,
+    NAMES,
+    PROFILES,
+    TRIPS,
+    adopted_events_owner,
+    all_logs,
+    trips_owner,
+)
 from buslake.can.series import day_of
 from buslake.lake.core import Lake
 from buslake.lake.parquet import schema_digest, time_span
@@ -42,7 +54,11 @@ def adopt(lake: Lake) -> Adoption:
             (entry, found[1])
             for entry, found in candidates
             if (not is_ours or _VENDOR_NAME.fullmatch(found[2]))
-            and not snapshot.get(files_of(found[1]), entry.key)
+            # The vendor's tool overwrites its files when it runs again.
+            and not (
+                (held := snapshot.get(files_of(found[1]), entry.key))
+                and (held.digest or held.size == entry.size)
+            )
             and not ((known := snapshot.get(_UNREADABLE, store.url(entry.key))) and known.matches(entry))
         ]
         for (entry, table), file in zip(
@@ -82,7 +98,7 @@ def _describe(store: Store, entry: Entry, table: str) -> DataFile | str | None:
             schema, span = stored_schema(file), None
             parts: tuple[Part, ...] = ((ADOPTED, file.metadata.num_rows),)
             if table in (EVENTS, TRIPS):
-                parts = tuple(_by_device(file, "events" if table == EVENTS else "trips", day))
+                parts = tuple(_by_device(file, table, day))
             elif "t" in schema.names and schema.field("t").type == pa.timestamp("us"):
                 span = time_span(file.metadata, "t")
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
@@ -90,10 +106,17 @@ def _describe(store: Store, entry: Entry, table: str) -> DataFile | str | None:
     return DataFile(entry.size, schema_digest(schema), parts, span=span)
 
 
-def _by_device(file: pq.ParquetFile, kind: str, day: int) -> Iterator[Part]:
-    """Owners under which a device's own events or trips of that day will replace these rows."""
-    for device, rows in itertools.groupby(file.read(["DeviceID"])["DeviceID"].to_pylist()):
-        yield f"{kind}/{str(device).upper()}/{day}", len(list(rows))
+def _by_device(file: pq.ParquetFile, table: str, day: int) -> Iterator[Part]:
+    """Owners under which a device's own trips, or events of the same name, will replace that day's rows."""
+    columns = [name for name in ("DeviceID", "EventName") if name in file.schema_arrow.names]
+    for row, rows in itertools.groupby(file.read(columns).to_pylist()):
+        device = str(row["DeviceID"]).upper()
+        owner = (
+            trips_owner(device, day)
+            if table == TRIPS
+            else adopted_events_owner(device, day, row.get("EventName"))
+        )
+        yield owner, len(list(rows))
 
 
 def _keep_names(transaction: Transaction, store: Store, key: str) -> None:

@@ -1,14 +1,15 @@
 """Decoding one batch of logs and committing it."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import PurePosixPath
 
 import pyarrow as pa
+import xxhash
 from msgspec.structs import replace
 
 from buslake.can import identity
@@ -18,7 +19,7 @@ from buslake.can.folder import device_name, device_of, parse_control
 from buslake.can.mdf import read_mdf
 from buslake.can.planning import BATCH_BYTES, Batch, Context, codebook_of, is_outdated
 from buslake.can.profiles import NO_DBC, replace_rows
-from buslake.can.records import COUNTS, HOMES, INPUTS, KIND, Log, logs_of, unannounced_of
+from buslake.can.records import COUNTS, INPUTS, KIND, Log, homes_of, logs_of, unannounced_of
 from buslake.can.sorting import sort_frames
 from buslake.can.tables import Output, write_streams
 from buslake.can.tally import Findings
@@ -39,27 +40,25 @@ def decode_batch(batch: Batch) -> Findings:
     # An earlier attempt, or another writer, may have read some of them since the plan was made.
     todo = [e for e, planned in batch.logs.items() if snapshot.get(INPUTS, store.url(e.key)) == planned]
     reads = store.read_ahead([entry for entry in todo if entry.size <= MAX_LOG_BYTES])
+
+    def decode(transaction: Transaction) -> None:
+        work = _Work(context, transaction, findings)
+        while todo and work.held_bytes < _HELD_BYTES:
+            entry = todo.pop(0)
+            work.add(entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large)
+        work.write()
+
     while todo:
         with context.lake.transaction("backlog") as transaction:
-            with _slots(context.workers):
-                work = _Work(context, transaction, findings)
-                while todo and work.held_bytes < _HELD_BYTES:
-                    entry = todo.pop(0)
-                    work.add(
-                        entry,
-                        store.url(entry.key),
-                        next(reads) if entry.size <= MAX_LOG_BYTES else _too_large,
-                    )
-                work.write()
-                del work
+            _decoders(context.workers).submit(decode, transaction).result()
             transaction.commit()
     return findings
 
 
 @cache
-def _slots(workers: int) -> threading.Semaphore:
-    """Only this many batches hold frames at once. More are under way, but they wait on storage."""
-    return threading.Semaphore(workers)
+def _decoders(workers: int) -> ThreadPoolExecutor:
+    """Only these threads ever hold frames. More batches are under way, but they wait on storage."""
+    return ThreadPoolExecutor(workers, thread_name_prefix="buslake-decoder")
 
 
 def _too_large() -> bytes:
@@ -113,27 +112,38 @@ class _Work:
         context, transaction = self._context, self._transaction
         data = unwrap(read(), self._password)
         recording = read_mdf(data, context.zone)
-        content = memoryview(data)[: recording.whole_bytes]
-        mark = identity.fingerprint(content, recording)
-        if recording.device:
-            device = device_name(recording.device)
-        else:
-            device = transaction.get(HOMES, mark.digest) or device_of(context.root, entry.key)
-            transaction.put(HOMES, mark.digest, device)
-        family = transaction.get(logs_of(device), mark.family) or []
-        known, succeeds = identity.recognise(content, mark, path, family, self._reread)
-        del data, content  # a large log's bytes must go before its frames are copied
-        counts: dict[str, int | str] = {"device": device, "digest": mark.digest}
+        trusted = memoryview(data)[: recording.trusted_bytes]
+        mark = identity.fingerprint(trusted, recording)
+        device = device_name(recording.device) if recording.device else device_of(context.root, entry.key)
+        device, family = transaction.get(homes_of(mark.content), mark.content) or (device, mark.family)
+        transaction.put(homes_of(mark.content), mark.content, (device, family))
+        relatives = transaction.get(logs_of(device), family) or []
+        known, succeeds = identity.recognise(
+            trusted, recording.whole_bytes, mark, path, relatives, self._reread
+        )
+        is_current = not known or succeeds or known.content == mark.content
+        del data, trusted  # a large log's bytes must go before its frames are copied
+        counts: dict[str, int | str] = {"device": device, "digest": mark.content}
         if recording.session is not None and recording.split is not None:
             counts |= {"session": recording.session, "split": recording.split}
-        source = replace(source, owner=known.id if known else mark.digest[:16], counts=counts)
-        if not known or succeeds or (known.digest == mark.digest and self._is_outdated(device, known)):
+        owner = known.id if known else xxhash.xxh3_64_hexdigest(f"{mark.content} {path}".encode())
+        source = replace(source, owner=owner, counts=counts)
+        if not known or succeeds or (is_current and self._is_outdated(device, known)):
             frames = sort_frames(recording.frames, codebook := codebook_of(context, path, device))
             stem = safe_name(PurePosixPath(entry.key).stem, 60)
             if recording.session is not None:
                 stem = f"{recording.session:08d}_{recording.split:08d}"
             log = Log(
-                *(source.owner, path, stem, recording.whole_bytes, mark.digest, mark.rungs),
+                *(
+                    owner,
+                    path,
+                    stem,
+                    mark.content,
+                    recording.whole_bytes,
+                    recording.trusted_bytes,
+                    mark.digest,
+                    mark.rungs,
+                ),
                 profile=known.profile if known else "",
                 span=frames.span or _span_of(recording.tables),
                 zone=recording.zone,
@@ -145,20 +155,20 @@ class _Work:
             )
             self._hold(
                 device,
-                _Decoding(mark.family, log, Output(log.id, stem, codebook, frames), recording.tables),
+                _Decoding(family, log, Output(log.id, stem, codebook, frames), recording.tables),
                 known,
             )
             self.held_bytes += recording.frames.rows.nbytes + recording.frames.heap.nbytes
             self.held_bytes += sum(table.nbytes for table in recording.tables.values())
             source = replace(source, note="; ".join(recording.notices))
-        elif known.path != path or known.digest != mark.digest:
+        elif known.path != path or not is_current:
             source = replace(
                 source, status="duplicate", note=f"its frames are already in the lake, from {known.path}"
             )
         else:  # only its time changed
             kept = transaction.get(INPUTS, path) or source
             source = replace(source, note=kept.note, counts=kept.counts | counts, run="")
-        if recording.damage:
+        if recording.damage and is_current:
             lost = Reject(
                 path, recording.damage, offset=recording.whole_bytes, bytes_lost=recording.lost_bytes
             )
@@ -180,7 +190,7 @@ class _Work:
             if source.owner == log.id and source.status == "partial":
                 transaction.drop([known.path], [REJECTS])
                 self._rejects = [pair for pair in self._rejects if pair[0] != known.path]
-        if self._context.announce and log.span and not (known and known.digest == log.digest):
+        if self._context.announce and log.span and not (known and known.content == log.content):
             waiting = transaction.get(unannounced_of(device), log.id)
             since = known.span[1] + 1 if known and known.span else log.span[0]
             transaction.put(unannounced_of(device), log.id, since if waiting is None else waiting)

@@ -57,7 +57,7 @@ def _decrypt(data: bytes, password_for: Callable[[str], str | None]) -> bytes:
             f"it is encrypted, and passwords.json has no password for {device} and no default"
         )
     try:
-        key = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, rounds)
+        key = hashlib.pbkdf2_hmac("sha256", password.encode(errors="replace"), salt, rounds)
         return AESGCM(key).decrypt(nonce, memoryview(data)[52:], data[:52])
     except InvalidTag:
         raise PasswordError(

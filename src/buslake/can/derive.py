@@ -4,14 +4,14 @@ Nothing is handed over from the batches: what is stale is found from the lake's 
 run that was killed in between, or a log that came late, is put right by the next run.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from buslake.can.custom import compute_custom
 from buslake.can.planning import Context, Plan
-from buslake.can.records import ADOPTION, LOGS, device_tables, logs_of
+from buslake.can.records import ADOPTION, INPUTS, LOGS, device_tables, logs_of
 from buslake.can.rules import Rules
 from buslake.can.seams import join_transfers
 from buslake.can.series import Series, digest
@@ -21,7 +21,7 @@ from buslake.lake.snapshot import Section, Snapshot
 from buslake.lake.transaction import Transaction
 
 _SETTLED = Section("can/settled", str)
-"""By device and input folder, a digest of what it was last brought up to date with."""
+"""By device, a digest of what it was last brought up to date with."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,23 @@ class DeviceWork:
     context: Context
     rules: Rules
     device: str
+    logs: frozenset[str]
+    """The ids of its logs that came from this run's input folder."""
 
 
 def unsettled_devices(plan: Plan) -> list[DeviceWork]:
-    """The devices whose logs, DBCs or control files changed since their derived tables were made."""
+    """The input folder's devices whose logs, DBCs or control files changed since they were last derived.
+
+    Devices of other folders have DBCs and control files of their own, and are left alone.
+    """
     snapshot = plan.context.lake.snapshot()
-    devices = sorted({*snapshot.names(LOGS), *(device for device, _ in device_tables(snapshot))})
-    works = [DeviceWork(plan.context, plan.rules, device) for device in devices]
-    return [work for work in works if snapshot.get(_SETTLED, _key(work)) != _state(work, snapshot)]
+    adopted = {device for device, _ in device_tables(snapshot)} - set(snapshot.names(LOGS))
+    logs: defaultdict[str, set[str]] = defaultdict(set, {device: set() for device in adopted})
+    for path, source in snapshot.items(INPUTS).items():
+        if source.owner and path.startswith(f"{plan.context.root.rstrip('/')}/"):
+            logs[str(source.counts["device"])].add(source.owner)
+    works = [DeviceWork(plan.context, plan.rules, device, frozenset(logs[device])) for device in sorted(logs)]
+    return [work for work in works if snapshot.get(_SETTLED, work.device) != _state(work, snapshot)]
 
 
 def derive_device(work: DeviceWork) -> Counter[str]:
@@ -44,7 +53,7 @@ def derive_device(work: DeviceWork) -> Counter[str]:
     lake, rules = work.context.lake, work.rules
     state = _state(work, lake.snapshot())
     written: Counter[str] = Counter()
-    join_transfers(work.context, work.device)
+    join_transfers(work.context, work.device, work.logs)
     if rules.custom:
         with device_transaction(lake, "backlog", work.device) as (transaction, series):
             written["custom row"] = sum(compute_custom(transaction, series, rules, c) for c in rules.custom)
@@ -54,7 +63,7 @@ def derive_device(work: DeviceWork) -> Counter[str]:
 
             written["event"] = compute_events(transaction, series, rules.events)
         written["trip"] = compute_trips(transaction, series, rules.trips) if rules.trips else 0
-        transaction.put(_SETTLED, _key(work), state)
+        transaction.put(_SETTLED, work.device, state)
     return written
 
 
@@ -68,11 +77,7 @@ def device_transaction(lake: Lake, job: str, device: str) -> Iterator[tuple[Tran
         transaction.commit()
 
 
-def _key(work: DeviceWork) -> str:
-    return f"{work.device} {work.context.root}"
-
-
 def _state(work: DeviceWork, snapshot: Snapshot) -> str:
     dates = work.rules.trips and period(work.rules.trips)
     versions = [snapshot.version(name) for name in (LOGS + work.device, ADOPTION.name)]
-    return digest(versions, work.rules, dates, work.context.library.digest)
+    return digest(versions, work.context.root, work.rules, dates, work.context.library.digest)

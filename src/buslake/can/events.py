@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from buslake.can.daily import write_by_day
-from buslake.can.records import DAY_US, EVENTS
+from buslake.can.records import DAY_US, EVENTS, adopted_events_owner
 from buslake.can.rules import Event, Events, General
 from buslake.can.series import TIME, Series, numbers, stack, sweep, times
 from buslake.lake.transaction import Transaction
@@ -36,6 +36,8 @@ def compute_events(transaction: Transaction, series: Series, rules: Events) -> i
     def compute(day: int, state: bytes, owner: str) -> bytes:
         nonlocal written
         levels = msgspec.json.decode(state or b"{}", type=dict[str, int])
+        names = {event.event_name for _, event, _, days in watched if day in days}
+        transaction.drop([adopted_events_owner(series.device, day, name) for name in names], [EVENTS])
         found, ages = [], []
         for index, event, message, days in watched:
             if day in days:

@@ -3,7 +3,7 @@
 import io
 import logging
 import re
-from datetime import UTC
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ from buslake.lake.records import safe_name
 
 MAX_RECORD_BYTES = 8 << 30
 _MEMBERS = ("ID", "IDE", "BusChannel", "DataLength", "DLC", "ReceivedDataByteCount", "DataBytes")
+
+_OTHER_BUS_EVENT = re.compile(r"(CAN_(Error|Remote|Overload)Frame|LIN_(\w+Error|WakeUp|Spike|LongDom))\.")
+_LABELS = (7, 8)
+"""The kinds of MDF 4 conversion that turn values or ranges into text."""
 
 logging.getLogger("asammdf").disabled = True  # what it cannot read is reported once, as a reject
 
@@ -48,9 +52,13 @@ def _read(mdf: Any, recording: Recording, zone: str) -> None:
     ):
         raise BadInputError(f"its records take more than the limit of {MAX_RECORD_BYTES >> 30} GiB")
     if mdf.version < "4":
-        start = mdf.header.start_time
-        wall_ns = round(start.replace(tzinfo=start.tzinfo or UTC).timestamp() * 1e6) * 1000
-        set_start(recording, wall_ns, "" if start.tzinfo else zone)
+        if getattr(mdf.header, "abs_time", 0):
+            set_start(recording, mdf.header.abs_time, "")
+        else:  # only a wall clock, which asammdf would read in the host's zone
+            wall = datetime.strptime(
+                f"{mdf.header.date.decode()} {mdf.header.time.decode()} Z", "%d:%m:%Y %H:%M:%S %z"
+            )
+            set_start(recording, int(wall.timestamp()) * 10**9, zone)
     parts, signal_groups, is_bus_log = [], [], False
     for index, group in enumerate(mdf.groups):
         names = {channel.name: position for position, channel in enumerate(group.channels)}
@@ -61,7 +69,7 @@ def _read(mdf: Any, recording: Recording, zone: str) -> None:
                 member: names[f"{parent}.{member}"] for member in _MEMBERS if f"{parent}.{member}" in names
             }
             parts.append(_frames(mdf, index, members, FRAME_CHANNELS[parent], recording))
-        elif group.channel_group.cycles_nr and not any(re.match(r"(CAN|LIN)_\w+\.", name) for name in names):
+        elif group.channel_group.cycles_nr and not any(map(_OTHER_BUS_EVENT.match, names)):
             signal_groups.append(index)
     recording.frames = join(parts)
     if is_bus_log and signal_groups:
@@ -80,10 +88,17 @@ def _read(mdf: Any, recording: Recording, zone: str) -> None:
 
 def _select(mdf: Any, group: int, channels: list[int]) -> list[Any]:
     signals: list[Any] = mdf.select(
-        [(None, group, channel) for channel in channels],
-        ignore_value2text_conversions=True,
-        copy_master=False,
+        [(None, group, channel) for channel in channels], raw=True, copy_master=False
     )
+    for signal in signals:
+        conversion = signal.conversion
+        if conversion and conversion.conversion_type in _LABELS and mdf.version >= "4":
+            # A labelled value is scaled like any other, as it is with a DBC.
+            parts = conversion.referenced_blocks
+            if not any(hasattr(part, "convert") for name, part in parts.items() if name != "default_addr"):
+                conversion = parts.get("default_addr")
+        if hasattr(conversion, "convert"):
+            signal.samples = conversion.convert(signal.samples, ignore_value2text_conversions=True)
     if len(signals[0].timestamps) < mdf.groups[group].channel_group.cycles_nr:
         raise BadInputError(f"the file is cut or damaged: channel group {group} lacks some of its records")
     return signals

@@ -51,6 +51,8 @@ class Recording:
     split: int | None = None
     whole_bytes: int = 0
     """The length of the file up to the end of its last good record."""
+    trusted_bytes: int = 0
+    """The same, less the last few records if damage or padding follows, since it may have begun in them."""
     damage: str = ""
     lost_bytes: int = 0
     notices: list[str] = field(default_factory=list)

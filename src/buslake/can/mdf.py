@@ -15,6 +15,7 @@ from buslake.errors import BadInputError
 _LATEST_START_NS = 7 * 10**18  # the year 2191; with any elapsed time added it still fits 64 bits
 _FIRST_PLAUSIBLE_NS = 946_684_800 * 10**9  # the year 2000
 _PROPERTY = re.compile(r'<e name="(serial number|session|split)"[^<>]*>([^<]*)</e>')
+_DOUBTFUL_BYTES = 256
 _LENGTH_IS_STALE = 0x04
 
 
@@ -26,7 +27,7 @@ def read_mdf(data: bytes, zone: str) -> Recording:
         raise BadInputError(f"not an MDF file: it starts with {data[:8]!r}")
     if len(data) < 128:
         raise BadInputError(f"the file is cut: its header ends after {len(data)} bytes")
-    recording = Recording(whole_bytes=len(data))
+    recording = Recording(whole_bytes=len(data), trusted_bytes=len(data))
     if data[8:9] == b"4":
         blocks = Blocks(data)
         header = blocks.read(64, b"HD", 6)
@@ -113,6 +114,9 @@ def _judge(result: Walk, data: bytes, span: range, recording: Recording) -> Fram
     left = len(data[result.stop : span.stop].rstrip(b"\x00\xff" if not result.ran_out else b""))
     if span.stop == len(data):
         recording.whole_bytes = result.stop
+        recording.trusted_bytes = (
+            result.stop if result.ran_out else max(span.start, result.stop - _DOUBTFUL_BYTES)
+        )
     if left and not result.ran_out:
         # There is no safe way back into the stream, since a payload can look like any record.
         recording.lost_bytes += span.stop - result.stop

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from buslake.can import selection
 from buslake.can.adoption import adopt
-from buslake.can.codebook import Codebook
+from buslake.can.codebook import Codebook, scope
 from buslake.can.folder import Folder, device_of, parse_control
 from buslake.can.library import Library, signal_rows
 from buslake.can.listings import device_names
@@ -150,7 +150,7 @@ def _pending(
                 pending[entry] = source
         elif (
             (log := logs(device := str(source.counts["device"])).get(source.owner))
-            and source.counts["digest"] == log.digest  # a cut copy cannot stand in for the whole log
+            and source.counts["digest"] == log.content  # a cut copy cannot stand in for the whole log
             and log.id not in again
             and is_outdated(context, snapshot, device, log, log.profile)
         ):
@@ -182,6 +182,10 @@ def _is_bus_log(folder: Folder, entry: Entry) -> bool:
 
 def _record_descriptions(lake: Lake, folder: Folder, library: Library) -> None:
     with lake.transaction("backlog") as transaction:
+        defined = {(scope(d), message.name) for d in library.databases.values() for message in d.messages}
+        for name, rows in transaction.snapshot.items(SIGNALS).items():
+            if name not in library.present and all((row["bus"], row["message"]) in defined for row in rows):
+                transaction.delete(SIGNALS, name)  # it lives on under another name
         for name, database in library.databases.items():
             transaction.declare(SIGNALS, name, signal_rows(database))
         for device, name in device_names(folder).items():

@@ -52,8 +52,13 @@ class Log(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     id: str
     path: str
     stem: str
+    content: str
+    """A digest of its header and frames."""
+    extent: int
+    """Where its file's last whole record ends."""
     length: int
     digest: str
+    """Of the first `length` bytes, which are all but those that damage may have touched."""
     rungs: str
     """Short digests of ever longer prefixes, to recognise a cut copy once the whole file is gone."""
     profile: str
@@ -79,8 +84,6 @@ class Seam(msgspec.Struct, frozen=True):
 
 PROFILES = Section("can/profiles", Profile)
 """By digest, since the logs of a fleet share a few."""
-HOMES = Section("can/homes", str)
-"""The device of each log whose header names none, by digest, so that a copy elsewhere is known."""
 SIGNALS = Section("can/signals", list[dict[str, Any]])
 """The rows of `meta.signals`, by DBC."""
 
@@ -103,12 +106,25 @@ def logs_of(device: str) -> Section[list[Log]]:
     return Section(LOGS + device, list[Log])
 
 
+def homes_of(content: str) -> Section[tuple[str, str]]:
+    """The device and family of each content, so that a copy in another folder or form is found."""
+    return Section(f"can/homes/{content[0]}", tuple[str, str])
+
+
 def all_logs(snapshot: Snapshot, device: str) -> dict[str, Log]:
     return {log.id: log for family in snapshot.items(logs_of(device)).values() for log in family}
 
 
 def seams_of(device: str) -> Section[Seam]:
     return Section(f"can/seams/{device}", Seam)
+
+
+def trips_owner(device: str, day: int) -> str:
+    return f"trips/{device}/{day}"
+
+
+def adopted_events_owner(device: str, day: int, name: str | None) -> str:
+    return f"adopted events/{device}/{day}/{name}"
 
 
 def device_tables(snapshot: Snapshot) -> list[tuple[str, str]]:

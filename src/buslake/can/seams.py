@@ -11,24 +11,34 @@ import xxhash
 from msgspec.structs import replace
 
 from buslake.can.planning import Context, codebook_of, is_outdated
-from buslake.can.records import INPUTS, PROFILES, Log, Seam, all_logs, seams_of
+from buslake.can.records import INPUTS, PROFILES, Log, Profile, Seam, all_logs, seams_of
 from buslake.lake.transaction import Transaction
 
 
-def join_transfers(context: Context, device: str) -> None:
-    """Bring the device's seams up to date with its logs and with the DBCs."""
+def join_transfers(context: Context, device: str, own: frozenset[str]) -> None:
+    """Bring the seams at the start of the `own` logs up to date with their neighbours and with the DBCs."""
     with context.lake.transaction("backlog") as transaction:
-        logs, seams = all_logs(transaction.snapshot, device), transaction.snapshot.items(seams_of(device))
+        snapshot = transaction.snapshot
+        logs, seams = all_logs(snapshot, device), snapshot.items(seams_of(device))
         pairs = {after.id: (before, after) for before, after in _neighbours(logs)}
         stale = [
             (before, after)
             for before, after in pairs.values()
-            if not (seam := seams.get(after.id))
-            or seam.edges != _edges(before, after)
-            or is_outdated(context, transaction.snapshot, device, after, seam.profile)
+            if after.id in own
+            and (
+                not (seam := seams.get(after.id))
+                or seam.edges != _edges(before, after)
+                or is_outdated(context, snapshot, device, after, seam.profile)
+            )
         ]
-        if stale or seams.keys() - pairs.keys():
-            _unjoin(transaction, device, {key: seams.pop(key) for key in seams.keys() - pairs.keys()})
+        for log_id in own & seams.keys() - pairs.keys():
+            profile = snapshot.get(PROFILES, seams[log_id].profile) or Profile([], {})
+            if profile.uses.keys() <= context.library.present:  # the rows of an absent DBC stay
+                transaction.delete(seams_of(device), log_id)
+                tables = (f"{device}/{table}" for use in profile.uses.values() for table in use.tables)
+                transaction.drop([_owner(log_id)], tables)
+                del seams[log_id]
+        if stale:
             seams |= _join(context, transaction, device, stale, seams)
         _count_broken(transaction, logs, seams)
         transaction.commit()
@@ -45,7 +55,7 @@ def _neighbours(logs: dict[str, Log]) -> Iterator[tuple[Log, Log]]:
         if log.head and log.span:
             start = log.span[0]
             earlier = [
-                (b.span[1], b.digest, b)
+                (b.span[1], b.content, b)
                 for b in open_ended[log.session, log.split]
                 if b.span and b.span[0] < start
             ]
@@ -59,14 +69,6 @@ def _edges(before: Log, after: Log) -> str:
 
 def _owner(log_id: str) -> str:
     return f"{log_id}+"
-
-
-def _unjoin(transaction: Transaction, device: str, seams: dict[str, Seam]) -> None:
-    for log_id, seam in seams.items():
-        transaction.delete(seams_of(device), log_id)
-        profile = transaction.snapshot.get(PROFILES, seam.profile)
-        tables = [table for use in (profile.uses.values() if profile else ()) for table in use.tables]
-        transaction.drop([_owner(log_id)], (f"{device}/{table}" for table in tables))
 
 
 def _join(
@@ -107,7 +109,7 @@ def _count_broken(transaction: Transaction, logs: dict[str, Log], seams: dict[st
     for log in logs.values():
         source = transaction.snapshot.get(INPUTS, log.path) if log.head or log.tail else None
         counts = {
-            "broken_transfers": log.broken_transfers - mended[log.id],
+            "broken_transfers": max(0, log.broken_transfers - mended[log.id]),
             "joined_transfers": seams[log.id].joined if log.id in seams else 0,
         }
         if source and source.owner == log.id and source.counts | counts != source.counts:

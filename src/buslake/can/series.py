@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
-from buslake.can.records import DAY_US, LISTS, all_logs, seams_of
+from buslake.can.records import ADOPTION, DAY_US, KIND, LISTS, all_logs, seams_of
 from buslake.lake.records import FILES, DataFile, files_of
 from buslake.lake.snapshot import Section, Snapshot
 from buslake.lake.store import Store
@@ -61,7 +61,7 @@ class Series:
         self.messages = [name for name in snapshot.names(f"{FILES}{device}/") if name != LISTS]
         self.files = cache(self._files)
         self._versions = {
-            log.id: (log.digest, log.profile, log.zone) for log in all_logs(snapshot, device).values()
+            log.id: (log.content, log.profile, log.zone) for log in all_logs(snapshot, device).values()
         }
         self._versions |= {
             f"{key}+": (seam.edges, seam.profile, "")
@@ -191,14 +191,14 @@ def sweep(
     """
     section = Section(f"can/days/{name}", DayRecord)
     records = {int(day): record for day, record in transaction.snapshot.items(section).items()}
-    state = b""
+    state, adoption = b"", transaction.get(ADOPTION, KIND)  # newly adopted rows have to be superseded
     for day in sorted(days | records.keys()):
-        record, current = records.get(day), digest(inputs(day), state) if day in days else ""
+        record, current = records.get(day), digest(inputs(day), state, adoption) if day in days else ""
         if record and record.inputs == current:
             state = record.state
             continue
-        # Adopted rows have the plain name as their owner; ours add their inputs, so readers see them change.
-        transaction.drop([f"{name}/{day}", *([f"{name}/{day}/{record.inputs}"] if record else [])], [table])
+        # The owner names the inputs, so that what is derived from these rows sees them change.
+        transaction.drop([f"{name}/{day}/{record.inputs}"] if record else [], [table])
         if day in days:
             state = compute(day, state, f"{name}/{day}/{current}")
             transaction.put(section, str(day), DayRecord(current, state))

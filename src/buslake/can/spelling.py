@@ -3,8 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from buslake.can.codebook import scope
@@ -131,5 +133,5 @@ class _Names:
             f.schema: key for folder in folders for key, f in self._snapshot.items(files_of(folder)).items()
         }
         for key in files.values():
-            with self._lake.store.open(key) as stream:
+            with suppress(FileNotFoundError, pa.ArrowInvalid), self._lake.store.open(key) as stream:
                 yield from pq.read_schema(stream).names[1:]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from buslake.can.records import DAY_US, TRIPS, day_folder
+from buslake.can.records import ADOPTION, DAY_US, KIND, TRIPS, day_folder, trips_owner
 from buslake.can.rules import Aggregation, Details, TripLimits, Trips
 from buslake.can.series import TIME, Series, day_number, digest, numbers, stack, times
 from buslake.lake.parquet import Encoding
@@ -63,7 +63,7 @@ def compute_trips(transaction: Transaction, series: Series, rules: Trips) -> int
     def inputs(day: int, through: int) -> str:
         contents = [series.content(message, d) for message in messages for d in range(day, through + 1)]
         edges = [_around(series, marker, day, through, _gap_us(limits)) for marker in markers]
-        return digest(limits, clusters, contents, edges)
+        return digest(limits, clusters, contents, edges, transaction.get(ADOPTION, KIND))
 
     section = Section(f"can/days/trips/{device}", _Day)
     records = {int(day): record for day, record in transaction.snapshot.items(section).items()}
@@ -86,7 +86,7 @@ def compute_trips(transaction: Transaction, series: Series, rules: Trips) -> int
                 {"DeviceID": device, "Cluster": cluster} | row for row in _summaries(series, details, trips)
             )
             written += len(trips)
-        owner = f"trips/{device}/{day}"
+        owner = trips_owner(device, day)
         transaction.drop([owner], [TRIPS])
         table = pa.Table.from_pylist(rows, _SCHEMA).sort_by("TripStart")
         transaction.write(TRIPS, f"{day_folder(day)}/{device}", table, owner, Encoding(tuple(_SCHEMA.names)))

@@ -6,12 +6,25 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from buslake.cli import can, demo, mqtt, neutron, plot, serve, sql, upkeep
 from buslake.errors import BuslakeError, SettingsError
 from buslake.version import VERSION
 
 MODULES = (demo, can, mqtt, neutron, sql, plot, upkeep, serve)
+
+
+class _Command(argparse.ArgumentParser):
+    """Takes flags between positional arguments too, which argparse does only when asked."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_parsing:
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        return self.parse_known_intermixed_args(args, namespace)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,7 +34,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         epilog="Exit status: 0 done; 1 an input was set aside or the run failed; 2 bad usage or settings.",
     )
     parser.add_argument("--version", action="version", version=f"buslake {VERSION}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands: Any = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=_Command
+    )
     for module in MODULES:
         module.register(commands)
     options = parser.parse_args(arguments)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import shlex
 from pathlib import Path
@@ -32,7 +33,7 @@ def _run(options: argparse.Namespace) -> int:
     keep_prefect_in(folder)
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "WARNING")
     with local_server(port=0):
-        _tour(folder, str(folder / "lake"))
+        _tour(folder, new_lake(folder))
     return 0
 
 
@@ -59,6 +60,12 @@ def _tour(folder: Path, lake: str) -> None:
     print(f'\nTry next: buslake sql {shlex.quote(lake)} "FROM meta.tables", or buslake serve')
     for worker in (EventsWorker, APILogWorker):  # they must deliver what they hold while the server is up
         worker.drain_all(timeout=10)
+
+
+def new_lake(folder: Path) -> str:
+    """Each demo has brokers of its own, and must not write into a lake that is already there."""
+    names = (f"lake-{number}" if number > 1 else "lake" for number in itertools.count(1))
+    return str(next(folder / name for name in names if not (folder / name).exists()))
 
 
 def keep_prefect_in(folder: Path) -> None:

@@ -6,7 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from buslake.cli.demo import FOLDER, keep_prefect_in
+from buslake.cli.demo import FOLDER, keep_prefect_in, new_lake
 from buslake.cli.job import Commands, prefect_api_is_configured
 
 
@@ -33,7 +33,7 @@ def _run(options: argparse.Namespace) -> int:
             from buslake.demo.served import served_demo
 
             keep_prefect_in(Path(FOLDER))
-            options.config = str(stack.enter_context(served_demo(Path(FOLDER))))
+            options.config = str(stack.enter_context(served_demo(Path(FOLDER), new_lake(Path(FOLDER)))))
         serving = settings.load(ServeSettings, "serve", options.config, vars(options))
         offered = offers(options.config, serving)
         if is_demo or not prefect_api_is_configured():

@@ -15,13 +15,9 @@ from buslake.cli.job import Commands
 from buslake.errors import BuslakeError, SettingsError
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+    from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
-_COPY = {
-    "csv": "FORMAT csv, HEADER",
-    "json": "FORMAT json, ARRAY",
-    "parquet": "FORMAT parquet, COMPRESSION zstd",
-}
+_FORMATS = ("table", "csv", "json", "parquet")
 _TABLE_ROWS = 1000
 
 
@@ -30,9 +26,7 @@ def register(commands: Commands) -> None:
     parser.set_defaults(run=_run)
     parser.add_argument("lake", metavar="LAKE")
     parser.add_argument("query", metavar="QUERY", nargs="?", help="without one, read queries at a prompt")
-    parser.add_argument(
-        "--format", choices=["table", *_COPY], help="default: by the suffix of FILE, else table"
-    )
+    parser.add_argument("--format", choices=_FORMATS, help="default: by the suffix of FILE, else table")
     parser.add_argument(
         "-o", "--output", metavar="FILE", help="write the result here, not to standard output"
     )
@@ -40,7 +34,7 @@ def register(commands: Commands) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     suffix = Path(options.output or "").suffix.lstrip(".").lower()
-    form = options.format or (suffix if suffix in _COPY else "table")
+    form = options.format or (suffix if suffix in _FORMATS else "table")
     if form == "parquet" and not options.output and sys.stdout.isatty():
         raise SettingsError("Parquet is binary; give -o FILE")
     if options.query is None and sys.stdin.isatty():
@@ -69,8 +63,6 @@ def answer(lake: str, sql: str, form: str = "table", output: str | None = None) 
 
 
 def _save(connection: DuckDBPyConnection, sql: str, form: str, path: Path) -> None:
-    from buslake.lake.relations import literal
-
     rows = connection.sql(sql)
     if rows is None:  # a statement such as COPY
         path.write_bytes(b"")
@@ -79,9 +71,32 @@ def _save(connection: DuckDBPyConnection, sql: str, form: str, path: Path) -> No
         with redirect_stdout(io.StringIO()) as text:
             rows.show(max_width=width, max_rows=_TABLE_ROWS, max_col_width=200)
         path.write_text(text.getvalue().rstrip() + "\n", encoding="utf-8")
+    elif form == "json":
+        _save_json(rows, path)
+    elif form == "csv":
+        rows.write_csv(str(path), header=True)
     else:
-        rows.create_view("__result")
-        connection.execute(f"COPY (FROM __result) TO {literal(str(path))} ({_COPY[form]})")
+        rows.write_parquet(str(path), compression="zstd")
+
+
+def _save_json(rows: DuckDBPyRelation, path: Path) -> None:
+    """One array of objects. JSON has no NaN and no infinity, so those are null."""
+    from buslake.lake.relations import identifier
+
+    columns = [
+        f"{f'CASE WHEN isfinite(#{number}) THEN #{number} END' if str(kind) in ('DOUBLE', 'FLOAT') else f'#{number}'}"
+        f" AS {identifier(name)}"
+        for number, (name, kind) in enumerate(zip(rows.columns, rows.types, strict=True), 1)
+    ]
+    objects = rows.project(", ".join(columns)).set_alias("__row").project("to_json(__row)")
+    separator = "\n"
+    with path.open("w", encoding="utf-8") as file:
+        file.write("[")
+        for batch in objects.to_arrow_reader(1 << 16):
+            if batch.num_rows:
+                file.write(separator + ",\n".join(batch[0].to_pylist()))
+                separator = ",\n"
+        file.write("\n]\n")
 
 
 def _prompt(lake: str, form: str) -> None:

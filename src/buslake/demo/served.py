@@ -12,7 +12,7 @@ from buslake.demo.trial import write_trial
 
 
 @contextmanager
-def served_demo(folder: Path) -> Iterator[Path]:
+def served_demo(folder: Path, lake: str) -> Iterator[Path]:
     """Gives the settings file. The brokers that it names live as long as the block."""
     folder = folder.resolve()
     write_fleet(folder / "fleet")
@@ -31,7 +31,7 @@ def served_demo(folder: Path) -> Iterator[Path]:
                 "until_caught_up": True,
             },
         }
-        lines = [f"lake = {json.dumps(str(folder / 'lake'), ensure_ascii=False)}"]
+        lines = [f"lake = {json.dumps(lake, ensure_ascii=False)}"]
         for name, values in sections.items():
             lines += [
                 "",

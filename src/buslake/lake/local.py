@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
 
+# A byte of a file name that is not UTF-8 cannot be stored as text, so in a key it is a private character.
+_TO_KEY = {0xDC00 + byte: 0x10FF00 + byte - 0x80 for byte in range(0x80, 0x100)}
+_TO_PATH = {private: surrogate for surrogate, private in _TO_KEY.items()}
+
+
 def _sync(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -36,28 +41,29 @@ class LocalStore(Store):
             prefix = pending.pop()
             # Other writers delete files and folders while we look; links may lead in a circle.
             with suppress(FileNotFoundError, NotADirectoryError):
-                status = os.stat(self.url(prefix))
+                status = os.stat(self._path(prefix))
                 if (status.st_dev, status.st_ino) in seen:
                     continue
                 seen.add((status.st_dev, status.st_ino))
-                for item in list(os.scandir(self.url(prefix))):
+                for item in list(os.scandir(self._path(prefix))):
+                    name = item.name if item.name.isascii() else item.name.translate(_TO_KEY)
                     with suppress(FileNotFoundError):
                         if item.is_file():
                             status = item.stat()
-                            yield Entry(prefix + item.name, status.st_size, str(status.st_mtime_ns))
+                            yield Entry(prefix + name, status.st_size, str(status.st_mtime_ns))
                         elif item.is_dir() and item.name != "lost+found":
-                            pending.append(f"{prefix}{item.name}/")
+                            pending.append(f"{prefix}{name}/")
 
     def stat(self, key: str) -> Entry:
-        status = os.stat(self.url(key))
+        status = os.stat(self._path(key))
         return Entry(key, status.st_size, str(status.st_mtime_ns))
 
     def read(self, key: str) -> bytes:
-        with open(self.url(key), "rb", buffering=0) as file:
+        with open(self._path(key), "rb", buffering=0) as file:
             return file.readall()
 
     def open(self, key: str) -> BinaryIO:
-        return open(self.url(key), "rb")
+        return open(self._path(key), "rb")
 
     def write(self, key: str, data: bytes) -> None:
         self.upload(self._draft(data), key)
@@ -71,7 +77,7 @@ class LocalStore(Store):
             return False
         finally:
             draft.unlink(missing_ok=True)
-        _sync(os.path.dirname(self.url(key)))
+        _sync(os.path.dirname(self._path(key)))
         return True
 
     def scratch(self) -> Path:
@@ -82,16 +88,19 @@ class LocalStore(Store):
         os.replace(path, self._target(key))
 
     def move(self, key: str, target: str) -> None:
-        os.replace(self.url(key), self._target(target))
+        os.replace(self._path(key), self._target(target))
 
     def delete(self, key: str) -> None:
-        Path(self.url(key)).unlink(missing_ok=True)
+        Path(self._path(key)).unlink(missing_ok=True)
 
     def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
         """DuckDB reads local paths by itself."""
 
+    def _path(self, key: str) -> str:
+        return self.url(key if key.isascii() else key.translate(_TO_PATH))
+
     def _target(self, key: str) -> str:
-        path = self.url(key)
+        path = self._path(key)
         if not os.path.isdir(folder := os.path.dirname(path)):
             os.makedirs(folder, exist_ok=True)
         return path

@@ -32,6 +32,7 @@ from buslake.version import VERSION
 
 _MAGIC = b"PAR1"
 _WORTH_COMPRESSING = 256
+_SAMPLE_BYTES = 2048
 
 # The enumerations and structs of the specification, with the fields that we write.
 _BOOLEAN, _INT64, _DOUBLE, _BYTE_ARRAY = map(integer, (0, 2, 5, 6))
@@ -157,9 +158,7 @@ class PageFile:
         for chunk, (physical, path) in zip(chunks, self._layout.columns, strict=True):
             dictionary, data, nulls, deltas, bounds, entries, compressible = chunk
             encoding = _RLE_DICTIONARY if dictionary else _DELTA if deltas else _PLAIN
-            codec = (
-                _ZSTD if compressible and len(dictionary) + len(data) >= _WORTH_COMPRESSING else _UNCOMPRESSED
-            )
+            codec = _ZSTD if compressible and self._would_shrink(dictionary, data) else _UNCOMPRESSED
             pages = [(_DATA_HEADER, _DATA_PAGE, data, _DATA_DETAILS % (rows, encoding, _RLE, _RLE))]
             if dictionary:
                 details = _DICTIONARY_DETAILS % (integer(entries or len(dictionary) // 8), _PLAIN)
@@ -213,6 +212,12 @@ class PageFile:
         with suppress(OSError):  # a full disk fails the last flush as well
             self._file.close()
         self.path.unlink(missing_ok=True)
+
+    def _would_shrink(self, dictionary: memoryview | bytes, data: memoryview | bytes) -> bool:
+        """Packed noise does not, and trying costs a tenth of a run, so a large page is judged by a sample."""
+        if len(data) < 4 * _SAMPLE_BYTES:
+            return len(dictionary) + len(data) >= _WORTH_COMPRESSING
+        return len(self._compress(data[len(data) // 2 :][:_SAMPLE_BYTES])) < 0.8 * _SAMPLE_BYTES
 
     def _append(self, data: bytes) -> None:
         self._size += self._file.write(data)

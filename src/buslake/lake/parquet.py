@@ -38,7 +38,7 @@ class Encoding:
         columns = [group.column(index) for index in range(group.num_columns)]
         special = ("DELTA_BINARY_PACKED", "BYTE_STREAM_SPLIT", "DELTA_LENGTH_BYTE_ARRAY")
         # Files that the vendor's tool wrote name no time column, and keep a dictionary of their times.
-        has_t = any(c.name == "t" and pa.types.is_timestamp(c.type) for c in file.schema_arrow)
+        has_t = any(c.name == "t" and getattr(c.type, "unit", "") == "us" for c in file.schema_arrow)
         time = (file.metadata.metadata or {}).get(TIME_KEY, b"t" if has_t else b"").decode()
         found = {c.path_in_schema: e for c in columns for e in c.encodings if e in special}
         found |= {"t": "DELTA_BINARY_PACKED"} if has_t else {}

@@ -54,16 +54,15 @@ def stored_schema(file: pq.ParquetFile) -> pa.Schema:
 
 def owned_rows(file: pq.ParquetFile, parts: Collection[Part]) -> Iterator[tuple[str, pa.Table]]:
     """A file's rows in order, in slices that each have one owner."""
+    if file.metadata.num_rows != sum(count for _, count in parts):
+        raise pa.ArrowInvalid("it has other rows than its commit records")
     schema = stored_schema(file)
     batches = file.iter_batches(batch_size=1 << 16, use_threads=False)
     rest = schema.empty_table()
     for owner, count in parts:
         while count:
             if not rest.num_rows:
-                batch = next(batches, None)
-                if batch is None:
-                    raise pa.ArrowInvalid("the file has fewer rows than its commit records")
-                rest = pa.Table.from_batches([batch]).cast(schema)
+                rest = pa.Table.from_batches([next(batches)]).cast(schema)
             taken, rest = rest.slice(0, count), rest.slice(min(count, rest.num_rows))
             count -= taken.num_rows
             yield owner, taken
