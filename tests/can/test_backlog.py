@@ -340,3 +340,26 @@ def test_a_renamed_dbc_is_described_once(folder, lake):
     (folder / "can1-speed.dbc").rename(folder / "can1-v2.dbc")
     decode(folder, lake)
     assert (sql(lake, "select dbc from meta.signals"), kph(lake)) == ([("can1-v2.dbc",)], [1])
+
+
+def test_a_typo_in_a_dbc_deletes_no_table(folder, lake):
+    other = 'BO_ 9 Other: 8 X\n SG_ V : 0|8@1+ (1,0) [0|0] "" X\n'
+    decode(
+        put(folder, {"can1-speed.dbc": SPEED_DBC + other, "a.MF4": log([(0, 9, [5]), (1, 256, [1, 0])])}),
+        lake,
+    )
+    assert (
+        "line 1: skipped"
+        in decode(
+            put(folder, {"can1-speed.dbc": SPEED_DBC.replace("Speed:", "Speed") + other}), lake
+        ).notices[0]
+    )
+    assert (kph(lake), decode(folder, lake).logs_decoded) == ([1], 0)
+    decode(put(folder, {"can1-speed.dbc": SPEED_DBC.replace("(1,0)", "(2,0)") + other}), lake)
+    assert kph(lake) == [2]
+
+
+def test_a_link_that_leads_nowhere_or_in_a_circle_stops_nothing(folder, lake):
+    (folder / "self.MF4").symlink_to("self.MF4")
+    (folder / "again").symlink_to(".")
+    assert decode(put(folder, {"a.MF4": speeds([1])}), lake).logs_selected == 1

@@ -540,3 +540,15 @@ def test_another_input_folders_rules_leave_a_devices_events_alone(folder, lake, 
     decode(put(tmp_path / "elsewhere", files), lake)
     found = sql(lake, "select DeviceID, EventName from tbl_aggregations_events order by 1")
     assert found == [("11111111", "Other"), (DEVICE, "Hot")]
+
+
+def test_a_name_without_its_senders_suffix_is_pointed_out(folder, lake):
+    dbc = DBC.replace("BO_ 1 ", f"BO_ {EXTENDED | 0x18FEEEFE} ") + J1939
+    files = {
+        "a.dbc": dbc,
+        "a.MF4": log([(0, EXTENDED | 0x18FEEE00, [1])]),
+        "events.json": {"events": [event()]},
+    }
+    assert decode(put(folder, files), lake).notices == [
+        "events.json: no device has rows of CAN1_Oil; the nearest is CAN1_Oil_S00"
+    ]

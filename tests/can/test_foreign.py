@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from asammdf import MDF, Signal
 
-from tests.can.builders import EXTENDED, SPEED_DBC, START, at, decode, log, put, tables_by_sql
+from tests.can.builders import EXTENDED, SPEED_DBC, START, at, decode, log, put, speeds, tables_by_sql
 from tests.support import cli, sql
 
 
@@ -120,3 +120,12 @@ def test_labelled_values_are_scaled_and_a_file_exported_again_replaces_its_rows(
             save(mdf, folder / "a.mf4", overwrite=True)
         decode(folder, lake)
     assert sql(lake, "select CAN_Engine_Heat from can.group0 order by t") == [(-38.5,), (-38,)]
+
+
+def test_a_finalized_copy_that_came_first_does_not_hide_a_cut_upload(folder, lake, tmp_path):
+    whole = speeds(range(1000))
+    with MDF(put(tmp_path, {"a.MF4": whole}) / "a.MF4") as mdf:
+        save(mdf, folder / "finalized.mf4")
+    for files in ({"a.dbc": SPEED_DBC}, {"whole.MF4": whole}, {"cut.MF4": whole[:-1700]}):
+        decode(put(folder, files), lake)
+    assert sql(lake, "select count(*) from can.can1_speed") == [(1000,)]

@@ -57,6 +57,7 @@ def test_compaction_keeps_every_row_of_all_three_sources(tmp_path):
         write_trial(tmp_path / "trials", messages=200, seed=n + 1)
         ingest.run(IngestSettings(paths=[tmp_path / "trials"], lake=lake), Runner())
     for _ in range(2):  # each mock cluster is a new stream
+        time.sleep(1)  # so that the two runs start at different times
         neutron_tour.tour(tmp_path, lake, lambda _, settings: capture.run(settings, Runner()))
     before, files = everything(lake), upkeep.status(LakeSettings(lake=lake), Runner()).tables
     assert not compact(lake).failed

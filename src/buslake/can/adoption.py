@@ -30,7 +30,7 @@ from buslake.lake.rewrite import stored_schema
 from buslake.lake.store import Entry, Store
 from buslake.lake.transaction import Transaction
 
-_KEY = re.compile(r"((?:[0-9A-F]{8}|aggregations)/\w[\w-]*)/\d{4}/[01]\d/[0-3]\d/([^/]+)\.parquet", re.ASCII)
+_KEY = re.compile(r"((?:[0-9A-F]{8}|aggregations)/\w[\w-]*)/\d{4}/[01]\d/[0-3]\d/([^/|]+)\.parquet", re.ASCII)
 _VENDOR_NAME = re.compile(r"(.*_)?\d{8}(_\d{8})?|messages|devicemeta")
 _UNREADABLE = sources_of("adopted")
 

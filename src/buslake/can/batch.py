@@ -38,7 +38,12 @@ def decode_batch(batch: Batch) -> Findings:
     context, findings = batch.context, Findings(str(batch))
     store, snapshot = open_store(context.root), context.lake.snapshot()
     # An earlier attempt, or another writer, may have read some of them since the plan was made.
-    todo = [e for e, planned in batch.logs.items() if snapshot.get(INPUTS, store.url(e.key)) == planned]
+    todo = [
+        entry
+        for entry, planned in batch.logs.items()
+        if (source := snapshot.get(INPUTS, store.url(entry.key))) == planned
+        or not (source and source.matches(entry))
+    ]
     reads = store.read_ahead([entry for entry in todo if entry.size <= MAX_LOG_BYTES])
 
     def decode(transaction: Transaction) -> None:
@@ -118,9 +123,7 @@ class _Work:
         device, family = transaction.get(homes_of(mark.content), mark.content) or (device, mark.family)
         transaction.put(homes_of(mark.content), mark.content, (device, family))
         relatives = transaction.get(logs_of(device), family) or []
-        known, succeeds = identity.recognise(
-            trusted, recording.whole_bytes, mark, path, relatives, self._reread
-        )
+        known, succeeds = identity.recognise(trusted, recording, mark, path, relatives, self._reread)
         is_current = not known or succeeds or known.content == mark.content
         del data, trusted  # a large log's bytes must go before its frames are copied
         counts: dict[str, int | str] = {"device": device, "digest": mark.content}
@@ -146,6 +149,7 @@ class _Work:
                 ),
                 profile=known.profile if known else "",
                 span=frames.span or _span_of(recording.tables),
+                can_grow=recording.can_grow,
                 zone=recording.zone,
                 session=recording.session,
                 split=recording.split,

@@ -87,6 +87,8 @@ class Database:
     messages: list[Message]
     bus_type: str
     warnings: list[str]
+    is_whole: bool
+    """False if a message was lost to a line that could not be read."""
 
 
 def pgn(identifier: int) -> int:

@@ -62,6 +62,7 @@ class _Reader:
         self._name = name
         self._warnings: list[tuple[int, str]] = []
         self._line = 0
+        self._is_whole = True
         self._lines: dict[Message | Signal, int] = {}
         self._messages: dict[int, Message] = {}
         self._current: Message | None = None
@@ -91,6 +92,7 @@ class _Reader:
             if handler := self._handlers.get(keyword):
                 handler(text)
         except ValueError as error:
+            self._is_whole &= keyword not in ("BO_", "SG_") or self._current is not None
             self._warn(f"skipped {f'{keyword} {text}'.strip()[:60]!r}: {str(error)[:100]}")
 
     def finish(self) -> Database:
@@ -107,7 +109,7 @@ class _Reader:
         warnings = [f"{self._name} line {line}: {text}" for line, text in sorted(self._warnings)]
         if not messages:
             warnings.append(f"{self._name}: all its signals are parked in {_PARKED}, so it decodes nothing")
-        return Database(self._name, messages, self._value(None, "BusType").upper(), warnings)
+        return Database(self._name, messages, self._value(None, "BusType").upper(), warnings, self._is_whole)
 
     def _warn(self, text: str, about: Signal | None = None) -> None:
         self._warnings.append((self._lines[about] if about else self._line, text))
@@ -115,6 +117,8 @@ class _Reader:
     def _message(self, text: str) -> None:
         self._current = None
         number, name, length = _match(_MESSAGE, text).groups()
+        if "SG_" in text.split():
+            raise ValueError("each SG_ needs a line of its own")
         if int(number) >> 32:
             raise ValueError("its identifier is wider than 32 bits")
         identifier = _identifier(number)

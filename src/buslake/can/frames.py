@@ -49,6 +49,8 @@ class Recording:
     device: str | None = None
     session: int | None = None
     split: int | None = None
+    can_grow: bool = False
+    """Whether it is unfinalized, so that a longer or shorter upload of it can exist."""
     whole_bytes: int = 0
     """The length of the file up to the end of its last good record."""
     trusted_bytes: int = 0

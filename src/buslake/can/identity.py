@@ -61,7 +61,7 @@ def _checksum(rows: Integers, heap: Bytes, start_us: int) -> int:
 
 def recognise(
     trusted: memoryview,
-    extent: int,
+    recording: Recording,
     mark: Fingerprint,
     path: str,
     family: list[Log],
@@ -70,10 +70,13 @@ def recognise(
     """The known log that this file belongs to, if any, and whether the file is to take its place."""
     for log in family:
         if log.content == mark.content:
-            return log, False
+            return (
+                log,
+                recording.can_grow and not log.can_grow,
+            )  # only the logger's own bytes can tell a cut copy
     for log in family:
         if _one_starts_the_other(trusted, mark, log, reread):
-            return log, (extent, len(trusted)) > (log.extent, log.length)
+            return log, (recording.whole_bytes, len(trusted)) > (log.extent, log.length)
     # The same header and first frame at the same path: the file was repaired or written again.
     return next(((log, True) for log in family if log.path == path), (None, False))
 

@@ -98,7 +98,9 @@ class Library:
         """Whether decoding the frames of a profile again would give other rows."""
         if (digest, codebook) not in self._verdicts:
             profile = snapshot.get(PROFILES, digest) or Profile([], {})
-            before = {name: use.effect for name, use in profile.uses.items() if name in self.present}
+            before = {
+                name: use.effect for name, use in profile.uses.items() if use.effect and name in self.present
+            }
             self._verdicts[digest, codebook] = before != codebook.effects(profile.keys)
         return self._verdicts[digest, codebook]
 

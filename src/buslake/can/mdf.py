@@ -27,7 +27,9 @@ def read_mdf(data: bytes, zone: str) -> Recording:
         raise BadInputError(f"not an MDF file: it starts with {data[:8]!r}")
     if len(data) < 128:
         raise BadInputError(f"the file is cut: its header ends after {len(data)} bytes")
-    recording = Recording(whole_bytes=len(data), trusted_bytes=len(data))
+    recording = Recording(
+        whole_bytes=len(data), trusted_bytes=len(data), can_grow=data.startswith(b"UnFinMF ")
+    )
     if data[8:9] == b"4":
         blocks = Blocks(data)
         header = blocks.read(64, b"HD", 6)

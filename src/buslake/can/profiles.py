@@ -22,9 +22,9 @@ def replace_rows(
 ) -> str:
     """Drop the rows that `output` succeeds, and return the digest of its profile.
 
-    Rows that came from a DBC which is now absent have no successor, so they stay, unless another
-    DBC now writes the same table: that is a DBC under a new name. Adopted rows go where they lie
-    within `span`, the first and last time of the log, in a table that it writes.
+    Rows that came from a DBC which is now absent, or has lost a message to a typo, have no successor.
+    They stay, unless another DBC now writes the same table: that is a DBC under a new name. Adopted
+    rows go where they lie within `span`, the first and last time of the log, in a table that it writes.
     """
     effects = output.codebook.effects(output.log.keys)
     uses = {
@@ -34,13 +34,14 @@ def replace_rows(
     written = {table for use in uses.values() for table in use.tables}
     if before := transaction.snapshot.get(PROFILES, earlier) if earlier else None:
         for name, use in before.uses.items():
-            absent = name != NO_DBC and name not in library.present
+            database = library.databases.get(name)
+            absent = not database.is_whole if database else name != NO_DBC and name not in library.present
             kept = [table for table in use.tables if absent and table not in written]
             transaction.drop(
                 [output.owner], (f"{device}/{table}" for table in use.tables if table not in kept)
             )
-            if kept:  # it is decoded again when it returns, since the log may have grown since
-                uses[name] = Use("", kept)
+            if kept:  # they are decoded again when the DBC is back, since the log may have grown by then
+                uses[name] = Use(effects.get(name, ""), sorted({*kept, *output.tables[name]}))
     if span and transaction.get(ADOPTION, KIND):
         for table in written:
             transaction.supersede(f"{device}/{table}", *span)

@@ -63,6 +63,7 @@ class Log(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Short digests of ever longer prefixes, to recognise a cut copy once the whole file is gone."""
     profile: str
     span: tuple[int, int] | None
+    can_grow: bool
     zone: str = ""
     """The time zone that its start time was read in, if it needed one."""
     session: int | None = None

@@ -21,16 +21,16 @@ def join_transfers(context: Context, device: str, own: frozenset[str]) -> None:
         snapshot = transaction.snapshot
         logs, seams = all_logs(snapshot, device), snapshot.items(seams_of(device))
         pairs = {after.id: (before, after) for before, after in _neighbours(logs)}
-        stale = [
-            (before, after)
-            for before, after in pairs.values()
-            if after.id in own
-            and (
-                not (seam := seams.get(after.id))
-                or seam.edges != _edges(before, after)
-                or is_outdated(context, snapshot, device, after, seam.profile)
+
+        def is_stale(before: Log, after: Log) -> bool:
+            if not (seam := seams.get(after.id)):
+                return before.id in own or after.id in own
+            changed = seam.edges != _edges(before, after)
+            return after.id in own and (
+                changed or is_outdated(context, snapshot, device, after, seam.profile)
             )
-        ]
+
+        stale = [pair for pair in pairs.values() if is_stale(*pair)]
         for log_id in own & seams.keys() - pairs.keys():
             profile = snapshot.get(PROFILES, seams[log_id].profile) or Profile([], {})
             if profile.uses.keys() <= context.library.present:  # the rows of an absent DBC stay

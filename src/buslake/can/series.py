@@ -49,7 +49,16 @@ def numbers(rows: pa.Table, column: str) -> NDArray[np.float64]:
 
 
 def stack(tables: Sequence[pa.Table]) -> pa.Table:
-    """Rows end to end, then in time order. Columns are matched by name."""
+    """Rows end to end, then in time order. Columns are matched by name, and an integer beside a double becomes one."""
+    doubles = {field.name for table in tables for field in table.schema if pa.types.is_floating(field.type)}
+    tables = [
+        table.cast(
+            pa.schema(f.with_type(pa.float64()) if f.name in doubles else f for f in table.schema), safe=False
+        )
+        if any(f.name in doubles and pa.types.is_integer(f.type) for f in table.schema)
+        else table
+        for table in tables
+    ]
     rows = pa.concat_tables([_NO_ROWS, *tables], promote_options="permissive")
     stamps = times(rows)
     return rows if (stamps[1:] >= stamps[:-1]).all() else rows.take(np.argsort(stamps, kind="stable"))

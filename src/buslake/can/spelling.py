@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 
@@ -12,7 +12,15 @@ import pyarrow.parquet as pq
 from buslake.can.codebook import scope
 from buslake.can.library import Library
 from buslake.can.records import device_tables
-from buslake.can.rules import CUSTOM_FILE, EVENTS_FILE, NEEDED_SIGNALS, TRIPS_FILE, CustomMessage, Rules
+from buslake.can.rules import (
+    CUSTOM_FILE,
+    EVENTS_FILE,
+    NEEDED_SIGNALS,
+    TRIPS_FILE,
+    CustomMessage,
+    Event,
+    Rules,
+)
 from buslake.errors import SettingsError
 from buslake.lake.core import Lake
 from buslake.lake.records import files_of, safe_name
@@ -58,6 +66,33 @@ def check_names(rules: Rules, library: Library | None, lake: Lake, snapshot: Sna
     if names.problems:
         raise SettingsError("\n".join(names.problems))
     return names.notices
+
+
+def unused_names(rules: Rules, snapshot: Snapshot, said: list[str]) -> list[str]:
+    """Notices for messages that a rule names and that have no table even after decoding.
+
+    The DBC may know such a name, while its tables all have a suffix for their sender or branch.
+    """
+    filters: dict[str, Sequence[CustomMessage | Event]] = {
+        CUSTOM_FILE: rules.custom,
+        EVENTS_FILE: rules.events.events if rules.events else [],
+    }
+    named = [
+        (file, name)
+        for file, found in filters.items()
+        for rule in found
+        for names in rule.sets([])
+        for name in names
+    ]
+    for entry in rules.trips.cluster_details if rules.trips else ():
+        named.append((TRIPS_FILE, entry.details.trip_identifier.message))
+        named += [(TRIPS_FILE, measure.message) for measure in entry.details.aggregations]
+    stored = {table for _, table in device_tables(snapshot)} if named else set()
+    return [
+        f"{file}: no device has rows of {name}{_nearest(name, stored)}"
+        for file, name in dict.fromkeys(named)
+        if stored and name not in stored and not any(f"no message {name}" in notice for notice in said)
+    ]
 
 
 def _nearest(name: str, known: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ from buslake.can.listings import refresh_listings
 from buslake.can.planning import Batch, Plan, plan_backlog
 from buslake.can.records import COUNTS, INPUTS
 from buslake.can.settings import BacklogSettings, DecodeSettings
+from buslake.can.spelling import unused_names
 from buslake.can.tally import Findings, commonest_unknown, likely_cause
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner, explain
@@ -160,6 +161,7 @@ def _summarise(plan: Plan, findings: Findings, derived: Counter[str]) -> Backlog
             notes = summary.rejects if source.status in ("rejected", "partial") else summary.notices
             notes += [f"{entry.key}: {source.note}"] if source.note else []
     summary.counts, summary.unknown_identifiers = dict(counts), commonest_unknown(findings.unknown)
-    if findings.unknown and not counts["decoded"] + counts["ignored"]:
+    summary.notices += unused_names(plan.rules, snapshot, summary.notices)
+    if findings.unknown and not any(counts[name] for name in ("decoded", "ignored", "broken_transfers")):
         summary.no_match = likely_cause(context.library, findings.unknown)
     return summary

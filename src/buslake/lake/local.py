@@ -48,6 +48,8 @@ class LocalStore(Store):
                 for item in list(os.scandir(self._path(prefix))):
                     name = item.name if item.name.isascii() else item.name.translate(_TO_KEY)
                     with suppress(FileNotFoundError):
+                        if item.is_symlink() and not os.path.exists(item):
+                            continue
                         if item.is_file():
                             status = item.stat()
                             yield Entry(prefix + name, status.st_size, str(status.st_mtime_ns))

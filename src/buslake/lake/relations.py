@@ -1,6 +1,7 @@
 """How a source describes its SQL tables to the catalog."""
 
 import glob
+import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from buslake.lake.store import Store
 
 PATH = "__buslake_path"
 """The column that holds each row's file, in a scan that asks for it."""
+
+_BETWEEN_PATHS = "|//|"
 
 Columns = Mapping[str, str]
 """Column names with their DuckDB types."""
@@ -60,10 +63,16 @@ class Scanner:
         return " UNION ALL BY NAME ".join(selects)
 
     def _read(self, keys: list[str], with_path: bool) -> str:
-        root = literal(glob.escape(self.store.url("")))[:-1]
-        paths = ",".join(root + literal(glob.escape(key) if "[" in key else key)[1:] for key in keys)
+        # The keys are sorted. DuckDB parses and stores one long string several times quicker than a list of as many paths.
+        folder = posixpath.commonpath([key.rpartition("/")[0] for key in (keys[0], keys[-1])])
+        start = glob.escape(self.store.url(f"{folder}/" if folder else ""))
+        names = glob.escape("|".join(key.removeprefix(f"{folder}/") for key in keys))
+        joined = f"{literal(start)} || replace({literal(names)}, '|', {literal(_BETWEEN_PATHS + start)})"
+        paths = (
+            literal(start + names) if len(keys) == 1 else f"string_split({joined}, {literal(_BETWEEN_PATHS)})"
+        )
         path = f", filename={literal(PATH)}" if with_path else ""
-        return f"read_parquet([{paths}], hive_partitioning=false{path})"
+        return f"read_parquet({paths}, hive_partitioning=false{path})"
 
 
 @dataclass(frozen=True)
