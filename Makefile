@@ -1,21 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+unexport PYTHONDONTWRITEBYTECODE
 export DO_NOT_TRACK := 1
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 export AWS_EC2_METADATA_DISABLED := true
 
 .PHONY: install demo test lint bench
 
-install: .venv/installed
+install: .venv/installed-dev
 
-.venv/installed: pyproject.toml constraints.txt
+# The last word of the target names the extra to install.
+.venv/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[$*]'
 	touch $@
 
-demo: install
+demo: .venv/installed-plot
 	$(BIN)/buslake demo
 
 test: install

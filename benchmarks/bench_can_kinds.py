@@ -27,7 +27,7 @@ def run(work: Path) -> Iterator[Result]:
     isotp = write_backlog(work / "isotp", can_data.wide(isotp=True), 265, megabytes=1000)
     yield against_asammdf("backlog: ISO-TP (asammdf does not reassemble)", isotp, 5)
     yield against_asammdf(
-        "backlog: multiplexed", write_backlog(work / "mux", can_data.multiplexed(), 265, megabytes=500), 5
+        "backlog: multiplexed", write_backlog(work / "mux", can_data.multiplexed(), 265, megabytes=2100), 5
     )
     compressed = write_backlog(work / "mfc", truck, 265, megabytes=600)
     sorted_logs = write_backlog(work / "sorted", truck, 150, megabytes=300, generation="B")

@@ -130,13 +130,14 @@ def proxy(target, delay=0.0, fault=lambda request: None):
         dropping = False
 
         async def replies():
-            while (data := await server_in.read(1 << 20)) and not dropping:
-                client_out.write(data)
-                await client_out.drain()
+            with suppress(OSError):
+                while (data := await server_in.read(1 << 20)) and not dropping:
+                    client_out.write(data)
+                    await client_out.drain()
             client_out.close()
 
         replying = asyncio.create_task(replies())
-        with suppress(OSError, asyncio.IncompleteReadError):
+        with suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
             while head := await client_in.readuntil(b"\r\n\r\n"):
                 length = re.search(rb"(?im)^content-length: (\d+)", head)
                 body = await client_in.readexactly(int(length[1]) if length else 0)
@@ -148,7 +149,6 @@ def proxy(target, delay=0.0, fault=lambda request: None):
                 else:
                     server_out.write(head + body)
         replying.cancel()
-        await asyncio.gather(replying, return_exceptions=True)
         server_out.close()
 
     async def serve():

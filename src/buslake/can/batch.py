@@ -36,7 +36,7 @@ _HELD_BYTES = 2 * BATCH_BYTES  # reached only by logs that unpack to far more th
 def decode_batch(batch: Batch) -> Findings:
     """Decode a batch of logs, and commit their rows together with the record that they were read."""
     context, findings = batch.context, Findings(str(batch))
-    store, snapshot = open_store(context.root), context.lake.snapshot()
+    store, snapshot = open_store(context.root), context.lake.log.head()
     # An earlier attempt, or another writer, may have read some of them since the plan was made.
     todo = [
         entry

@@ -51,7 +51,7 @@ def unsettled_devices(plan: Plan) -> list[DeviceWork]:
 def derive_device(work: DeviceWork) -> Counter[str]:
     """Join one device's transfers across logs, then compute its custom messages, events and trips."""
     lake, rules = work.context.lake, work.rules
-    state = _state(work, lake.snapshot())
+    state = _state(work, lake.log.head())
     written: Counter[str] = Counter()
     join_transfers(work.context, work.device, work.logs)
     if rules.custom:

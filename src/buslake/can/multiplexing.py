@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from buslake.can.database import Message, Signal
 from buslake.can.signals import raw_values
-from buslake.lake.bits import Bytes, Integers
+from buslake.lake.bits import Bytes, Integers, kernel, scratch
 from buslake.lake.records import safe_name
+
+_LOOKED_UP_BITS = 12
 
 
 class Rows(NamedTuple):
@@ -21,17 +23,39 @@ class Rows(NamedTuple):
     ends: Integers
     """Where each log's frames end."""
 
-    def split(self, labels: NDArray[np.integer]) -> Iterator[tuple[int, "Rows"]]:
-        """The frames of each label, in their present order."""
-        if labels.min() == labels.max():
-            yield int(labels[0]), self
+    def split(self, labels: Integers) -> Iterator[tuple[int, "Rows"]]:
+        """The frames of each label, in their present order. Labels are small and not negative."""
+        sizes = np.bincount(labels)
+        present = np.flatnonzero(sizes)
+        if len(present) == 1:
+            yield int(present[0]), self
             return
-        order = np.argsort(labels, kind="stable")
-        for indices in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-            yield (
-                int(labels[indices[0]]),
-                Rows(self.frames.take(indices, axis=0), np.searchsorted(indices, self.ends)),
-            )
+        starts = sizes.cumsum() - sizes
+        frames, ends = scratch(np.int64, len(labels), 3), np.empty((len(present), len(self.ends)), np.int64)
+        _partition(self.frames, self.ends, labels, present, starts.copy(), frames, ends)
+        for label, start, own in zip(present.tolist(), starts[present].tolist(), ends, strict=True):
+            yield label, Rows(frames[start : own[-1]], own - start)
+
+
+@kernel
+def _partition(
+    frames: Integers,
+    ends: Integers,
+    labels: Integers,
+    present: Integers,
+    cursors: Integers,
+    out: Integers,
+    out_ends: Integers,
+) -> None:
+    start = 0
+    for log in range(ends.size):
+        for row in range(start, ends[log]):
+            at = cursors[labels[row]]
+            out[at, 0], out[at, 1], out[at, 2] = frames[row, 0], frames[row, 1], frames[row, 2]
+            cursors[labels[row]] = at + 1
+        for index in range(present.size):
+            out_ends[index, log] = cursors[present[index]]
+        start = ends[log]
 
 
 class _Choice(NamedTuple):
@@ -39,9 +63,12 @@ class _Choice(NamedTuple):
 
     starts: NDArray[np.uint64]
     """The values at which the selection changes."""
-    branch_at: NDArray[np.integer]
+    branch_at: Integers
     """For the values from each start on, an index into `branches`. Branch 0 selects nothing."""
     branches: list[tuple[str, list[Signal]]]
+
+    def branch_of(self, raw: NDArray[np.uint64]) -> Integers:
+        return self.branch_at[np.searchsorted(self.starts, raw, "right") - 1]
 
 
 _choices: weakref.WeakKeyDictionary[Message, dict[Signal, _Choice]] = weakref.WeakKeyDictionary()
@@ -66,9 +93,13 @@ def branches(message: Message, rows: Rows, heap: Bytes) -> Iterator[tuple[str, l
             continue
         choice = choices[selectors[0]]
         raw, inside = raw_values(selectors[0], rows.frames, heap)
-        for label, part in rows.split(
-            choice.branch_at[np.searchsorted(choice.starts, raw, "right") - 1] * inside
-        ):
+        if selectors[0].bits <= _LOOKED_UP_BITS:
+            labels = choice.branch_of(np.arange(1 << selectors[0].bits, dtype=np.uint64)).take(
+                raw.view(np.int64)
+            )
+        else:
+            labels = choice.branch_of(raw)
+        for label, part in rows.split(labels if inside.all() else labels * inside):
             name, chosen = choice.branches[label]
             nested = [signal for signal in chosen if signal in choices]
             pending.append((suffix + name, present + chosen, nested + selectors[1:], part))
@@ -95,4 +126,4 @@ def _choice(selector: Signal, signals: list[Signal]) -> _Choice:
         )
         if labels[-1] == len(found):
             found.append((f"_{name}_M{start:02X}", chosen))
-    return _Choice(np.array(starts, np.uint64), np.array(labels, np.min_scalar_type(len(found))), found)
+    return _Choice(np.array(starts, np.uint64), np.array(labels, np.int64), found)

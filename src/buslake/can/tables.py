@@ -1,7 +1,7 @@
 """Writing the frames of several logs of one device as tables: a file per table and day."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
@@ -85,11 +85,14 @@ def _table_name(name: str) -> str:
     )
 
 
-def _days(rows: Rows) -> Iterator[tuple[int, Rows]]:
+def _days(rows: Rows) -> list[tuple[int, Rows]]:
     # Each log's frames are in time order, so its first and last bound them all.
     edges = np.concatenate([[0], rows.ends[rows.ends < len(rows.frames)], rows.ends - 1])
     days = rows.frames[edges, TIME] // DAY_US
-    return rows.split(days[:1] if days.min() == days.max() else rows.frames[:, TIME] // DAY_US)
+    first = int(days.min())
+    if first == days.max():
+        return [(first, rows)]
+    return [(first + label, part) for label, part in rows.split(rows.frames[:, TIME] // DAY_US - first)]
 
 
 @lru_cache(maxsize=8192)

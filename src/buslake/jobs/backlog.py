@@ -99,11 +99,13 @@ def run(settings: DecodeSettings, runner: Runner) -> BacklogSummary:
     lake = Lake.shared(settings.lake)
     plan = runner.call(plan_backlog, settings, lake)
     # While one batch is fetched or committed, another takes its core.
-    under_way = 4 if "://" in settings.input + settings.lake else 2
+    under_way = 3 if "://" in settings.input + settings.lake else 2
     findings = _decode(plan, runner, settings.pool_size * under_way)
     derived: Counter[str] = Counter()
     unfinished = set()
-    for work, outcome in runner.map(derive_device, runner.call(unsettled_devices, plan), settings.pool_size):
+    for work, outcome in runner.map(
+        derive_device, runner.call(unsettled_devices, plan), settings.pool_size * (under_way - 1)
+    ):
         if isinstance(outcome, Exception):
             findings.failures.append(f"device {work.device}: {explain(outcome)}")
             unfinished.add(work.device)

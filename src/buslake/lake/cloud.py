@@ -92,8 +92,11 @@ class CloudStore(Store):
             return _entry(self._client.head(key))._replace(key=key)
 
     def read(self, key: str) -> bytes:
+        return bytes(self._fetch(key))
+
+    def _fetch(self, key: str) -> obstore.Bytes:
         with _translated(self.url(key)):
-            return bytes(self._client.get(key).bytes())
+            return self._client.get(key).bytes()
 
     def open(self, key: str) -> BinaryIO:
         copy = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)

@@ -1,5 +1,6 @@
 """The commit log: numbered records, each created only if absent, and checkpoints that sum them up."""
 
+import itertools
 import threading
 from contextlib import suppress
 from typing import TypeVar
@@ -8,7 +9,7 @@ import msgspec
 
 from buslake.errors import BuslakeError, SettingsError
 from buslake.lake.snapshot import FORMAT, Checkpoint, Commit, Snapshot
-from buslake.lake.store import Store
+from buslake.lake.store import Store, transfers
 
 COMMITS = "_lake/log"
 CHECKPOINTS = "_lake/checkpoints"
@@ -44,21 +45,41 @@ class Log:
 
     def head(self) -> Snapshot:
         """Catch up with other writers and return the latest state."""
+        head = self._head
+        # Commits before a checkpoint may be pruned, so a gap in the log does not prove that it ends there.
+        listing = None if self.store.is_local or not head.number else transfers().submit(self.checkpoints)
+        if listing:
+            head = self._catch_up(head)
+        if max(listing.result() if listing else self.checkpoints(), default=0) > head.base.number:
+            head = self._catch_up(self._latest_checkpoint())
+        elif not listing:
+            head = self._catch_up(head)
+        return self._advance(head)
+
+    def _advance(self, head: Snapshot) -> Snapshot:
+        """No lock is held while the store is asked, so another thread may have got further meanwhile."""
         with self._lock:
-            self._load_newer_checkpoint()
-            window = 1
-            while True:
-                numbers = range(self._head.number + 1, self._head.number + 1 + window)
-                found = self.store.each(self.store.read_if_present, map(commit_key, numbers))
-                texts = [text or b"" for text in found[: found.index(None) if None in found else window]]
-                if texts:
-                    commits = [
-                        self._decode(commit_key(n), t, Commit) for n, t in zip(numbers, texts, strict=False)
-                    ]
-                    self._head = self._head.after(commits, sum(map(len, texts)))
-                if len(texts) < window:
-                    return self._head
-                window = min(window * 6, 64)
+            if (head.number, head.base.number) > (self._head.number, self._head.base.number):
+                self._head = head
+            return self._head
+
+    def _catch_up(self, head: Snapshot) -> Snapshot:
+        window = 1 if self.store.is_local else 4
+        while True:
+            keys = [commit_key(head.number + step) for step in range(1, window + 1)]
+            texts = list(
+                itertools.takewhile(
+                    lambda text: text is not None, self.store.each(self.store.read_if_present, keys)
+                )
+            )
+            if texts:
+                commits = [
+                    self._decode(key, text or b"", Commit) for key, text in zip(keys, texts, strict=False)
+                ]
+                head = head.after(commits, sum(len(text or b"") for text in texts))
+            if len(texts) < window:
+                return head
+            window = min(window * 6, 64)
 
     def read(self, number: int) -> Commit | None:
         text = self.store.read_if_present(commit_key(number))
@@ -88,9 +109,7 @@ class Log:
         head = self.head()
         checkpoint = head.fold()
         self.store.write(_checkpoint_key(head.number), msgspec.msgpack.encode(checkpoint))
-        with self._lock:
-            if self._head.number == head.number:
-                self._head = Snapshot(checkpoint, head.number)
+        self._advance(Snapshot(checkpoint, head.number))
         for old in self.checkpoints()[:-2]:
             self.store.delete(_checkpoint_key(old))
 
@@ -100,16 +119,12 @@ class Log:
         )
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def _load_newer_checkpoint(self) -> None:
-        # Commits before a checkpoint may be pruned, so a gap in the log does not prove that it ends there.
+    def _latest_checkpoint(self) -> Snapshot:
         for _ in range(8):
             number = max(self.checkpoints(), default=0)
-            if number <= self._head.base.number:
-                return
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):  # a writer has made two newer ones meanwhile
                 key = _checkpoint_key(number)
-                self._head = Snapshot(self._decode(key, self.store.read(key), Checkpoint), number)
-                return
+                return Snapshot(self._decode(key, self.store.read(key), Checkpoint), number)
         raise OSError(f"{self.store.url(CHECKPOINTS)}: the checkpoint that is listed cannot be read")
 
     def _decode(self, key: str, data: bytes, record: type[T]) -> T:

@@ -63,7 +63,7 @@ class Scanner:
         return " UNION ALL BY NAME ".join(selects)
 
     def _read(self, keys: list[str], with_path: bool) -> str:
-        # The keys are sorted. DuckDB parses and stores one long string several times quicker than a list of as many paths.
+        # The keys are sorted. DuckDB parses and stores one long string far quicker than a list of paths.
         folder = posixpath.commonpath([key.rpartition("/")[0] for key in (keys[0], keys[-1])])
         start = glob.escape(self.store.url(f"{folder}/" if folder else ""))
         names = glob.escape("|".join(key.removeprefix(f"{folder}/") for key in keys))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AHEAD_BYTES = 48 << 20
+_AHEAD_BYTES = 24 << 20
 
 
 class Entry(NamedTuple):
@@ -69,20 +69,24 @@ class Store(ABC):
         if self.is_local:
             return (partial(self.read, entry.key) for entry in entries)
         queued = deque(entries)
-        started: deque[tuple[int, Future[bytes]]] = deque()
+        started: deque[tuple[int, Future[Any]]] = deque()
 
         def start_more() -> None:
             while queued and len(started) < 32 and sum(size for size, _ in started) < _AHEAD_BYTES:
                 entry = queued.popleft()
-                started.append((entry.size, transfers().submit(self.read, entry.key)))
+                started.append((entry.size, transfers().submit(self._fetch, entry.key)))
 
         def reads() -> Iterator[Callable[[], bytes]]:
             while started:
-                yield started.popleft()[1].result
+                yield partial(lambda fetched: bytes(fetched.result()), started.popleft()[1])
                 start_more()
 
         start_more()
         return reads()
+
+    def _fetch(self, key: str) -> Any:
+        """A file as any buffer. Copying it is left to the reader, whose thread then reuses the memory."""
+        return self.read(key)
 
     def read_if_present(self, key: str) -> bytes | None:
         try:

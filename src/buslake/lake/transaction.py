@@ -131,6 +131,8 @@ class Transaction:
 
     def commit(self) -> None:
         """Make the work visible and move its files into place. With nothing to do it does nothing."""
+        if self.snapshot.number and not (self._changes or self._added or self._removed or self._removals):
+            return
         self._staging.wait()
         with self._turn:  # threads of one process would only waste each other's attempts
             attempt = self._append()
