@@ -62,7 +62,7 @@ def run(work: Path) -> Iterator[Result]:
     yield Result(
         "old lake: connect and the same query", timed(sys.executable, "-c", script, lake, query).seconds, "s"
     )
-    for command in ("status", "verify", "compact"):
+    for command in ("status", "verify"):
         timing = timed(*BUSLAKE, command, lake)
         yield Result(
             f"old lake: {command}",

@@ -68,6 +68,8 @@ def _read(mdf: Any, recording: Recording, zone: str) -> None:
             members = {
                 member: names[f"{parent}.{member}"] for member in _MEMBERS if f"{parent}.{member}" in names
             }
+            if "DataLength" in members:  # asammdf unpacks the group anew for each channel, so ask for few
+                members.pop("DLC", None)
             parts.append(_frames(mdf, index, members, FRAME_CHANNELS[parent], recording))
         elif group.channel_group.cycles_nr and not any(map(_OTHER_BUS_EVENT.match, names)):
             signal_groups.append(index)
