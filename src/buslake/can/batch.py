@@ -38,22 +38,22 @@ def decode_batch(batch: Batch) -> Findings:
     context, findings = batch.context, Findings(str(batch))
     store, snapshot = open_store(context.root), context.lake.log.head()
     # An earlier attempt, or another writer, may have read some of them since the plan was made.
-    todo = [
+    unread = [
         entry
         for entry, planned in batch.logs.items()
         if (source := snapshot.get(INPUTS, store.url(entry.key))) == planned
         or not (source and source.matches(entry))
     ]
-    reads = store.read_ahead([entry for entry in todo if entry.size <= MAX_LOG_BYTES])
+    reads = store.read_ahead([entry for entry in unread if entry.size <= MAX_LOG_BYTES])
 
     def decode(transaction: Transaction) -> None:
         work = _Work(context, transaction, findings)
-        while todo and work.held_bytes < _HELD_BYTES:
-            entry = todo.pop(0)
+        while unread and work.held_bytes < _HELD_BYTES:
+            entry = unread.pop(0)
             work.add(entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large)
         work.write()
 
-    while todo:
+    while unread:
         with context.lake.transaction("backlog") as transaction:
             _decoders(context.workers).submit(decode, transaction).result()
             transaction.commit()

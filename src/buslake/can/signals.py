@@ -1,6 +1,6 @@
 """Turning payloads into the Parquet pages of their signals.
 
-A general writer has to hash every double to find a column's dictionary, which took three quarters
+A general writer has to hash every double to find a column's dictionary, which took nearly half
 of a run. Here the raw integer of a signal is its place in the dictionary, so only the distinct
 values are ever scaled, and no column of doubles is made.
 """
