@@ -4,7 +4,6 @@ import struct
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -113,10 +112,15 @@ class Chunk(NamedTuple):
     compressible: bool = True
 
 
-@lru_cache(maxsize=512)
-def _compressor(thread: int) -> zstandard.ZstdCompressor:
-    """Making a context costs more than compressing a page, and one cannot be shared between threads."""
-    return zstandard.ZstdCompressor(level=-1)  # entropy coding gains little on packed bits
+class _PerThread(threading.local):
+    """Each thread has its own compressor: sharing one crashes the interpreter, and making one per page is slow."""
+
+    def __init__(self) -> None:
+        # Level -1 leaves out entropy coding, which gains little on packed bits.
+        self.compress = zstandard.ZstdCompressor(level=-1).compress
+
+
+_this_thread = _PerThread()
 
 
 class Layout:
@@ -141,7 +145,6 @@ class PageFile:
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path, self._layout = path, layout
         self._file = path.open("wb", buffering=1 << 20)
-        self._compress = _compressor(threading.get_ident()).compress
         self._digest = xxhash.xxh3_64()
         self._size = 0
         self._groups: list[bytes] = []
@@ -165,7 +168,7 @@ class PageFile:
                 pages.insert(0, (_DICTIONARY_HEADER, _DICTIONARY_PAGE, dictionary, details))
             start, size = at, 0
             for form, kind, body, details in pages:
-                stored = self._compress(body) if codec is _ZSTD else body
+                stored = _this_thread.compress(body) if codec is _ZSTD else body
                 header = form % (kind, integer(len(body)), integer(len(stored)), details)
                 pieces += (header, stored)
                 data_at, at, size = at, at + len(header) + len(stored), size + len(header) + len(body)
@@ -217,7 +220,7 @@ class PageFile:
         """Packed noise does not, and trying costs a tenth of a run, so a large page is judged by a sample."""
         if len(data) < 4 * _SAMPLE_BYTES:
             return len(dictionary) + len(data) >= _WORTH_COMPRESSING
-        return len(self._compress(data[len(data) // 2 :][:_SAMPLE_BYTES])) < 0.8 * _SAMPLE_BYTES
+        return len(_this_thread.compress(data[len(data) // 2 :][:_SAMPLE_BYTES])) < 0.8 * _SAMPLE_BYTES
 
     def _append(self, data: bytes) -> None:
         self._size += self._file.write(data)
