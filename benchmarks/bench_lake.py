@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from benchmarks import can_data
 from benchmarks.harness import BUSLAKE, Result, timed
-from buslake.can.records import INPUTS, all_logs, day_folder, logs_of
+from buslake.can.daily import day_folder
+from buslake.can.records import INPUTS, all_logs, logs_of
 from buslake.lake.core import Lake
 from buslake.lake.records import FILES, files_of
 

@@ -11,7 +11,7 @@ import psutil
 from benchmarks import can_data
 from benchmarks.bench_can import backlog
 from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result, timed
-from buslake.lake.store import open_store
+from buslake.storage import open_store
 from tests import servers
 from tests.support import free_port, wait_until
 

@@ -13,7 +13,7 @@ from buslake.can.settings import BacklogSettings
 from buslake.demo.mf4 import Traffic, write_log
 from buslake.jobs import backlog
 from buslake.jobs.runner import Runner
-from buslake.lake.store import open_store
+from buslake.storage import open_store
 
 DEVICE = "AABBCCDD"
 START = datetime(2024, 5, 1, 12)

@@ -13,8 +13,8 @@ import pytest
 from buslake import query
 from buslake.jobs import runner
 from buslake.lake.core import Lake
-from buslake.lake.store import open_store
 from buslake.lake.verification import verify
+from buslake.storage import open_store
 from tests import servers
 from tests.can.builders import DEVICE, SPEED_DBC, decode, log, put, tables_by_listing, tables_by_sql
 from tests.can.test_derived import event

@@ -2,7 +2,7 @@
 
 import gzip
 
-from buslake.lake.store import open_store
+from buslake.storage import open_store
 from tests import servers
 from tests.mqtt.samples import ingest, numbered, replay
 from tests.support import need, sql

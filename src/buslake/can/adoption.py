@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from buslake.can.daily import day_of
 from buslake.can.records import (
     ADOPTION,
     DEVICE_META,
@@ -21,7 +22,6 @@ from buslake.can.records import (
     all_logs,
     trips_owner,
 )
-from buslake.can.series import day_of
 from buslake.lake.core import Lake
 from buslake.lake.parquet import schema_digest, time_span
 from buslake.lake.records import ADOPTED, REJECTS, DataFile, Part, Source, files_of, sources_of

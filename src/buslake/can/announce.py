@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from buslake.can.daily import DAY_US, day_of
 from buslake.can.planning import Plan
-from buslake.can.records import DAY_US, EVENTS, NAMES, UNANNOUNCED, WATCHED, all_logs, unannounced_of
-from buslake.can.series import day_of, times
+from buslake.can.records import EVENTS, NAMES, UNANNOUNCED, WATCHED, all_logs, unannounced_of
+from buslake.can.series import times
 from buslake.lake.records import files_of
 from buslake.lake.snapshot import Snapshot
 

@@ -26,8 +26,9 @@ from buslake.can.tally import Findings
 from buslake.errors import BadInputError
 from buslake.lake.records import REJECTS, Source, safe_name
 from buslake.lake.rejects import Reject, write_rejects
-from buslake.lake.store import Entry, open_parent, open_store
+from buslake.lake.store import Entry
 from buslake.lake.transaction import Transaction
+from buslake.storage import open_parent, open_store
 from buslake.version import VERSION
 
 _HELD_BYTES = 2 * BATCH_BYTES  # reached only by logs that unpack to far more than their size

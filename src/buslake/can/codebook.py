@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from buslake.can.database import EXTENDED, Database, Message, Transport, pgn
-from buslake.can.keys import LIN, WHOLE, bus_name, bus_of, identifier_of, identifier_text
+from buslake.can.database import Database, Message, Transport
+from buslake.can.keys import EXTENDED, LIN, WHOLE, bus_name, bus_of, identifier_of, identifier_text, pgn
 from buslake.lake.records import safe_name
 
 _PREFIX = re.compile(r"(can|lin)(\d{1,2})(?![a-z0-9])", re.IGNORECASE)

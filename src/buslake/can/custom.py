@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from buslake.can.daily import write_by_day
+from buslake.can.daily import DAY_US, write_by_day
 from buslake.can.functions import BUILT_IN, Setting
-from buslake.can.records import ADOPTION, DAY_US, KIND
+from buslake.can.records import ADOPTION, KIND
 from buslake.can.rules import NEEDED_SIGNALS, CustomMessage, Rules, user_function
 from buslake.can.series import TIME, Series, numbers, stack, sweep, times
 from buslake.errors import BuslakeError

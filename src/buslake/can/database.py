@@ -4,10 +4,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-EXTENDED = 1 << 31
-"""The bit that marks a 29-bit identifier, here as in DBC files."""
-ID_MASK = (1 << 29) - 1
-
 Transport = Literal["ISOTP", "NMEATP", "J1939"]
 
 
@@ -89,9 +85,3 @@ class Database:
     warnings: list[str]
     is_whole: bool
     """False if a message was lost to a line that could not be read."""
-
-
-def pgn(identifier: int) -> int:
-    """The J1939 parameter group of a 29-bit identifier, without any destination address."""
-    number = identifier >> 8 & 0x3FFFF
-    return number if number >> 8 & 0xFF >= 0xF0 else number & 0x3FF00

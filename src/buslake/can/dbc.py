@@ -7,14 +7,15 @@ from collections.abc import Callable
 
 import charset_normalizer
 
-from buslake.can.database import EXTENDED, ID_MASK, Database, Message, Signal
+from buslake.can.database import Database, Message, Signal
 from buslake.can.dbc_syntax import STRING, statements, unquote
+from buslake.can.keys import EXTENDED, ID_MASK
+from buslake.can.records import RESERVED_COLUMNS
 from buslake.errors import SettingsError
 
 MAX_DBC_BYTES = 64 << 20
 MAX_PAYLOAD_BYTES = 0xFFFF
 MAX_MULTIPLEX_DEPTH = 16
-RESERVED_COLUMNS = ("t", "device", "date_created", "__buslake_path")
 
 _NUMBER = r"\s*+([^\s,|()\[\]]++)\s*+"
 _MESSAGE = re.compile(r"(\d+)\s+([^\s:]+)\s*:\s*(\d+)")

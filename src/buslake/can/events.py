@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from buslake.can.daily import write_by_day
-from buslake.can.records import DAY_US, EVENTS, adopted_events_owner
+from buslake.can.daily import DAY_US, write_by_day
+from buslake.can.records import EVENTS, adopted_events_owner
 from buslake.can.rules import Event, Events, General
 from buslake.can.series import TIME, Series, numbers, stack, sweep, times
 from buslake.lake.transaction import Transaction

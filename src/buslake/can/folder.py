@@ -12,8 +12,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, Validat
 from buslake.can.records import OTHER_FOLDERS
 from buslake.errors import SettingsError
 from buslake.lake.records import safe_name
-from buslake.lake.store import Entry, Store, open_store
+from buslake.lake.store import Entry, Store
 from buslake.settings import describe
+from buslake.storage import open_store
 
 LOG_SUFFIXES = (".mf4", ".mfc", ".mfe", ".mfm", ".mdf")
 MAX_CONTROL_BYTES = 64 << 20

@@ -11,14 +11,11 @@ import pyarrow as pa
 from asammdf import MDF
 from numpy.typing import NDArray
 
-from buslake.can.database import EXTENDED, ID_MASK
-from buslake.can.dbc import RESERVED_COLUMNS
 from buslake.can.frames import HEAD, KEY_SHIFT, TIME, Frames, Recording, fill_payloads, join
-from buslake.can.keys import BUS_SHIFT, LIN
-from buslake.can.mdf import set_start
+from buslake.can.keys import BUS_SHIFT, EXTENDED, ID_MASK, LIN
 from buslake.can.mdf_layout import DEFAULT_BUS, DLC_BYTES, FRAME_CHANNELS
 from buslake.can.mdf_records import MAX_ELAPSED_NS
-from buslake.can.records import LISTS
+from buslake.can.records import LISTS, RESERVED_COLUMNS
 from buslake.errors import BadInputError
 from buslake.lake.bits import Integers
 from buslake.lake.records import safe_name
@@ -53,12 +50,12 @@ def _read(mdf: Any, recording: Recording, zone: str) -> None:
         raise BadInputError(f"its records take more than the limit of {MAX_RECORD_BYTES >> 30} GiB")
     if mdf.version < "4":
         if getattr(mdf.header, "abs_time", 0):
-            set_start(recording, mdf.header.abs_time, "")
+            recording.set_start(mdf.header.abs_time, "")
         else:  # only a wall clock, which asammdf would read in the host's zone
             wall = datetime.strptime(
                 f"{mdf.header.date.decode()} {mdf.header.time.decode()} Z", "%d:%m:%Y %H:%M:%S %z"
             )
-            set_start(recording, int(wall.timestamp()) * 10**9, zone)
+            recording.set_start(int(wall.timestamp()) * 10**9, zone)
     parts, signal_groups, is_bus_log = [], [], False
     for index, group in enumerate(mdf.groups):
         names = {channel.name: position for position, channel in enumerate(group.channels)}

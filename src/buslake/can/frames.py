@@ -6,16 +6,21 @@ position that the third integer gives.
 """
 
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 
+from buslake.errors import BadInputError
 from buslake.lake.bits import Bytes, Integers, inlined, kernel, load, low_bits
 
 TIME, HEAD, WORD = range(3)
 KEY_SHIFT = 16
 LENGTH_MASK = 0xFFFF
+_LATEST_START_NS = 7 * 10**18  # the year 2191; with any elapsed time added it still fits 64 bits
+_FIRST_PLAUSIBLE_NS = 946_684_800 * 10**9  # the year 2000
 
 
 class Frames(NamedTuple):
@@ -58,6 +63,20 @@ class Recording:
     damage: str = ""
     lost_bytes: int = 0
     notices: list[str] = field(default_factory=list)
+
+    def set_start(self, written_ns: int, zone: str) -> None:
+        """Take the header's start time as UTC or, if a zone is given, as the wall clock there."""
+        if not 0 <= written_ns <= _LATEST_START_NS:
+            raise BadInputError("the header is damaged: its start time is impossible")
+        self.start_ns = self.written_start_ns = written_ns
+        if zone:
+            wall = datetime.fromtimestamp(written_ns // 10**9, UTC).replace(tzinfo=ZoneInfo(zone))
+            self.start_ns, self.zone = int(wall.timestamp()) * 10**9 + written_ns % 10**9, zone
+            self.notices.append(f"its start time is local, and was read as {zone} (the timezone setting)")
+        if written_ns < _FIRST_PLAUSIBLE_NS:
+            self.notices.append(
+                "it starts before the year 2000, so the recorder's clock was probably not set"
+            )
 
 
 def join(parts: list[Frames]) -> Frames:

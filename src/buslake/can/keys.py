@@ -1,7 +1,8 @@
-"""A frame's key: its bus and its identifier in one integer."""
+"""CAN identifiers, and a frame's key: its bus and its identifier in one integer."""
 
-from buslake.can.database import EXTENDED, ID_MASK
-
+EXTENDED = 1 << 31
+"""The bit that marks a 29-bit identifier, here as in DBC files."""
+ID_MASK = (1 << 29) - 1
 BUS_SHIFT = 32
 LIN = 1 << 10
 """Set in the bus of a LIN frame, because CAN 1 and LIN 1 are different buses."""
@@ -15,6 +16,12 @@ def bus_of(key: int) -> int:
 
 def identifier_of(key: int) -> int:
     return key & (EXTENDED | ID_MASK)
+
+
+def pgn(identifier: int) -> int:
+    """The J1939 parameter group of a 29-bit identifier, without any destination address."""
+    number = identifier >> 8 & 0x3FFFF
+    return number if number >> 8 & 0xFF >= 0xF0 else number & 0x3FF00
 
 
 def bus_name(bus: int) -> str:

@@ -1,8 +1,6 @@
 """Reading an MDF file: a logger's own by our record walk, and any other through asammdf."""
 
 import re
-from datetime import UTC, datetime
-from zoneinfo import ZoneInfo
 
 import numpy as np
 
@@ -12,8 +10,6 @@ from buslake.can.mdf_layout import FRAME, KIND, layout_of
 from buslake.can.mdf_records import Walk, walk
 from buslake.errors import BadInputError
 
-_LATEST_START_NS = 7 * 10**18  # the year 2191; with any elapsed time added it still fits 64 bits
-_FIRST_PLAUSIBLE_NS = 946_684_800 * 10**9  # the year 2000
 _PROPERTY = re.compile(r'<e name="(serial number|session|split)"[^<>]*>([^<]*)</e>')
 _DOUBTFUL_BYTES = 256
 _LENGTH_IS_STALE = 0x04
@@ -44,24 +40,9 @@ def read_mdf(data: bytes, zone: str) -> Recording:
     return read_foreign(data, recording, zone)
 
 
-def set_start(recording: Recording, written_ns: int, zone: str) -> None:
-    """Take the header's start time as UTC or, if a zone is given, as the wall clock there."""
-    if not 0 <= written_ns <= _LATEST_START_NS:
-        raise BadInputError("the header is damaged: its start time is impossible")
-    recording.start_ns = recording.written_start_ns = written_ns
-    if zone:
-        wall = datetime.fromtimestamp(written_ns // 10**9, UTC).replace(tzinfo=ZoneInfo(zone))
-        recording.start_ns, recording.zone = int(wall.timestamp()) * 10**9 + written_ns % 10**9, zone
-        recording.notices.append(f"its start time is local, and was read as {zone} (the timezone setting)")
-    if written_ns < _FIRST_PLAUSIBLE_NS:
-        recording.notices.append(
-            "it starts before the year 2000, so the recorder's clock was probably not set"
-        )
-
-
 def _read_header(blocks: Blocks, header: Block, zone: str, recording: Recording) -> None:
     written_ns, flags = blocks.fields(header, "<Q4xB")
-    set_start(recording, written_ns, zone if flags & 1 else "")
+    recording.set_start(written_ns, zone if flags & 1 else "")
     properties = {
         name: value.strip() for name, value in _PROPERTY.findall(blocks.text(header.links[5], 1 << 16))
     }

@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buslake.can import mdf_layout as at
-from buslake.can.database import EXTENDED, ID_MASK
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, store_payload
-from buslake.can.keys import BUS_SHIFT
+from buslake.can.keys import BUS_SHIFT, EXTENDED, ID_MASK
 from buslake.lake.bits import Bytes, Integers, i64, inlined, kernel, load, scratch, shift_down
 
 MAX_ELAPSED_NS = 2e18

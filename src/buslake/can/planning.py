@@ -18,7 +18,8 @@ from buslake.errors import SettingsError
 from buslake.lake.core import Lake
 from buslake.lake.records import Source
 from buslake.lake.snapshot import Snapshot
-from buslake.lake.store import Entry, open_parent
+from buslake.lake.store import Entry
+from buslake.storage import open_parent
 from buslake.version import VERSION
 
 BATCH_BYTES = 96 << 20

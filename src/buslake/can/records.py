@@ -1,6 +1,5 @@
 """What the lake remembers about CAN logs and their tables."""
 
-from datetime import date, timedelta
 from typing import Any
 
 import msgspec
@@ -16,6 +15,8 @@ OTHER_FOLDERS = ("aggregations", "mqtt", "neutron")
 """Top folders of the lake that are not devices."""
 DEVICE_META, EVENTS, TRIPS = "aggregations/devicemeta", "aggregations/events", "aggregations/tripsummary"
 LOGS, UNANNOUNCED = "can/logs/", "can/unannounced/"
+RESERVED_COLUMNS = ("t", "device", "date_created", "__buslake_path")
+"""Names that no signal's column may take."""
 COUNTS = (
     "frames",
     "decoded",
@@ -29,7 +30,6 @@ COUNTS = (
     "rows",
 )
 """What `meta.sources` counts for each log."""
-DAY_US = 86_400 * 10**6
 
 
 class Use(msgspec.Struct, frozen=True):
@@ -132,8 +132,3 @@ def device_tables(snapshot: Snapshot) -> list[tuple[str, str]]:
     """Each device and message that has rows."""
     pairs = (folder.partition("/") for folder in snapshot.names(FILES))
     return [(top, rest) for top, _, rest in pairs if top not in OTHER_FOLDERS and not top.startswith("_")]
-
-
-def day_folder(day: int) -> str:
-    """The folder of a day that is counted from 1970."""
-    return (date(1970, 1, 1) + timedelta(day)).strftime("%Y/%m/%d")

@@ -12,8 +12,9 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import BeforeValidator, Field, model_validator
 
+from buslake.can.daily import DAY_US
 from buslake.can.folder import ControlModel, Device, Folder
-from buslake.can.records import DAY_US, LISTS
+from buslake.can.records import LISTS
 from buslake.errors import SettingsError
 
 EVENTS_FILE, CUSTOM_FILE, TRIPS_FILE = "events.json", "custom-messages.json", "aggregations.json"

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from datetime import date
 from functools import cache
 
 import msgspec
@@ -12,28 +11,19 @@ import pyarrow.parquet as pq
 import xxhash
 from numpy.typing import NDArray
 
-from buslake.can.records import ADOPTION, DAY_US, KIND, LISTS, all_logs, seams_of
+from buslake.can.daily import DAY_US, day_of
+from buslake.can.records import ADOPTION, KIND, LISTS, all_logs, seams_of
 from buslake.lake.records import FILES, DataFile, files_of
 from buslake.lake.snapshot import Section, Snapshot
 from buslake.lake.store import Store
 from buslake.lake.transaction import Transaction
 
 TIME = pa.timestamp("us")
-_EPOCH = date(1970, 1, 1)
 _NO_ROWS = pa.Table.from_batches([], pa.schema({"t": TIME}))
 
 
 def digest(*things: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(things).encode())
-
-
-def day_number(day: date) -> int:
-    return (day - _EPOCH).days
-
-
-def day_of(key: str) -> int:
-    """The day of the folder in which a file lies."""
-    return day_number(date(*map(int, key.split("/")[-4:-1])))
 
 
 def times(rows: pa.Table) -> NDArray[np.int64]:

@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 
 from buslake.can.codebook import Codebook, Stream
+from buslake.can.daily import DAY_US, day_folder
 from buslake.can.database import Signal
 from buslake.can.frames import TIME
 from buslake.can.multiplexing import Rows, branches
-from buslake.can.records import DAY_US, day_folder
 from buslake.can.signals import SignalDecoder, layout_of
 from buslake.can.sorting import SortedLog, rebase
 from buslake.lake.bits import Bytes, Integers, scratch

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from buslake.can.codebook import scope
-from buslake.can.database import EXTENDED, pgn
-from buslake.can.keys import LIN, bus_name, bus_of, identifier_of, identifier_text
+from buslake.can.keys import EXTENDED, LIN, bus_name, bus_of, identifier_of, identifier_text, pgn
 from buslake.can.library import Library
 
 _COMMONEST = 5

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from buslake.can.database import EXTENDED, Transport
+from buslake.can.database import Transport
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, store_payload
-from buslake.can.keys import BUS_SHIFT, WHOLE
+from buslake.can.keys import BUS_SHIFT, EXTENDED, WHOLE
 from buslake.lake.bits import Bytes, Integers, i64, inlined, kernel
 
 TIMEOUT_US = 2_000_000

@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from buslake.can.records import ADOPTION, DAY_US, KIND, TRIPS, day_folder, trips_owner
+from buslake.can.daily import DAY_US, day_folder, day_number
+from buslake.can.records import ADOPTION, KIND, TRIPS, trips_owner
 from buslake.can.rules import Aggregation, Details, TripLimits, Trips
-from buslake.can.series import TIME, Series, day_number, digest, numbers, stack, times
+from buslake.can.series import TIME, Series, digest, numbers, stack, times
 from buslake.lake.parquet import Encoding
 from buslake.lake.snapshot import Section
 from buslake.lake.transaction import Transaction

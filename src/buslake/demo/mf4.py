@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.database import EXTENDED, ID_MASK
-from buslake.can.keys import LIN
+from buslake.can.keys import EXTENDED, ID_MASK, LIN
 from buslake.can.mdf_layout import DLC_BYTES
 
 Generation = Literal["A", "B", "C"]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from buslake.can.daily import day_folder
 from buslake.can.derive import device_transaction
 from buslake.can.folder import Folder
-from buslake.can.records import day_folder
 from buslake.can.rules import TRIPS_FILE, Rules, Trips
 from buslake.can.settings import TripSettings
 from buslake.can.spelling import check_names

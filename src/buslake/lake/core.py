@@ -14,7 +14,7 @@ from buslake.lake import publish
 from buslake.lake.log import Log
 from buslake.lake.records import files_of
 from buslake.lake.snapshot import Snapshot
-from buslake.lake.store import open_store
+from buslake.storage import open_store
 
 if TYPE_CHECKING:
     from buslake.lake.transaction import Transaction

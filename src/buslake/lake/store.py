@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import secrets
 import time
@@ -134,20 +133,3 @@ class Store(ABC):
     @abstractmethod
     def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
         """Let a DuckDB connection read this store's URLs, given a way to learn a file's size from its key."""
-
-
-def open_store(location: str) -> Store:
-    """The store rooted at a folder or at an s3://, gs:// or az:// URL."""
-    if "://" in location:
-        from buslake.lake.cloud import CloudStore
-
-        return CloudStore(location)
-    from buslake.lake.local import LocalStore
-
-    return LocalStore(location)
-
-
-def open_parent(location: str) -> tuple[Store, str]:
-    """The store that holds one file, and the file's key in it."""
-    folder, name = location.rsplit("/", 1) if "://" in location else os.path.split(location)
-    return open_store(folder or "."), name

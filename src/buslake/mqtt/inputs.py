@@ -9,8 +9,9 @@ from typing import NamedTuple
 from buslake.errors import SettingsError
 from buslake.lake.core import Lake
 from buslake.lake.snapshot import Snapshot
-from buslake.lake.store import Entry, open_parent, open_store
+from buslake.lake.store import Entry
 from buslake.mqtt.records import CONTENTS, INPUTS, PASSED_OVER
+from buslake.storage import open_parent, open_store
 
 _NAME = re.compile(r"\.(?:(metadata)|json|jsonl|ndjson)(?:\.gz)?$", re.IGNORECASE)
 _BATCH_BYTES = 64 << 20

@@ -11,7 +11,6 @@ from buslake.lake.core import Lake
 from buslake.lake.parquet import Encoding
 from buslake.lake.records import REJECTS, Source
 from buslake.lake.rejects import Reject
-from buslake.lake.store import open_parent
 from buslake.lake.transaction import Transaction
 from buslake.mqtt import format, messages, trials
 from buslake.mqtt.inputs import TrialFile
@@ -19,6 +18,7 @@ from buslake.mqtt.records import CONTENTS, INPUTS, MESSAGES, PASSED_OVER, TRIALS
 from buslake.mqtt.schemas import encoding_of
 from buslake.mqtt.tally import Tally
 from buslake.mqtt.writer import MAX_TYPED_TOPICS, RowWriter
+from buslake.storage import open_parent
 
 _NAMED_LINES = 10
 _MESSAGE_KEYS = {"header", "msg", "message", "topic"}
