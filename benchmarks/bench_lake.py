@@ -9,10 +9,10 @@ from msgspec.structs import replace
 
 from benchmarks import can_data
 from benchmarks.harness import BUSLAKE, Result, timed
-from buslake.can.daily import day_folder
+from buslake.can.days import day_folder
 from buslake.can.records import INPUTS, all_logs, logs_of
-from buslake.lake.core import Lake
-from buslake.lake.records import FILES, files_of
+from buslake.lake.lake import Lake
+from buslake.lake.log.records import FILES, files_of
 
 DEVICES, TABLES_EACH, COMMITS, FILES_EACH = 40, 50, 10_000, 10
 

@@ -1,6 +1,7 @@
 """The tasks of the backlog and trips flows."""
 
-from buslake.can import announce, derive, planning
+from buslake.can.backlog import derive, planning
+from buslake.can.backlog import notifications as announce
 from buslake.jobs import backlog, trips
 from buslake.jobs.summary import counted
 from buslake.tasks.mapping import refresh_mapping

@@ -13,7 +13,7 @@ from prefect.client.schemas.actions import ArtifactUpdate
 
 from buslake.errors import BuslakeError, SettingsError
 from buslake.jobs import capture
-from buslake.neutron.capture import Capture
+from buslake.neutron.capture.loop import Capture
 from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.runner import FlowRunner, step_task
 

@@ -1,8 +1,9 @@
 """The tasks of the compaction and mapping flows."""
 
-from buslake.can import adoption, listings
+from buslake.can.vendor import adoption
+from buslake.can.vendor import dashboard_tables as listings
 from buslake.jobs.summary import counted
-from buslake.lake import compaction
+from buslake.lake.upkeep import compaction
 from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.runner import step_task
 

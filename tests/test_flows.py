@@ -12,7 +12,7 @@ from distributed import Client
 from buslake import flows
 from buslake.can.settings import BacklogSettings
 from buslake.errors import JobFailedError, SettingsError
-from buslake.lake.core import Lake
+from buslake.lake.lake import Lake
 from tests import servers
 from tests.can.builders import DEVICE, SPEED_DBC, decode, put, speeds, tables_by_listing, tables_by_sql
 from tests.can.test_derived import DBC, event, heats, trip_rules

@@ -1,11 +1,11 @@
 """Every relation of a lake: what each source describes, and the `meta` tables over them."""
 
 from buslake.can import views as can
-from buslake.lake import meta
-from buslake.lake.relations import Relation
-from buslake.lake.snapshot import Snapshot
+from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.sql import meta
+from buslake.lake.sql.relations import Relation
 from buslake.mqtt import views as mqtt
-from buslake.neutron import views as neutron
+from buslake.neutron.sql import views as neutron
 
 
 def describe(snapshot: Snapshot) -> list[Relation]:

@@ -9,10 +9,10 @@ import duckdb
 
 from buslake import catalog
 from buslake.errors import BuslakeError, SettingsError
-from buslake.lake import mapping
-from buslake.lake.core import Lake
-from buslake.lake.relations import Relation
-from buslake.lake.snapshot import Snapshot
+from buslake.lake.lake import Lake
+from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.sql import mapping
+from buslake.lake.sql.relations import Relation
 
 _ATTEMPTS = 8
 _LISTS_TABLES = re.compile(

@@ -16,18 +16,18 @@ import numpy as np
 from asammdf import MDF
 
 from buslake import catalog
-from buslake.can.codebook import Codebook
-from buslake.can.containers import unwrap
-from buslake.can.dbc import read_dbc
-from buslake.can.keys import LIN
-from buslake.can.mdf import read_mdf
-from buslake.can.multiplexing import Rows, branches
-from buslake.can.signals import SignalDecoder, layout_of
-from buslake.can.sorting import sort_frames
+from buslake.can.databases.dbc import read_dbc
+from buslake.can.decode.multiplexing import Rows, branches
+from buslake.can.decode.routing import Codebook
+from buslake.can.decode.signals import SignalDecoder, layout_of
+from buslake.can.decode.sorting import sort_frames
+from buslake.can.identifiers import LIN
+from buslake.can.logs.containers import unwrap
+from buslake.can.logs.mdf.reader import read_mdf
 from buslake.errors import BuslakeError
-from buslake.lake.core import Lake
-from buslake.lake.log import commit_key
-from buslake.lake.verification import all_files
+from buslake.lake.lake import Lake
+from buslake.lake.log.commits import commit_key
+from buslake.lake.upkeep.verification import all_files
 from tests.can import segments
 from tests.can.builders import SPEED_DBC, decode, log, put, speeds
 from tests.can.test_containers import SECRET, compressed, encrypted

@@ -5,9 +5,10 @@ import os
 
 import pytest
 
-from buslake.can import batch, selection
+from buslake.can.backlog import batch
+from buslake.can.inputs import backlog_file as selection
 from buslake.errors import SettingsError
-from buslake.lake.store import Entry
+from buslake.storage.base import Entry
 from tests.can.builders import (
     DEVICE,
     EXTENDED,
@@ -141,7 +142,7 @@ def test_bad_files_cost_only_themselves_and_return_when_mended(folder, lake):
 
 @pytest.mark.parametrize("generation", "ABC")
 def test_a_cut_at_any_byte_keeps_every_whole_frame(generation):
-    from buslake.can.mdf import read_mdf
+    from buslake.can.logs.mdf.reader import read_mdf
 
     frames = [(1, 256, bytes(8)), (2, 256, bytes(range(20))), (3, EXTENDED | 5, b"\1")]
     ends = [len(log(frames[:count], generation=generation)) for count in range(4)]

@@ -9,7 +9,7 @@ import heatshrink2
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from buslake.can import containers
+from buslake.can.logs import containers
 from buslake.errors import BadInputError
 from tests.can.builders import DEVICE, SPEED_DBC, decode, put, speeds
 from tests.support import cli, sql

@@ -2,7 +2,7 @@
 
 import pytest
 
-from buslake.can.dbc import read_dbc
+from buslake.can.databases.dbc import read_dbc
 from buslake.errors import SettingsError
 
 CLEAN = """VERSION ""

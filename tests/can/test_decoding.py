@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from asammdf import MDF
 
-from buslake.can.keys import LIN
+from buslake.can.identifiers import LIN
 from buslake.demo.mf4 import Traffic, write_log
 from tests.can.builders import DEVICE, EXTENDED, J1939, at, decode, log, put
 from tests.support import sql

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import buslake
-from buslake.can.containers import unwrap
-from buslake.can.dbc import read_dbc
-from buslake.can.mdf import read_mdf
+from buslake.can.databases.dbc import read_dbc
+from buslake.can.logs.containers import unwrap
+from buslake.can.logs.mdf.reader import read_mdf
 from buslake.errors import SettingsError
 from tests.can.builders import J1939, decode, put
 from tests.support import cli, sql

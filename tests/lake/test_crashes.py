@@ -12,8 +12,8 @@ import pytest
 
 from buslake import query
 from buslake.jobs import runner
-from buslake.lake.core import Lake
-from buslake.lake.verification import verify
+from buslake.lake.lake import Lake
+from buslake.lake.upkeep.verification import verify
 from buslake.storage import open_store
 from tests import servers
 from tests.can.builders import DEVICE, SPEED_DBC, decode, log, put, tables_by_listing, tables_by_sql

@@ -15,10 +15,10 @@ import buslake
 from buslake import query
 from buslake.errors import BuslakeError, ConflictError, SettingsError
 from buslake.jobs.mapping import refresh_mapping
-from buslake.lake import log
-from buslake.lake.core import Lake
-from buslake.lake.parquet import Encoding
-from buslake.lake.records import REJECTS, Source, files_of, sources_of
+from buslake.lake.lake import Lake
+from buslake.lake.log import commits as log
+from buslake.lake.log.records import REJECTS, Source, files_of, sources_of
+from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.rejects import Reject, write_rejects
 from tests.support import cli, sql
 

@@ -16,9 +16,10 @@ from buslake.demo import fleet_tour, neutron_tour
 from buslake.demo.trial import write_trial
 from buslake.jobs import backlog, capture, ingest, upkeep
 from buslake.jobs.runner import Runner
-from buslake.lake import compaction, log
-from buslake.lake.core import Lake
-from buslake.lake.records import RUNS, Run
+from buslake.lake.lake import Lake
+from buslake.lake.log import commits as log
+from buslake.lake.log.records import RUNS, Run
+from buslake.lake.upkeep import compaction
 from buslake.mqtt.settings import IngestSettings
 from buslake.settings import LakeSettings, PoolSettings
 from tests.can.builders import DEVICE, SPEED_DBC, at, decode, put, speeds, tables_by_listing, tables_by_sql

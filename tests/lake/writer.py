@@ -7,18 +7,19 @@ import itertools
 import os
 import signal
 
-from buslake.can import batch, events  # noqa: F401 (slow imports, done once)
-from buslake.can.codebook import Codebook
-from buslake.can.dbc import read_dbc
-from buslake.can.mdf import read_mdf
+from buslake.can.backlog import batch  # noqa: F401 (slow imports, done once)
+from buslake.can.databases.dbc import read_dbc
+from buslake.can.decode.routing import Codebook
+from buslake.can.decode.signals import SignalDecoder
+from buslake.can.decode.sorting import sort_frames
+from buslake.can.derived import events  # noqa: F401 (slow imports, done once)
+from buslake.can.logs.mdf.reader import read_mdf
 from buslake.can.settings import BacklogSettings
-from buslake.can.signals import SignalDecoder
-from buslake.can.sorting import sort_frames
 from buslake.jobs import backlog, upkeep
 from buslake.jobs.runner import Runner
-from buslake.lake.cloud import CloudStore
-from buslake.lake.local import LocalStore
 from buslake.settings import PoolSettings
+from buslake.storage.cloud import CloudStore
+from buslake.storage.local import LocalStore
 from tests.can.builders import SPEED_DBC, speeds
 
 # Loading the kernels is slow too.

@@ -11,7 +11,7 @@ import pytest
 
 from buslake.errors import SettingsError, TransientError
 from buslake.jobs import runner
-from buslake.mqtt import publisher
+from buslake.mqtt.replay import publisher
 from tests.mqtt.brokers import Subscriber
 from tests.mqtt.samples import documents, message, numbered, numbers, replay, write
 from tests.support import cli, free_port, need, wait_until

@@ -12,7 +12,7 @@ from datetime import datetime
 import pytest
 
 from buslake.demo.trial import write_trial
-from buslake.mqtt.layout import MESSAGE_COLUMNS, TRIAL_COLUMNS
+from buslake.mqtt.columns import MESSAGE_COLUMNS, TRIAL_COLUMNS
 from buslake.mqtt.settings import IngestSettings, ReplaySettings
 from tests.mqtt.samples import ingest
 from tests.support import ROOT, cli, need, sql

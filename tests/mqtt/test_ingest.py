@@ -16,8 +16,10 @@ import pytest
 from buslake.demo.trial import write_trial
 from buslake.errors import SettingsError
 from buslake.jobs import export
-from buslake.mqtt import format, messages, writer
-from buslake.mqtt.trials import name_fields
+from buslake.mqtt import metadata_file as format
+from buslake.mqtt.ingest import message_rows as messages
+from buslake.mqtt.ingest import writer
+from buslake.mqtt.ingest.trial_rows import name_fields
 from tests.mqtt.samples import documents, exported, ingest, message, numbered, write
 from tests.support import cli, sql
 

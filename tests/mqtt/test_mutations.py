@@ -10,11 +10,11 @@ import random
 import subprocess
 import sys
 
-from buslake.mqtt import format
-from buslake.mqtt.layout import column_names
-from buslake.mqtt.messages import read_blocks
-from buslake.mqtt.playlist import payload_of
-from buslake.mqtt.typed import Typer, split_by_topic
+from buslake.mqtt import metadata_file as format
+from buslake.mqtt.columns import column_names
+from buslake.mqtt.ingest.message_rows import read_blocks
+from buslake.mqtt.ingest.topic_rows import Typer, split_by_topic
+from buslake.mqtt.replay.playlist import payload_of
 from tests.mqtt.samples import message
 from tests.support import ROOT
 

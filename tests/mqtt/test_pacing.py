@@ -2,10 +2,10 @@
 
 import pytest
 
-from buslake.mqtt.pacing import Pacer, Timeline
-from buslake.mqtt.playlist import Playlist
+from buslake.mqtt.replay.pacing import Pacer, Timeline
+from buslake.mqtt.replay.playlist import Playlist
+from buslake.mqtt.replay.progress import Standing
 from buslake.mqtt.settings import ReplaySettings
-from buslake.mqtt.standing import Standing
 from tests.mqtt.samples import message, write
 
 DAY = 86_400

@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from buslake.mqtt import writer
-from buslake.mqtt.layout import MAX_KEY_COLUMNS, SHARED_COLUMNS
+from buslake.mqtt.columns import MAX_KEY_COLUMNS, SHARED_COLUMNS
+from buslake.mqtt.ingest import writer
 from tests.mqtt.samples import ingest, message, write
 from tests.support import sql
 

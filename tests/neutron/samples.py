@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 from confluent_kafka import Message
 
 from buslake.demo import neutron_wire as wire
-from buslake.neutron.batch import Batch
-from buslake.neutron.decode import decode
-from buslake.neutron.event_file import EventFile
-from buslake.neutron.pixels import Locator
+from buslake.neutron.capture.event_writer import EventFile
+from buslake.neutron.geometry.pixels import Locator
+from buslake.neutron.schemas.batch import Batch
+from buslake.neutron.schemas.registry import decode
 from buslake.neutron.tables import EVENTS
 
 SENT_MS = 1_600_000_000_000

@@ -18,10 +18,10 @@ from streaming_data_types import serialise_ev42
 from buslake.demo import neutron_wire as wire
 from buslake.demo.neutron_tour import mock_cluster
 from buslake.jobs import runner
-from buslake.lake.core import Lake
-from buslake.lake.local import LocalStore
-from buslake.neutron import reader
+from buslake.lake.lake import Lake
+from buslake.neutron.kafka import reader
 from buslake.neutron.records import CHECKPOINTS
+from buslake.storage.local import LocalStore
 from tests.neutron.beamline import ended, events, hear, ns
 from tests.support import cli, free_port, wait_until
 

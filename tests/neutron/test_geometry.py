@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from buslake.errors import SettingsError
-from buslake.neutron import geometry
+from buslake.neutron.geometry import model as geometry
 from tests.neutron.samples import (
     ARM,
     CUBES,

@@ -11,8 +11,8 @@ from buslake.demo import neutron_wire as wire
 from buslake.demo.neutron_tour import demo_stream, mock_cluster, tour
 from buslake.jobs import capture
 from buslake.jobs.runner import Runner
-from buslake.lake.core import Lake
-from buslake.lake.records import FILES, files_of
+from buslake.lake.lake import Lake
+from buslake.lake.log.records import FILES, files_of
 from buslake.neutron.settings import CaptureSettings
 from buslake.settings import load
 from tests.neutron.beamline import events, ms

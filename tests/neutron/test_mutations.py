@@ -13,7 +13,7 @@ import streaming_data_types as public
 
 from buslake.demo import neutron_wire as wire
 from buslake.errors import BadInputError
-from buslake.neutron import idf, nexus
+from buslake.neutron.geometry import idf, nexus
 from buslake.neutron.tables import EVENTS, PULSE_MESSAGES
 from buslake.neutron.xmlfile import read_xml
 from tests.neutron.beamline import histogram

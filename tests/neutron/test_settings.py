@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from buslake.errors import SettingsError
+from buslake.neutron.kafka.topics import stream_of
 from buslake.neutron.settings import CaptureSettings
-from buslake.neutron.stream import stream_of
 from buslake.settings import load
 from tests.support import ROOT
 
@@ -124,9 +124,9 @@ def test_a_bad_setting_is_named_without_its_value(flags, message):
 
 
 def test_the_views_and_the_command_load_no_heavy_library():
-    code = "import sys, buslake.neutron.views, buslake.cli.neutron; print(*sys.modules)"
+    code = "import sys, buslake.neutron.sql.views, buslake.cli.neutron; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert "buslake.neutron.queries" in loaded
+    assert "buslake.neutron.sql.queries" in loaded
     assert not {"numpy", "pyarrow", "pydantic", "confluent_kafka"} & set(loaded)

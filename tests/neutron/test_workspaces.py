@@ -11,7 +11,7 @@ from buslake.demo import neutron_wire as wire
 from buslake.demo.neutron_run import structure
 from buslake.jobs import capture
 from buslake.jobs.runner import Runner
-from buslake.neutron import update
+from buslake.neutron.capture import update
 from tests.neutron.beamline import T0, ended, events, hear, histogram, ms, ns
 from tests.support import cli, wait_until
 

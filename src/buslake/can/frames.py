@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.errors import BadInputError
-from buslake.lake.bits import Bytes, Integers, inlined, kernel, load, low_bits
+from buslake.kernels import Bytes, Integers, inlined, kernel, load, low_bits
 
 TIME, HEAD, WORD = range(3)
 KEY_SHIFT = 16

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from buslake.lake.records import FILES, sources_of
-from buslake.lake.snapshot import Section, Snapshot
+from buslake.lake.log.records import FILES, sources_of
+from buslake.lake.log.snapshot import Section, Snapshot
 
 KIND = "can"
 INPUTS = sources_of(KIND)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from buslake.can.records import COUNTS, LISTS, SIGNALS, device_tables
-from buslake.lake.records import FILES, safe_name
-from buslake.lake.relations import PATH, Listing, Relation, Scanner
-from buslake.lake.snapshot import Snapshot
+from buslake.lake.log.records import FILES, safe_name
+from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.sql.relations import PATH, Listing, Relation, Scanner
 
 SOURCE_COLUMNS = {"device": "VARCHAR", "digest": "VARCHAR"} | dict.fromkeys(
     ("session", "split", *COUNTS), "BIGINT"

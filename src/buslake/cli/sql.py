@@ -81,7 +81,7 @@ def _save(connection: DuckDBPyConnection, sql: str, form: str, path: Path) -> No
 
 def _save_json(rows: DuckDBPyRelation, path: Path) -> None:
     """One array of objects. JSON has no NaN and no infinity, so those are null."""
-    from buslake.lake.relations import identifier
+    from buslake.lake.sql.relations import identifier
 
     columns = [
         f"{f'CASE WHEN isfinite(#{number}) THEN #{number} END' if str(kind) in ('DOUBLE', 'FLOAT') else f'#{number}'}"
@@ -103,7 +103,7 @@ def _prompt(lake: str, form: str) -> None:
     """Each query sees the latest commit, so statements that define something are kept and run again."""
     import duckdb
 
-    from buslake.lake.core import Lake
+    from buslake.lake.lake import Lake
 
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() a history)

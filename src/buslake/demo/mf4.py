@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.keys import EXTENDED, ID_MASK, LIN
-from buslake.can.mdf_layout import DLC_BYTES
+from buslake.can.identifiers import EXTENDED, ID_MASK, LIN
+from buslake.can.logs.mdf.layout import DLC_BYTES
 
 Generation = Literal["A", "B", "C"]
 """Firmware up to 01.03, 01.04 to 01.06, and from 01.07."""

@@ -3,18 +3,18 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from buslake.can.announce import find_new_events, mark_announced
-from buslake.can.derive import derive_device, unsettled_devices
-from buslake.can.listings import refresh_listings
-from buslake.can.planning import Batch, Plan, plan_backlog
+from buslake.can.backlog.derive import derive_device, unsettled_devices
+from buslake.can.backlog.diagnosis import Findings, commonest_unknown, likely_cause
+from buslake.can.backlog.notifications import find_new_events, mark_announced
+from buslake.can.backlog.planning import Batch, Plan, plan_backlog
+from buslake.can.inputs.name_check import unused_names
 from buslake.can.records import COUNTS, INPUTS
 from buslake.can.settings import BacklogSettings, DecodeSettings
-from buslake.can.spelling import unused_names
-from buslake.can.tally import Findings, commonest_unknown, likely_cause
+from buslake.can.vendor.dashboard_tables import refresh_listings
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner, explain
 from buslake.jobs.summary import Summary, counted, first_few
-from buslake.lake.core import Lake
+from buslake.lake.lake import Lake
 
 
 @dataclass
@@ -89,7 +89,9 @@ class BacklogSummary(Summary):
 
 def decode_batch(batch: Batch) -> Findings:
     """Decode a batch of logs and commit it."""
-    from buslake.can import batch as decoding  # loads the kernels, which a run with nothing new does not need
+    from buslake.can.backlog import (
+        batch as decoding,  # loads the kernels, which a run with nothing new does not need
+    )
 
     return decoding.decode_batch(batch)
 

@@ -15,10 +15,11 @@ from buslake.errors import SettingsError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summary import Summary, counted, first_few
-from buslake.neutron import live, tables
-from buslake.neutron.capture import Capture, Outcome, Status
+from buslake.neutron import tables
+from buslake.neutron.capture.loop import Capture, Outcome, Status
+from buslake.neutron.capture.shutdown import stop_requests
 from buslake.neutron.settings import CaptureSettings
-from buslake.neutron.signals import stop_requests
+from buslake.neutron.sql import picture_queries as live
 
 FIRST_MAPPING_S = 5.0
 MAPPING_EVERY_S = 60.0

@@ -7,10 +7,10 @@ from buslake.errors import BuslakeError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summary import Summary, counted, first_few
-from buslake.lake.core import Lake
-from buslake.mqtt import inputs
+from buslake.lake.lake import Lake
+from buslake.mqtt.ingest import planning as inputs
+from buslake.mqtt.ingest.counts import Tally
 from buslake.mqtt.settings import IngestSettings
-from buslake.mqtt.tally import Tally
 
 
 @dataclass
@@ -59,7 +59,7 @@ def plan_ingest(lake: Lake, paths: list[str]) -> inputs.Plan:
 
 def load_trials(batch: Batch) -> Tally:
     """Read a batch of trial files and commit their messages, typed rows and rejects together."""
-    from buslake.mqtt.load import load  # a run with nothing to do is spared Arrow and Numba
+    from buslake.mqtt.ingest.batch import load  # a run with nothing to do is spared Arrow and Numba
 
     return load(*batch)
 

@@ -1,8 +1,8 @@
 """The step that ends every job which writes the lake."""
 
 from buslake import catalog
-from buslake.lake import mapping
-from buslake.lake.core import Lake
+from buslake.lake.lake import Lake
+from buslake.lake.sql import mapping
 
 
 def refresh_mapping(lake: Lake, rebuild: bool = False) -> int:

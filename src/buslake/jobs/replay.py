@@ -17,11 +17,11 @@ from uuid import uuid4
 from buslake.errors import BadInputError, BuslakeError, SettingsError
 from buslake.jobs.runner import Runner
 from buslake.jobs.summary import Summary, counted, first_few
-from buslake.mqtt.link import Broker
-from buslake.mqtt.playlist import NO_TOPIC, Playlist
-from buslake.mqtt.publisher import Publisher
+from buslake.mqtt.replay.connection import Broker
+from buslake.mqtt.replay.playlist import NO_TOPIC, Playlist
+from buslake.mqtt.replay.progress import Standing
+from buslake.mqtt.replay.publisher import Publisher
 from buslake.mqtt.settings import ReplaySettings
-from buslake.mqtt.standing import Standing
 from buslake.storage import open_parent
 
 PASSWORD_ENV = "MQTT_PASSWORD"

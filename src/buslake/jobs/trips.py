@@ -3,18 +3,18 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from buslake.can.daily import day_folder
-from buslake.can.derive import device_transaction
-from buslake.can.folder import Folder
-from buslake.can.rules import TRIPS_FILE, Rules, Trips
+from buslake.can.backlog.derive import device_transaction
+from buslake.can.days import day_folder
+from buslake.can.derived.trips import compute_trips, period
+from buslake.can.inputs.folder import Folder
+from buslake.can.inputs.name_check import check_names
+from buslake.can.inputs.rules import TRIPS_FILE, Rules, Trips
 from buslake.can.settings import TripSettings
-from buslake.can.spelling import check_names
-from buslake.can.trips import compute_trips, period
 from buslake.errors import SettingsError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner, explain
 from buslake.jobs.summary import Summary, counted, first_few
-from buslake.lake.core import Lake
+from buslake.lake.lake import Lake
 
 
 @dataclass

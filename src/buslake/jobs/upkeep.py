@@ -3,15 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from buslake.can.adoption import adopt
-from buslake.can.listings import refresh_listings
+from buslake.can.vendor.adoption import adopt
+from buslake.can.vendor.dashboard_tables import refresh_listings
 from buslake.errors import SettingsError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner, explain
 from buslake.jobs.summary import Summary, counted, first_few
-from buslake.lake import compaction, verification
-from buslake.lake.core import Lake
-from buslake.lake.records import FILES, REJECTS, RUNS, SOURCES, files_of, sources_of
+from buslake.lake.lake import Lake
+from buslake.lake.log.records import FILES, REJECTS, RUNS, SOURCES, files_of, sources_of
+from buslake.lake.upkeep import compaction, verification
 from buslake.settings import LakeSettings, PoolSettings
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from buslake.lake.parquet import Encoding
-from buslake.lake.records import REJECTS
+from buslake.lake.log.records import REJECTS
+from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.transaction import Transaction
 
 _SCHEMA = pa.schema(

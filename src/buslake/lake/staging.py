@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from buslake.lake.parquet import W
-from buslake.lake.records import DataFile
-from buslake.lake.store import Store, transfers
+from buslake.lake.log.records import DataFile
+from buslake.lake.parquet.arrow_writer import W
+from buslake.storage.base import Store, transfers
 
 STAGING = "_staging"
 _SAFE_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)

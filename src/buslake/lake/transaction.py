@@ -16,14 +16,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from buslake.errors import BuslakeError, ConflictError
-from buslake.lake import publish
-from buslake.lake.log import Log
-from buslake.lake.parquet import Encoding, FileWriter, W
-from buslake.lake.records import FILES, RUNS, DataFile, Part, Run, files_of
-from buslake.lake.rewrite import Removal, copy_rows, owned_rows, stored_schema
-from buslake.lake.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
+from buslake.lake.log import publish
+from buslake.lake.log.commits import Log
+from buslake.lake.log.records import FILES, RUNS, DataFile, Part, Run, files_of
+from buslake.lake.log.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
+from buslake.lake.parquet.arrow_writer import Encoding, FileWriter, W
+from buslake.lake.parquet.rewrite import Removal, copy_rows, owned_rows, stored_schema
 from buslake.lake.staging import Staged, Staging, unstamped
-from buslake.lake.store import new_stamp, stamp_time
+from buslake.storage.base import new_stamp, stamp_time
 
 LEASE_S = 24 * 3600
 """A transaction must commit within this time. Staged files twice as old count as abandoned."""

@@ -4,8 +4,8 @@ import hashlib
 
 import msgspec
 
-from buslake.lake.records import safe_name, sources_of
-from buslake.lake.snapshot import Section
+from buslake.lake.log.records import safe_name, sources_of
+from buslake.lake.log.snapshot import Section
 
 KIND = "mqtt"
 MESSAGES = "mqtt/messages"

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from buslake.mqtt.format import parse_time
+from buslake.mqtt.metadata_file import parse_time
 from buslake.settings import Location, PoolSettings, Settings
 
 _TOPIC_FILTER = re.compile(r"((\+|[^+#/]*)/)*(\+|#|[^+#/]*)")

@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from buslake.lake.records import FILES, DataFile, files_of
-from buslake.lake.relations import Listing, Relation, Scanner, identifier, literal
-from buslake.lake.snapshot import Snapshot
-from buslake.mqtt import layout
-from buslake.mqtt.layout import EXTRA, SHARED_COLUMNS
+from buslake.lake.log.records import FILES, DataFile, files_of
+from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.sql.relations import Listing, Relation, Scanner, identifier, literal
+from buslake.mqtt import columns as layout
+from buslake.mqtt.columns import EXTRA, SHARED_COLUMNS
 from buslake.mqtt.records import LAYOUTS, MESSAGES, TOPIC_FOLDERS, TOPICS, TRIALS, Layout, table_stem
 
 SOURCE_COLUMNS = {"messages": "BIGINT", "rejected_lines": "BIGINT", "copy_of": "VARCHAR"}

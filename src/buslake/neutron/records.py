@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from buslake.lake.snapshot import Section
+from buslake.lake.log.snapshot import Section
 
 Listener = Literal["event", "histo"]
 Accumulation = Literal["add", "replace", "append"]

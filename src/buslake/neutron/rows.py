@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from buslake.lake.parquet import Encoding
+from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.neutron.tables import EVENTS, Stored
 
 Columns = Mapping[str, object]

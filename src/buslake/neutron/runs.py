@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from buslake.lake.snapshot import Snapshot
+from buslake.lake.log.snapshot import Snapshot
 from buslake.neutron.records import Start, Stop, starts_of, stops_of
 from buslake.neutron.tables import LAST_TIME_NS
 

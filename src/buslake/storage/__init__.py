@@ -2,16 +2,16 @@
 
 import os
 
-from buslake.lake.store import Store
+from buslake.storage.base import Store
 
 
 def open_store(location: str) -> Store:
     """The store rooted at a folder or at an s3://, gs:// or az:// URL."""
     if "://" in location:
-        from buslake.lake.cloud import CloudStore
+        from buslake.storage.cloud import CloudStore
 
         return CloudStore(location)
-    from buslake.lake.local import LocalStore
+    from buslake.storage.local import LocalStore
 
     return LocalStore(location)
 

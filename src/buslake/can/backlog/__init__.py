@@ -1,0 +1,1 @@
+"""The steps of a run over a folder of logs."""

@@ -1,0 +1,55 @@
+"""What a run did with its logs."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from buslake.can.decode.routing import scope
+from buslake.can.identifiers import EXTENDED, LIN, bus_name, bus_of, identifier_of, identifier_text, pgn
+from buslake.can.inputs.dbc_set import Library
+
+_COMMONEST = 5
+
+
+@dataclass
+class Findings:
+    """What a batch learnt that the lake does not keep."""
+
+    batch: str = ""
+    unknown: Counter[int] = field(default_factory=Counter)
+    """Frames that no DBC knows, by key."""
+    failures: list[str] = field(default_factory=list)
+    """Logs that could not be fetched. The next run tries them again."""
+
+
+def commonest_unknown(unknown: Counter[int]) -> dict[str, dict[str, int]]:
+    """By channel, the unknown identifiers with the most frames."""
+    found: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    for key, count in sorted(unknown.items(), key=lambda item: (-item[1], item[0])):
+        if len(found[bus_of(key)]) < _COMMONEST:
+            found[bus_of(key)][identifier_text(identifier_of(key))] = count
+    return {bus_name(bus): found[bus] for bus in sorted(found)}
+
+
+def likely_cause(library: Library, unknown: Counter[int]) -> str:
+    """Why no frame matched any DBC."""
+    if not library.databases:
+        return "The input folder has no DBC file in its root."
+    for key, _ in unknown.most_common(200):
+        bus, identifier = bus_name(bus_of(key)), identifier_of(key)
+        for name, database in library.databases.items():
+            for message in database.messages:
+                same_group = bool(identifier & message.identifier & EXTENDED) and pgn(identifier) == pgn(
+                    message.identifier
+                )
+                applies = scope(database) in (bus, "LIN" if bus_of(key) & LIN else "CAN")
+                if not applies and (message.identifier == identifier or (same_group and message.by_pgn)):
+                    return f"{name} knows frames on {bus} but is for {scope(database)}: name it {bus.lower()}-*.dbc."
+                if applies and message.identifier == identifier:
+                    return f"{name} knows these frames, but dbc-groups.json does not give it to their device."
+                if applies and same_group and not message.by_pgn:
+                    return f'{name} knows their PGNs but is not marked as J1939: add BA_ "ProtocolType" "J1939"; to it.'
+                if applies and message.identifier == identifier ^ EXTENDED:
+                    return f"{name} has their ids with the other length, 11 or 29 bits: check bit 31 in its BO_ lines."
+    buses = ", ".join(sorted({bus_name(bus_of(key)) for key in unknown}))
+    covered = ", ".join(sorted({scope(database) for database in library.databases.values()}))
+    return f"The frames are on {buses}; the DBCs apply to {covered} and define none of their identifiers."

@@ -1,0 +1,71 @@
+"""Finding the events in new uploads, so that automations can send them on."""
+
+from bisect import bisect_left
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from buslake.can.backlog.planning import Plan
+from buslake.can.days import DAY_US, day_of
+from buslake.can.derived.series import times
+from buslake.can.records import EVENTS, NAMES, UNANNOUNCED, WATCHED, all_logs, unannounced_of
+from buslake.lake.log.records import files_of
+from buslake.lake.log.snapshot import Snapshot
+
+
+class News(NamedTuple):
+    events: list[dict[str, Any]]
+    logs: dict[str, dict[str, int]]
+    """By device, the logs that they came from."""
+
+
+def find_new_events(plan: Plan, skipped: set[str]) -> News:
+    """The events of logs that were not yet announced, but for devices whose events are not up to date."""
+    lake = plan.context.lake
+    snapshot = lake.snapshot()
+    logs = {d: snapshot.items(unannounced_of(d)) for d in snapshot.names(UNANNOUNCED) if d not in skipped}
+    files = snapshot.items(files_of(EVENTS)) if logs and plan.rules.events else {}
+    text = plan.rules.events.general.static_body_content if plan.rules.events else ""
+    events = []
+    for device, waiting in logs.items():
+        spans = _spans(snapshot, device, waiting)
+        days = {day for first, last in spans for day in range(first // DAY_US, last // DAY_US + 1)}
+        owners = tuple(f"events/{device}/{day}/" for day in days)
+        extra = {"DeviceName": snapshot.get(NAMES, device) or device, "Text": text}
+        for key in (
+            k for k, f in files.items() if day_of(k) in days and any(o.startswith(owners) for o, _ in f.parts)
+        ):
+            rows = pq.ParquetFile(pa.BufferReader(lake.store.read(key))).read()
+            stamps = times(rows)
+            new = rows.filter(
+                np.logical_or.reduce([(first <= stamps) & (stamps <= last) for first, last in spans])
+            )
+            events += [
+                row | extra | {"t": row["t"].isoformat()}
+                for row in new.to_pylist()
+                if row["DeviceID"] == device
+            ]
+    return News(sorted(events, key=lambda event: event["t"]), logs)
+
+
+def mark_announced(plan: Plan, news: News) -> None:
+    """Record that the events went out. A run that is killed just before this sends them again."""
+    with plan.context.lake.transaction("backlog") as transaction:
+        transaction.declare(WATCHED, plan.context.root, True)
+        for device, logs in news.logs.items():
+            for log_id in logs:
+                transaction.delete(unannounced_of(device), log_id)
+        transaction.commit()
+
+
+def _spans(snapshot: Snapshot, device: str, waiting: dict[str, int]) -> list[tuple[int, int]]:
+    """From the end of the log before, since a grid point between two logs appears with the later one."""
+    known = {log.id: log.span for log in all_logs(snapshot, device).values() if log.span}
+    ends = sorted(last for _, last in known.values())
+    spans = []
+    for log_id, since in waiting.items():
+        (first, last), earlier = known[log_id], bisect_left(ends, since)
+        spans.append((ends[earlier - 1] + 1 if earlier and since == first else since, last))
+    return spans

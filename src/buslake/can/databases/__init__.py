@@ -1,0 +1,1 @@
+"""Databases, such as DBC files: what the frames of a bus mean."""

@@ -1,0 +1,267 @@
+"""A tolerant DBC reader. What it cannot use it reports by line, and it reads on."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+import charset_normalizer
+
+from buslake.can.databases.dbc_syntax import STRING, statements, unquote
+from buslake.can.databases.model import Database, Message, Signal
+from buslake.can.identifiers import EXTENDED, ID_MASK
+from buslake.can.records import RESERVED_COLUMNS
+from buslake.errors import SettingsError
+
+MAX_DBC_BYTES = 64 << 20
+MAX_PAYLOAD_BYTES = 0xFFFF
+MAX_MULTIPLEX_DEPTH = 16
+
+_NUMBER = r"\s*+([^\s,|()\[\]]++)\s*+"
+_MESSAGE = re.compile(r"(\d+)\s+([^\s:]+)\s*:\s*(\d+)")
+_LIKE_A_MESSAGE = re.compile(r"[^:]*+:\s*\d++(?!\s*\|)")
+_SIGNAL = re.compile(
+    rf"([^\s:]++)\s*+(?:m(\d+))?([Mm]?)\s*:\s*(\d+)\s*\|\s*(\d+)\s*@\s*([01])\s*([+-])\s*"
+    rf'\({_NUMBER},{_NUMBER}\)\s*+(?:\[{_NUMBER}\|{_NUMBER}\]\s*+)?(?:(".*")[^"]*|[\w\s,]*)$'
+)
+_TARGET = r"(?:BO_\s+(\d+)|SG_\s+(\d+)\s+([^\s\"]+)|((?:BU_|EV_)\s+[^\s\"]+))?\s*"
+_COMMENT = re.compile(rf'{_TARGET}(".*)', re.DOTALL)
+_ATTRIBUTE = re.compile(rf'"([^"]*)"\s*{_TARGET}({STRING}|[^\s"]+)$', re.DOTALL)
+_DEFINITION = re.compile(r'(?:\w+\s*)?"([^"]*)"\s*(\w+)(.*)', re.DOTALL)
+_DEFAULT = re.compile(r'"([^"]*)"(.*)', re.DOTALL)
+_LABELS = re.compile(r'(?:(\d+)\s+)?([^\s"]+)(.*)', re.DOTALL)
+_LABEL = re.compile(rf"(?<![\d.])(-?\d++)(?:\.0*)?\s*({STRING})", re.DOTALL)
+_VALUE_TYPE = re.compile(r"(\d+)\s+([^\s:]+)\s*:?\s*([012])$")
+_MULTIPLEXING = re.compile(r"(\d+)\s+(\S+)\s+(\S+)\s+((?:\d++\s*-\s*\d++[\s,]*)+)$")
+_PARKED = "VECTOR__INDEPENDENT_SIG_MSG"
+
+
+def read_dbc(name: str, data: bytes) -> Database:
+    """Raises SettingsError if the file defines no message, or needs a protocol that we lack."""
+    # With the choice limited to these, the first that decodes cleanly is the right one.
+    decoded = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=["utf_8", "cp1252", "latin_1", "utf_16"],
+        threshold=100,
+        steps=1,
+        preemptive_behaviour=False,
+    ).best()
+    reader = _Reader(name)
+    for line, keyword, text in statements(str(decoded or "").replace("\r\n", "\n").replace("\r", "\n")):
+        reader.read(line, keyword, text)
+    return reader.finish()
+
+
+def _match(pattern: re.Pattern[str], text: str) -> re.Match[str]:
+    if found := pattern.match(text):
+        return found
+    raise ValueError("its syntax is not understood")
+
+
+class _Reader:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._warnings: list[tuple[int, str]] = []
+        self._line = 0
+        self._is_whole = True
+        self._lines: dict[Message | Signal, int] = {}
+        self._messages: dict[int, Message] = {}
+        self._current: Message | None = None
+        self._selectors: set[Signal] = set()
+        self._enums: dict[str, list[str]] = {}
+        self._defaults: dict[str, str] = {}
+        self._attributes: dict[tuple[Message | Signal | None, str], str] = {}
+        self._handlers: dict[str, Callable[[str], None]] = {
+            "BO_": self._message,
+            "SG_": self._signal,
+            "CM_": self._comment,
+            "BA_DEF_": self._definition,
+            "BA_DEF_DEF_": self._default,
+            "BA_": self._attribute,
+            "VAL_": self._labels,
+            "SIG_VALTYPE_": self._value_type,
+            "SG_MUL_VAL_": self._multiplexing,
+        }
+
+    def read(self, line: int, keyword: str, text: str) -> None:
+        self._line = line
+        try:
+            if not keyword:
+                if _LIKE_A_MESSAGE.match(text):
+                    self._current = None  # its signals must not join the message above
+                raise ValueError("it starts with no DBC keyword")
+            if handler := self._handlers.get(keyword):
+                handler(text)
+        except ValueError as error:
+            self._is_whole &= keyword not in ("BO_", "SG_") or self._current is not None
+            self._warn(f"skipped {f'{keyword} {text}'.strip()[:60]!r}: {str(error)[:100]}")
+
+    def finish(self) -> Database:
+        messages = [message for message in self._messages.values() if message.name != _PARKED]
+        if not self._messages:
+            detail = "; line {}: {}".format(*self._warnings[0]) if self._warnings else ""
+            raise SettingsError(f"{self._name}: defines no message (no BO_ line was found){detail}")
+        for message in self._messages.values():
+            self._line = self._lines[message]
+            if message.name != _PARKED:
+                self._settle_protocol(message)
+                self._settle_multiplexing(message)
+                self._settle_columns(message)
+        warnings = [f"{self._name} line {line}: {text}" for line, text in sorted(self._warnings)]
+        if not messages:
+            warnings.append(f"{self._name}: all its signals are parked in {_PARKED}, so it decodes nothing")
+        return Database(self._name, messages, self._value(None, "BusType").upper(), warnings, self._is_whole)
+
+    def _warn(self, text: str, about: Signal | None = None) -> None:
+        self._warnings.append((self._lines[about] if about else self._line, text))
+
+    def _message(self, text: str) -> None:
+        self._current = None
+        number, name, length = _match(_MESSAGE, text).groups()
+        if "SG_" in text.split():
+            raise ValueError("each SG_ needs a line of its own")
+        if int(number) >> 32:
+            raise ValueError("its identifier is wider than 32 bits")
+        identifier = _identifier(number)
+        if identifier & EXTENDED and not int(number) & EXTENDED:
+            self._warn(f"{name} has an identifier above 11 bits without bit 31; taken as 29-bit")
+        key = -1 if name == _PARKED else identifier
+        if earlier := self._messages.pop(key, None):
+            self._warn(f"{name} repeats the identifier of {earlier.name}, which it replaces")
+        self._current = self._messages[key] = Message(identifier, name, int(length))
+        self._lines[self._current] = self._line
+
+    def _signal(self, text: str) -> None:
+        if self._current is None:
+            raise ValueError("no readable BO_ line precedes it")
+        name, branch, selects, start, bits, order, sign, *numbers, unit = _match(_SIGNAL, text).groups()
+        factor, offset, minimum, maximum = (float(number or 0) for number in numbers)
+        signal = Signal(
+            name, int(start), int(bits), order == "0", sign == "-", factor, offset, minimum, maximum
+        )
+        if not signal.bits or signal.bytes_needed > MAX_PAYLOAD_BYTES or not math.isfinite(factor + offset):
+            raise ValueError("its position, width or scaling is impossible")
+        signal.unit = unquote(unit or "")
+        signal.ranges = ((int(branch), int(branch)),) if branch else ()
+        if selects:
+            self._selectors.add(signal)
+        if signal.bytes_needed > self._current.length and self._current.name != _PARKED:
+            self._warn(f"{name} lies outside the {self._current.length} bytes of {self._current.name}")
+        self._lines[signal] = self._line
+        self._current.signals.append(signal)
+
+    def _find_message(self, number: str) -> Message:
+        parked = self._messages.get(-1) if int(number) >> 30 & 1 else None
+        if message := parked or self._messages.get(_identifier(number)):
+            return message
+        raise ValueError(f"there is no message {number}")
+
+    def _find_signals(self, number: str, name: str) -> list[Signal]:
+        if signals := [signal for signal in self._find_message(number).signals if signal.name == name]:
+            return signals
+        raise ValueError(f"message {number} has no signal {name}")
+
+    def _comment(self, text: str) -> None:
+        _, number, name, _, comment = _match(_COMMENT, text).groups()
+        for signal in self._find_signals(number, name) if name else ():
+            signal.comment = unquote(comment)
+
+    def _definition(self, text: str) -> None:
+        name, kind, choices = _match(_DEFINITION, text).groups()
+        if kind == "ENUM":
+            self._enums[name] = [unquote(choice) for choice in re.findall(STRING, choices)]
+
+    def _default(self, text: str) -> None:
+        name, value = _match(_DEFAULT, text).groups()
+        self._defaults[name] = value.strip()
+
+    def _attribute(self, text: str) -> None:
+        name, message, number, signal, other, value = _match(_ATTRIBUTE, text).groups()
+        if signal:
+            self._attributes |= {(target, name): value for target in self._find_signals(number, signal)}
+        elif not other:
+            self._attributes[self._find_message(message) if message else None, name] = value
+
+    def _labels(self, text: str) -> None:
+        number, name, pairs = _match(_LABELS, text).groups()
+        for signal in self._find_signals(number, name) if number else ():
+            found = ((int(raw), unquote(label)) for raw, label in _LABEL.findall(pairs))
+            signal.labels = {raw: label for raw, label in found if abs(raw) < 1 << 64}
+
+    def _value_type(self, text: str) -> None:
+        number, name, kind = _match(_VALUE_TYPE, text).groups()
+        for signal in self._find_signals(number, name):
+            if kind != "0" and signal.bits not in (32, 64):
+                raise ValueError(f"a float has 32 or 64 bits, so {name} stays an integer")
+            signal.is_float = kind != "0"
+
+    def _multiplexing(self, text: str) -> None:
+        number, name, selector_name, spans = _match(_MULTIPLEXING, text).groups()
+        selector = self._find_signals(number, selector_name)[0]
+        ranges = tuple((int(low), int(high)) for low, high in re.findall(r"(\d+)\s*-\s*(\d+)", spans))
+        for signal in self._find_signals(number, name):
+            signal.ranges = signal.ranges + ranges if signal.selector is selector else ranges
+            signal.selector = selector
+
+    def _value(self, target: Message | Signal | None, name: str) -> str:
+        """An attribute as text, after its default, and with an enumeration's index looked up."""
+        value = self._attributes.get((target, name)) or self._defaults.get(name, "")
+        choices = self._enums.get(name, [])
+        return choices[int(value)] if value.isdecimal() and float(value) < len(choices) else unquote(value)
+
+    def _is_set(self, target: Message | Signal, name: str) -> bool:
+        return self._value(target, name).lower() in ("1", "1.0", "yes", "true")
+
+    def _settle_protocol(self, message: Message) -> None:
+        marks = (self._value(None, "ProtocolType"), self._value(message, "VFrameFormat"))
+        by_pgn = any(mark.upper().startswith(("J1939", "NMEA2000", "ISO11783")) for mark in marks)
+        message.by_pgn = by_pgn and bool(message.identifier & EXTENDED)
+        message.ignored = self._is_set(message, "MessageIgnore")
+        message.full_name = self._value(message, "SystemMessageLongSymbol") or message.name
+        declared = self._value(message, "TransportProtocolType")
+        transport = re.sub(r"[\s_-]", "", declared.upper())
+        if transport == "ISOTP":
+            message.transport = "ISOTP"
+        elif transport == "NMEATP":
+            message.transport = "NMEATP"
+        elif transport not in ("", "NONE", "J1939TP"):
+            message.ignored = True  # its pieces would decode to plausible nonsense
+            name = "MUX-TP" if transport.startswith("MUXTP") else repr(declared)
+            self._warn(
+                f"{message.name} uses the transport protocol {name}, which is unsupported; it is not decoded"
+            )
+
+    def _settle_multiplexing(self, message: Message) -> None:
+        roots = [signal for signal in message.signals if signal in self._selectors and not signal.ranges]
+        for signal in message.signals:
+            if signal.ranges and not signal.selector and len(roots) == 1:
+                signal.selector = roots[0]
+        for signal in list(message.signals):
+            top = signal
+            for _ in range(MAX_MULTIPLEX_DEPTH):
+                top = top.selector if top.selector and top.selector.bits <= 64 else top
+            if top.ranges:
+                message.signals.remove(signal)
+                self._warn(f"{signal.name} is left out: no single multiplexor leads to it", signal)
+
+    def _settle_columns(self, message: Message) -> None:
+        written = {signal.name.lower() for signal in message.signals}
+        taken = set(RESERVED_COLUMNS)
+        repeats: defaultdict[str, int] = defaultdict(lambda: 1)
+        for signal in message.signals:
+            signal.ignored = self._is_set(signal, "SignalIgnore")
+            signal.full_name = self._value(signal, "SystemSignalLongSymbol") or signal.name
+            signal.column = base = re.sub(r"\W", "_", signal.name)
+            while signal.column.lower() in taken or (
+                signal.column != base and signal.column.lower() in written
+            ):
+                repeats[base.lower()] += 1
+                signal.column = f"{base}_{repeats[base.lower()]}"
+            taken.add(signal.column.lower())
+            if signal.column != signal.name:
+                self._warn(f"the column of {signal.name} in {message.name} is {signal.column}", signal)
+
+
+def _identifier(text: str) -> int:
+    number = int(text)
+    return number & ID_MASK | (EXTENDED if number > 0x7FF else 0)

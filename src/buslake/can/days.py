@@ -1,0 +1,36 @@
+"""Days, which are counted from 1970, and the folder that each has in a table."""
+
+from datetime import date, timedelta
+
+import numpy as np
+import pyarrow as pa
+
+from buslake.lake.parquet.arrow_writer import Encoding
+from buslake.lake.transaction import Transaction
+
+DAY_US = 86_400 * 10**6
+_EPOCH = date(1970, 1, 1)
+
+
+def day_number(day: date) -> int:
+    return (day - _EPOCH).days
+
+
+def day_of(key: str) -> int:
+    """The day of the folder in which a file lies."""
+    return day_number(date(*map(int, key.split("/")[-4:-1])))
+
+
+def day_folder(day: int) -> str:
+    """The folder of a day that is counted from 1970."""
+    return (_EPOCH + timedelta(day)).strftime("%Y/%m/%d")
+
+
+def write_by_day(transaction: Transaction, table: str, stem: str, rows: pa.Table, owner: str) -> None:
+    """`rows` start with `t`, and are sorted by it."""
+    days = np.asarray(rows["t"].cast(pa.int64())) // DAY_US
+    encoding = Encoding(tuple(rows.column_names[1:]), {"t": "DELTA_BINARY_PACKED"}, time_column="t")
+    start = 0
+    for end in [*(np.flatnonzero(np.diff(days)) + 1).tolist(), len(days)] if len(days) else ():
+        transaction.write(table, f"{day_folder(int(days[start]))}/{stem}", rows[start:end], owner, encoding)
+        start = end

@@ -1,0 +1,1 @@
+"""From frames to tables: matching each to its message, joining transfers and decoding signals."""

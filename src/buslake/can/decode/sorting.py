@@ -1,0 +1,174 @@
+"""Sorting one log's frames by the stream that they go to, with its transfers reassembled."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from buslake.can.decode.routing import Channel, Codebook, Route, Stream
+from buslake.can.decode.transport import reassemble
+from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, join, with_own_heap
+from buslake.errors import BadInputError
+from buslake.kernels import Bytes, Integers, kernel, scratch, shift_down
+
+MAX_IDENTIFIERS = 200_000
+_FIRST_TABLE_BITS = 12
+
+
+@dataclass
+class SortedLog:
+    streams: dict[Stream, Integers] = field(default_factory=dict)
+    """Each stream's frames, in time order."""
+    heap: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
+    keys: list[int] = field(default_factory=list)
+    unknown: dict[int, int] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    span: tuple[int, int] | None = None
+    head: bytes = b""
+    tail: bytes = b""
+    """Packed frames of the transfers that cross the log's start and end."""
+
+
+def sort_frames(frames: Frames, codebook: Codebook, transfers_only: bool = False) -> SortedLog:
+    """`transfers_only` is for segments whose own log already decoded them as frames, if a DBC defines them."""
+    log = SortedLog(heap=frames.heap, counts=Counter(frames=len(frames.rows)))
+    if not len(frames.rows):
+        return log
+    streams: defaultdict[Stream, list[Integers]] = defaultdict(list)
+    channels: defaultdict[Channel, list[Integers]] = defaultdict(list)
+    log.span = _distribute(
+        frames.rows, codebook, log, defaultdict(list) if transfers_only else streams, channels
+    )
+    if channels:
+        results = [reassemble(c.transport, _merge(pieces), frames.heap) for c, pieces in channels.items()]
+        heads, tails = [r.head for r in results if len(r.head)], [r.tail for r in results if len(r.tail)]
+        log.head = with_own_heap(np.concatenate(heads), frames.heap).pack() if heads else b""
+        log.tail = with_own_heap(np.concatenate(tails), frames.heap).pack() if tails else b""
+        log.counts["broken_transfers"] = sum(result.broken for result in results) + len(heads) + len(tails)
+        whole, log.heap = join([Frames(frames.rows[:0], frames.heap), *(result.whole for result in results)])
+        log.counts["transfers"] = len(whole)
+        if len(whole):
+            _distribute(whole, codebook, log, streams, defaultdict(list))
+    log.streams = {stream: _merge(pieces) for stream, pieces in streams.items()}
+    log.keys.sort()
+    return log
+
+
+def rebase(log: SortedLog, base: int) -> None:
+    """Make a log's long payloads point into a heap in which its own starts at `base`."""
+    for stream, rows in log.streams.items() if base and log.heap.size else ():
+        log.streams[stream] = moved = rows.copy()  # two streams may share their frames
+        moved[:, WORD] += base * ((rows[:, HEAD] & LENGTH_MASK) > 8)
+
+
+def _merge(pieces: list[Integers]) -> Integers:
+    return pieces[0] if len(pieces) == 1 else _by_time(np.concatenate(pieces))
+
+
+def _by_time(rows: Integers) -> Integers:
+    return rows.take(np.argsort(rows[:, TIME], kind="stable"), axis=0)
+
+
+def _distribute(
+    rows: Integers,
+    codebook: Codebook,
+    log: SortedLog,
+    streams: defaultdict[Stream, list[Integers]],
+    channels: defaultdict[Channel, list[Integers]],
+) -> tuple[int, int]:
+    """Add the frames to their streams and channels, count them, and return their first and last time."""
+    slots = scratch(np.int32, len(rows))
+    for bits in (_FIRST_TABLE_BITS, 20):
+        census = np.zeros((min(1 << bits - 2, MAX_IDENTIFIERS), 2), np.int64)
+        found, first, last = _census(rows, bits, np.full(1 << bits, -1, np.int32), slots, census)
+        if found >= 0:
+            break
+    else:
+        raise BadInputError(f"it holds more than the limit of {MAX_IDENTIFIERS:,} different identifiers")
+    routes: dict[Route, int] = {}
+    targets = []
+    decoded = ignored = 0
+    for key, count in census[:found].tolist():
+        route, effects = codebook.match(key)
+        log.keys.append(key)
+        targets.append(routes.setdefault(route, len(routes)) if route else -1)
+        if not effects:
+            log.unknown[key] = count
+            log.counts["unknown"] += count
+        elif route is None:
+            ignored += count
+        elif route.streams:
+            decoded += count
+    log.counts.update(decoded=decoded, ignored=ignored)
+    chosen = np.array(targets, np.int64)
+    sizes = np.bincount(chosen + 1, census[:found, 1], len(routes) + 1)[1:].astype(np.int64)
+    for (route_streams, channel), piece in zip(routes, _group(rows, slots, chosen, sizes), strict=True):
+        for stream in route_streams:
+            streams[stream].append(piece)
+        if channel:
+            channels[channel].append(piece)
+    return first, last
+
+
+@kernel
+def _census(
+    rows: Integers, bits: int, table: NDArray[np.int32], slots: NDArray[np.int32], census: Integers
+) -> tuple[int, int, int]:
+    """Number the different keys and count each. Returns how many there are, or -1 if too many."""
+    found, first, last = 0, rows[0, TIME], rows[0, TIME]
+    for row in range(len(rows)):
+        key = rows[row, HEAD] >> KEY_SHIFT
+        first, last = min(first, rows[row, TIME]), max(last, rows[row, TIME])
+        place = shift_down(key * -0x61C8864680B583EB, 64 - bits)
+        while table[place] >= 0 and census[table[place], 0] != key:
+            place = place + 1 & table.size - 1
+        if table[place] < 0:
+            if found == len(census):
+                return -1, first, last
+            table[place], census[found, 0] = found, key
+            found += 1
+        slots[row] = table[place]
+        census[table[place], 1] += 1
+    return found, first, last
+
+
+def _group(
+    rows: Integers, slots: NDArray[np.int32], targets: Integers, sizes: Integers
+) -> Iterator[Integers]:
+    """A stable counting sort by target, of the rows that have one. Yields each target's rows, in time order."""
+    ends = sizes.cumsum()
+    ordered, unsorted = scratch(np.int64, int(sizes.sum()), 3), np.zeros(len(sizes), np.bool_)
+    _scatter(rows, slots, targets, ends - sizes, ordered, np.full(len(sizes), -(1 << 62)), unsorted)
+    for end, size, resort in zip(ends.tolist(), sizes.tolist(), unsorted.tolist(), strict=True):
+        piece = ordered[end - size : end]
+        if resort:
+            piece[:] = _by_time(piece)
+        yield piece
+
+
+@kernel
+def _scatter(
+    rows: Integers,
+    slots: NDArray[np.int32],
+    targets: Integers,
+    cursors: Integers,
+    ordered: Integers,
+    latest: Integers,
+    unsorted: NDArray[np.bool_],
+) -> None:
+    for row in range(len(rows)):
+        target = targets[np.uint64(slots[row])]
+        if target >= 0:
+            at, time, head, word = (
+                np.uint64(cursors[target]),
+                rows[row, TIME],
+                rows[row, HEAD],
+                rows[row, WORD],
+            )
+            ordered[at, TIME], ordered[at, HEAD], ordered[at, WORD] = time, head, word
+            cursors[target] += 1
+            if time < latest[target]:
+                unsorted[target] = True
+            latest[target] = time

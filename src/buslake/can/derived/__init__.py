@@ -1,0 +1,1 @@
+"""Tables that are computed from decoded ones: custom messages, events and trips."""

@@ -1,0 +1,183 @@
+"""Trip summaries. A trip belongs to the day on which it starts, however long it lasts."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from buslake.can.days import DAY_US, day_folder, day_number
+from buslake.can.derived.series import TIME, Series, digest, numbers, stack, times
+from buslake.can.inputs.rules import Aggregation, Details, TripLimits, Trips
+from buslake.can.records import ADOPTION, KIND, TRIPS, trips_owner
+from buslake.lake.log.snapshot import Section
+from buslake.lake.parquet.arrow_writer import Encoding
+from buslake.lake.transaction import Transaction
+
+Values = NDArray[np.float64]
+
+_SCHEMA = pa.schema(
+    dict.fromkeys(("DeviceID", "Message", "Signal", "Aggregation"), pa.string())
+    | {"SignalValue": pa.float64(), "SignalCount": pa.int64(), "Duration": pa.float64()}
+    | {"TripStart": TIME, "TripEnd": TIME, "TripID": pa.string(), "Cluster": pa.string()}
+)
+_SKIPPING_NULLS: dict[Aggregation, Callable[[Values], np.floating]] = {
+    "min": np.min,
+    "max": np.max,
+    "avg": np.mean,
+    "median": np.median,
+    "sum": np.sum,
+}
+_PERIODS = Section("can/trip-periods", list[tuple[int, int]])
+"""By device, every range of days that was asked for. They are kept right when late logs arrive."""
+
+
+class _Day(msgspec.Struct, frozen=True):
+    inputs: str
+    through: int
+    """The day on which its last trip ends."""
+
+
+def period(rules: Trips) -> tuple[int, int]:
+    """The first and last day that the control file asks for now."""
+    dates = rules.config.date
+    if dates.mode == "previous_day":
+        yesterday = day_number(datetime.now(UTC).date()) - 1
+        return yesterday, yesterday
+    return day_number(dates.start_date), day_number(dates.end_date)
+
+
+def compute_trips(transaction: Transaction, series: Series, rules: Trips) -> int:
+    """Bring one device's summaries up to date, and return how many trips were written."""
+    device, limits = series.device, rules.config.trip
+    if not (clusters := rules.clusters_of(device)):
+        return 0
+    earlier = transaction.get(_PERIODS, device) or []
+    if (periods := _merge([*earlier, period(rules)])) != earlier:
+        transaction.put(_PERIODS, device, periods)
+    markers = sorted({details.trip_identifier.message for details in clusters.values()})
+    messages = sorted({*markers, *(m.message for details in clusters.values() for m in details.aggregations)})
+
+    def inputs(day: int, through: int) -> str:
+        contents = [series.content(message, d) for message in messages for d in range(day, through + 1)]
+        edges = [_around(series, marker, day, through, _gap_us(limits)) for marker in markers]
+        return digest(limits, clusters, contents, edges, transaction.get(ADOPTION, KIND))
+
+    section = Section(f"can/days/trips/{device}", _Day)
+    records = {int(day): record for day, record in transaction.snapshot.items(section).items()}
+    days = {
+        day for marker in markers for day in series.files(marker) if any(a <= day <= b for a, b in periods)
+    }
+    written = 0
+    for day in sorted(days | records.keys()):
+        if day in records and records[day].inputs == inputs(day, records[day].through):
+            continue
+        rows: list[dict[str, object]] = []
+        through = day
+        for cluster, details in clusters.items():
+            trips = _trips(series, details.trip_identifier.message, day, limits)
+            through = max([through, *(end // DAY_US for _, end in trips)])
+            trips = [
+                (start, end) for start, end in trips if end - start >= round(limits.trip_min_length_min * 6e7)
+            ]
+            rows += (
+                {"DeviceID": device, "Cluster": cluster} | row for row in _summaries(series, details, trips)
+            )
+            written += len(trips)
+        owner = trips_owner(device, day)
+        transaction.drop([owner], [TRIPS])
+        table = pa.Table.from_pylist(rows, _SCHEMA).sort_by("TripStart")
+        transaction.write(TRIPS, f"{day_folder(day)}/{device}", table, owner, Encoding(tuple(_SCHEMA.names)))
+        transaction.put(section, str(day), _Day(inputs(day, through), through))
+    return written
+
+
+def _merge(periods: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(periods):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], last))
+        else:
+            merged.append((first, last))
+    return merged
+
+
+def _gap_us(limits: TripLimits) -> int:
+    return round(limits.trip_gap_min * 6e7)
+
+
+def _around(series: Series, marker: str, day: int, through: int, gap: int) -> tuple[int | None, int | None]:
+    """The marker's last time before a range of days and its first after, where a trip could reach them."""
+    days = list(series.files(marker))
+    before, after = bisect_left(days, day), bisect_left(days, through + 1)
+    last = series.span(marker, days[before - 1])[1] if before else None
+    first = series.span(marker, days[after])[0] if after < len(days) else None
+    return (
+        last if last is not None and last >= day * DAY_US - gap else None,
+        first if first is not None and first <= (through + 1) * DAY_US + gap else None,
+    )
+
+
+def _trips(series: Series, marker: str, day: int, limits: TripLimits) -> list[tuple[int, int]]:
+    """The first and last time of each trip that starts on a day."""
+    gap = _gap_us(limits)
+
+    def runs(of_day: int) -> list[tuple[int, int]]:
+        stamps = times(series.read(marker, of_day, []))
+        breaks = np.flatnonzero(np.diff(stamps) > gap)
+        return list(
+            zip(
+                stamps[np.append(0, breaks + 1)].tolist(), stamps[np.append(breaks, -1)].tolist(), strict=True
+            )
+        )
+
+    if day not in series.files(marker):
+        return []
+    trips = runs(day)
+    last, following = _around(series, marker, day, day, gap)
+    if last is not None and trips[0][0] - last <= gap:
+        del trips[0]
+    while trips and following is not None and following - trips[-1][1] <= gap:
+        more = runs(day := following // DAY_US)
+        trips[-1] = (trips[-1][0], more[0][1])
+        following = _around(series, marker, day, day, gap)[1] if len(more) == 1 else None
+    return trips
+
+
+def _summaries(series: Series, details: Details, trips: list[tuple[int, int]]) -> Iterator[dict[str, object]]:
+    for measure in details.aggregations if trips else ():
+        days = range(trips[0][0] // DAY_US, trips[-1][1] // DAY_US + 1)
+        rows = stack([series.read(measure.message, day, measure.signal) for day in days])
+        stamps = times(rows)
+        for start, end in trips:
+            began = datetime(1970, 1, 1) + timedelta(microseconds=start)
+            first, stop = np.searchsorted(stamps, [start, end + 1]).tolist()
+            for signal in (s for s in measure.signal if first < stop and s in rows.column_names):
+                values = numbers(rows[first:stop], signal)
+                for aggregation in measure.aggregation:
+                    value = _aggregate(aggregation, values)
+                    yield {
+                        "Message": measure.message,
+                        "Signal": signal,
+                        "Aggregation": aggregation,
+                        "SignalValue": None if np.isnan(value) else value,
+                        "SignalCount": np.count_nonzero(~np.isnan(values)),
+                        "Duration": (stamps[stop - 1] - stamps[first]) / 1e6,
+                        "TripStart": start,
+                        "TripEnd": end,
+                        "TripID": f"{series.device}_{began:%Y%m%dT%H%M%S.%f}",
+                    }
+
+
+def _aggregate(aggregation: Aggregation, values: Values) -> float:
+    if aggregation in ("first", "last"):
+        return float(values[0 if aggregation == "first" else -1])
+    if aggregation in _SKIPPING_NULLS:
+        present = values[~np.isnan(values)]
+        return float(_SKIPPING_NULLS[aggregation](present)) if present.size else np.nan
+    steps = np.diff(values)
+    wanted = {"delta_sum": ~np.isnan(steps), "delta_sum_pos": steps > 0, "delta_sum_neg": steps < 0}
+    return float(steps[wanted[aggregation]].sum())

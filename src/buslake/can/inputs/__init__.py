@@ -1,0 +1,1 @@
+"""The input folder: its logs, its databases and its control files."""

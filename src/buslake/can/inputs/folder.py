@@ -1,0 +1,108 @@
+"""The input folder: its logs, its control files, and the devices that its paths name."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from buslake.can.records import OTHER_FOLDERS
+from buslake.errors import SettingsError
+from buslake.lake.log.records import safe_name
+from buslake.settings import describe
+from buslake.storage import open_store
+from buslake.storage.base import Entry, Store
+
+LOG_SUFFIXES = (".mf4", ".mfc", ".mfe", ".mfm", ".mdf")
+MAX_CONTROL_BYTES = 64 << 20
+_DEVICE_ID = re.compile(r"[0-9A-Fa-f]{8}")
+
+T = TypeVar("T")
+
+
+def device_name(text: str) -> str:
+    """The lake folder of a device, from its id or from any other text."""
+    name = text.upper() if _DEVICE_ID.fullmatch(text) else safe_name(text, 60)
+    return f"device_{name}" if name.startswith("_") or name.lower() in OTHER_FOLDERS else name
+
+
+Device = Annotated[str, AfterValidator(lambda text: device_name(text.strip()))]
+
+
+def from_device_on(path: str) -> list[str]:
+    """A path's parts from its device id on, as for an SD card's `LOG/<device>/`; all of them if it has none."""
+    parts = path.split("/")
+    return parts[next((index for index, part in enumerate(parts) if _DEVICE_ID.fullmatch(part)), 0) :]
+
+
+def device_of(root: str, key: str) -> str:
+    """The device that a path names: the first folder that is an id, else the top one, else the input itself."""
+    parts = from_device_on(key)
+    return device_name(parts[0] if len(parts) > 1 else PurePosixPath(root).name)
+
+
+class ControlModel(BaseModel):
+    """Part of a control file. Types are strict, and unknown keys are kept so that they can be reported."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False, defer_build=True)
+
+
+@dataclass
+class Folder:
+    store: Store
+    logs: list[Entry]
+    others: dict[str, Entry]
+    """By lower-case key."""
+    notices: list[str] = field(default_factory=list)
+
+    @classmethod
+    def open(cls, location: str) -> "Folder":
+        store = open_store(location)
+        if store.is_local and not Path(store.root).is_dir():
+            raise SettingsError(f"{location} is not a folder")
+        # Names with a leading dot are a system's own: resource forks, waste baskets, unfinished copies.
+        entries = sorted(entry for entry in store.walk() if "/." not in f"/{entry.key}")
+        logs = [entry for entry in entries if entry.key.lower().endswith(LOG_SUFFIXES)]
+        others = {e.key.lower(): e for e in entries if e.key.lower().endswith((".json", ".dbc"))}
+        return cls(store, logs, others)
+
+    def read(self, entry: Entry) -> bytes:
+        if entry.size > MAX_CONTROL_BYTES:
+            raise SettingsError(f"{entry.key}: larger than the limit of {MAX_CONTROL_BYTES >> 20} MiB")
+        return self.store.read(entry.key)
+
+    def control(self, name: str, kind: type[T]) -> T | None:
+        """A control file's validated content, or None if there is no such file."""
+        entry = self.others.get(name)
+        return parse_control(entry.key, self.read(entry), kind, self.notices) if entry else None
+
+
+def parse_control(name: str, data: bytes, kind: type[T], notices: list[str]) -> T:
+    """Errors give the file, the place and the problem, and never a value, which may be a password."""
+    try:
+        content = TypeAdapter(kind).validate_python(json.loads(data))
+    except ValidationError as error:
+        raise SettingsError(describe(error, name)) from None
+    except json.JSONDecodeError as error:
+        raise SettingsError(
+            f"{name}: line {error.lineno} column {error.colno}: not JSON: {error.msg}"
+        ) from None
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{name}: byte {error.start}: not UTF-8; save the file as UTF-8") from None
+    except (RecursionError, ValueError):
+        raise SettingsError(f"{name}: nested too deeply, or holds a number that is too long") from None
+    notices += [f"{name}: unknown key {key.lstrip('.')} is ignored" for key in _unknown_keys(content, "")]
+    return content
+
+
+def _unknown_keys(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _unknown_keys(item, f"{path}[{index}]")
+    elif isinstance(value, BaseModel):
+        yield from (f"{path}.{key}" for key in value.model_extra or ())
+        for key in type(value).model_fields:
+            yield from _unknown_keys(getattr(value, key), f"{path}.{key}")

@@ -1,0 +1,172 @@
+"""Checking the message and signal names in control files against the DBCs and the lake."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from buslake.can.decode.routing import scope
+from buslake.can.inputs.dbc_set import Library
+from buslake.can.inputs.rules import (
+    CUSTOM_FILE,
+    EVENTS_FILE,
+    NEEDED_SIGNALS,
+    TRIPS_FILE,
+    CustomMessage,
+    Event,
+    Rules,
+)
+from buslake.can.records import device_tables
+from buslake.errors import SettingsError
+from buslake.lake.lake import Lake
+from buslake.lake.log.records import files_of, safe_name
+from buslake.lake.log.snapshot import Snapshot
+
+_MADE = {
+    "custom_geofences": {"GeofenceId"},
+    "delta_distance": {"DeltaDistance", "DeltaDistanceHighSpeed", "DeltaDistanceLowSpeed"},
+}
+_TABLE = re.compile(r"((CAN|LIN)\d+)_(.+)")
+_SUFFIXES = re.compile(r"(_[0-9A-F]{3}(\w*)|_[0-9A-F]{8}(\w*))?(_[^_]+_M[0-9A-F]{2,})*(_S[0-9A-F]{2})?")
+
+
+def check_names(rules: Rules, library: Library | None, lake: Lake, snapshot: Snapshot) -> list[str]:
+    """Raise SettingsError for a signal that its messages lack, and return notices for unknown messages.
+
+    An unknown message is no error, because one file often serves devices with different DBCs.
+    """
+    if not (rules.custom or rules.events or rules.trips):
+        return []
+    names = _Names(rules, library, lake, snapshot)
+    for index, custom in enumerate(rules.custom):
+        if library and custom.custom_message_name in names.decoded():
+            names.problems.append(f"{CUSTOM_FILE}: [{index}].custom_message_name: a DBC writes that table")
+        for messages in custom.sets(names.decoded()):
+            if made := [message for message in messages if message in names.custom]:
+                names.problems.append(
+                    f"{CUSTOM_FILE}: [{index}]: one custom message cannot use another: {made[0]}"
+                )
+            needed = [] if custom.function in rules.functions else NEEDED_SIGNALS.get(custom.function, [])
+            names.check(f"{CUSTOM_FILE}: [{index}]", messages, needed)
+    for index, event in enumerate(rules.events.events if rules.events else ()):
+        messages = [message for found in event.sets([*names.decoded(), *names.custom]) for message in found]
+        names.check(f"{EVENTS_FILE}: events[{index}]", messages, event.trigger_signals)
+    if rules.events and (general := rules.events.general).include_gps_data:
+        messages = [message for message in general.messages_gps if names.columns(message)]
+        names.check(f"{EVENTS_FILE}: general", messages, [general.signal_latitude, general.signal_longitude])
+    for index, entry in enumerate(rules.trips.cluster_details if rules.trips else ()):
+        place = f"{TRIPS_FILE}: cluster_details[{index}].details"
+        names.check(f"{place}.trip_identifier", [entry.details.trip_identifier.message], [])
+        for position, measure in enumerate(entry.details.aggregations):
+            names.check(f"{place}.aggregations[{position}]", [measure.message], measure.signal)
+    if names.problems:
+        raise SettingsError("\n".join(names.problems))
+    return names.notices
+
+
+def unused_names(rules: Rules, snapshot: Snapshot, said: list[str]) -> list[str]:
+    """Notices for messages that a rule names and that have no table even after decoding.
+
+    The DBC may know such a name, while its tables all have a suffix for their sender or branch.
+    """
+    filters: dict[str, Sequence[CustomMessage | Event]] = {
+        CUSTOM_FILE: rules.custom,
+        EVENTS_FILE: rules.events.events if rules.events else [],
+    }
+    named = [
+        (file, name)
+        for file, found in filters.items()
+        for rule in found
+        for names in rule.sets([])
+        for name in names
+    ]
+    for entry in rules.trips.cluster_details if rules.trips else ():
+        named.append((TRIPS_FILE, entry.details.trip_identifier.message))
+        named += [(TRIPS_FILE, measure.message) for measure in entry.details.aggregations]
+    stored = {table for _, table in device_tables(snapshot)} if named else set()
+    return [
+        f"{file}: no device has rows of {name}{_nearest(name, stored)}"
+        for file, name in dict.fromkeys(named)
+        if stored and name not in stored and not any(f"no message {name}" in notice for notice in said)
+    ]
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    by_lower = {candidate.lower(): candidate for candidate in sorted(known)}
+    found = get_close_matches(name.lower(), by_lower, n=1, cutoff=0)
+    return f"; the nearest is {by_lower[found[0]]}" if found else ""
+
+
+class _Names:
+    def __init__(self, rules: Rules, library: Library | None, lake: Lake, snapshot: Snapshot) -> None:
+        self.problems: list[str] = []
+        self.notices: list[str] = []
+        self.custom = {custom.custom_message_name: custom for custom in rules.custom}
+        self._functions, self._lake, self._snapshot = rules.functions, lake, snapshot
+        self._defined: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        for database in library.databases.values() if library else ():
+            for message in database.messages:
+                columns = {signal.column for signal in message.signals if not signal.ignored}
+                self._defined[scope(database), safe_name(message.name)] |= columns
+        self._stored: defaultdict[str, list[str]] = defaultdict(list)
+        for device, table in device_tables(snapshot):
+            self._stored[table].append(f"{device}/{table}")
+
+    def decoded(self) -> set[str]:
+        """Known table names. Those with a branch or a sender are known only once they have rows."""
+        defined = {f"{bus if bus[3:] else f'{bus}1'}_{name}" for bus, name in self._defined}
+        return defined | self._stored.keys() - self.custom.keys()
+
+    def check(self, place: str, messages: list[str], signals: list[str]) -> None:
+        found = {message: self.columns(message) for message in messages}
+        for message in (message for message, columns in found.items() if columns == set()):
+            self.notices.append(f"{place}: there is no message {message}{_nearest(message, self.decoded())}")
+        if found and all(found.values()):
+            columns = set().union(*filter(None, found.values()))
+            for signal in (signal for signal in signals if signal not in columns):
+                stored = {
+                    column for message in messages for column in self._stored_columns(message, every=True)
+                }
+                if signal not in stored:
+                    where = " or ".join(messages[:3])
+                    self.problems.append(
+                        f"{place}: {where} has no signal {signal}{_nearest(signal, columns)}"
+                    )
+
+    def columns(self, table: str) -> set[str] | None:
+        """Empty for an unknown message, and None if only running the user's function would tell."""
+        if table in self.custom:
+            return self._custom_columns(self.custom[table])
+        columns: set[str] = set()
+        if found := _TABLE.fullmatch(table):
+            for (bus, name), defined in self._defined.items():
+                if (
+                    bus in found.groups()
+                    and found[3].startswith(name)
+                    and _SUFFIXES.fullmatch(found[3], len(name))
+                ):
+                    columns |= defined
+        return columns or set(self._stored_columns(table, every=False))
+
+    def _custom_columns(self, custom: CustomMessage) -> set[str] | None:
+        if custom.function in self._functions or custom.messages_match_type != "equals":
+            return None if custom.function in self._functions else _MADE.get(custom.function)
+        columns = {"SA", "DM01_SPN_Final"} if custom.function == "combine_dtcs" else set()
+        for message in {name for names in custom.sets([]) for name in names} - self.custom.keys():
+            for column in self.columns(message) or ():
+                columns |= {f"{message}_{column}"} | (set() if custom.prefix else {column})
+        return _MADE.get(custom.function, columns)
+
+    def _stored_columns(self, table: str, every: bool) -> Iterator[str]:
+        """The columns of one stored file, or of one for every schema."""
+        folders = self._stored.get(table, [])[: None if every else 1]
+        files = {
+            f.schema: key for folder in folders for key, f in self._snapshot.items(files_of(folder)).items()
+        }
+        for key in files.values():
+            with suppress(FileNotFoundError, pa.ArrowInvalid), self._lake.store.open(key) as stream:
+                yield from pq.read_schema(stream).names[1:]

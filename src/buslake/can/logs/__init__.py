@@ -1,0 +1,1 @@
+"""Log files, parsed into frames."""

@@ -1,0 +1,1 @@
+"""ASAM MDF logs."""

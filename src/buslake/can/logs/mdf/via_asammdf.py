@@ -1,0 +1,184 @@
+"""MDF files of other writers, read through asammdf: bus frames, or signals that are already decoded."""
+
+import io
+import logging
+import re
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from asammdf import MDF
+from numpy.typing import NDArray
+
+from buslake.can.frames import HEAD, KEY_SHIFT, TIME, Frames, Recording, fill_payloads, join
+from buslake.can.identifiers import BUS_SHIFT, EXTENDED, ID_MASK, LIN
+from buslake.can.logs.mdf.layout import DEFAULT_BUS, DLC_BYTES, FRAME_CHANNELS
+from buslake.can.logs.mdf.walk import MAX_ELAPSED_NS
+from buslake.can.records import LISTS, RESERVED_COLUMNS
+from buslake.errors import BadInputError
+from buslake.kernels import Integers
+from buslake.lake.log.records import safe_name
+
+MAX_RECORD_BYTES = 8 << 30
+_MEMBERS = ("ID", "IDE", "BusChannel", "DataLength", "DLC", "ReceivedDataByteCount", "DataBytes")
+
+_OTHER_BUS_EVENT = re.compile(r"(CAN_(Error|Remote|Overload)Frame|LIN_(\w+Error|WakeUp|Spike|LongDom))\.")
+_LABELS = (7, 8)
+"""The kinds of MDF 4 conversion that turn values or ranges into text."""
+
+logging.getLogger("asammdf").disabled = True  # what it cannot read is reported once, as a reject
+
+
+def read_foreign(data: bytes, recording: Recording, zone: str) -> Recording:
+    """Fill in a recording whose MDF 4 header, if it has one, was already read."""
+    try:
+        with MDF(io.BytesIO(data), use_display_names=False, process_bus_logging=False) as mdf:
+            _read(mdf, recording, zone)
+    except BadInputError:
+        raise
+    except Exception as error:  # asammdf has no error type of its own for a bad file
+        raise BadInputError(f"the MDF file is cut, damaged or of an unknown kind: {error!r:.200}") from None
+    return recording
+
+
+def _read(mdf: Any, recording: Recording, zone: str) -> None:
+    if (
+        sum(g.channel_group.cycles_nr * g.channel_group.samples_byte_nr for g in mdf.groups)
+        > MAX_RECORD_BYTES
+    ):
+        raise BadInputError(f"its records take more than the limit of {MAX_RECORD_BYTES >> 30} GiB")
+    if mdf.version < "4":
+        if getattr(mdf.header, "abs_time", 0):
+            recording.set_start(mdf.header.abs_time, "")
+        else:  # only a wall clock, which asammdf would read in the host's zone
+            wall = datetime.strptime(
+                f"{mdf.header.date.decode()} {mdf.header.time.decode()} Z", "%d:%m:%Y %H:%M:%S %z"
+            )
+            recording.set_start(int(wall.timestamp()) * 10**9, zone)
+    parts, signal_groups, is_bus_log = [], [], False
+    for index, group in enumerate(mdf.groups):
+        names = {channel.name: position for position, channel in enumerate(group.channels)}
+        parent = next((name for name in FRAME_CHANNELS if f"{name}.ID" in names), None)
+        is_bus_log |= parent is not None
+        if parent and group.channel_group.cycles_nr:
+            members = {
+                member: names[f"{parent}.{member}"] for member in _MEMBERS if f"{parent}.{member}" in names
+            }
+            if "DataLength" in members:  # asammdf unpacks the group anew for each channel, so ask for few
+                members.pop("DLC", None)
+            parts.append(_frames(mdf, index, members, FRAME_CHANNELS[parent], recording))
+        elif group.channel_group.cycles_nr and not any(map(_OTHER_BUS_EVENT.match, names)):
+            signal_groups.append(index)
+    recording.frames = join(parts)
+    if is_bus_log and signal_groups:
+        recording.notices.append(
+            f"it also has {len(signal_groups)} groups of other signals, which were not read"
+        )
+    for index in () if is_bus_log else signal_groups:
+        name = safe_name(getattr(mdf.groups[index].channel_group, "acq_name", "") or f"Group{index}")
+        while name.lower() in (LISTS, *map(str.lower, recording.tables)):
+            name = f"{name}_{index}"
+        if (table := _signals(mdf, index, recording)) is not None:
+            recording.tables[name] = table
+    if not is_bus_log and not recording.tables:
+        raise BadInputError("it holds neither CAN or LIN frames nor signals over time")
+
+
+def _select(mdf: Any, group: int, channels: list[int]) -> list[Any]:
+    signals: list[Any] = mdf.select(
+        [(None, group, channel) for channel in channels], raw=True, copy_master=False
+    )
+    for signal in signals:
+        conversion = signal.conversion
+        if conversion and conversion.conversion_type in _LABELS and mdf.version >= "4":
+            # A labelled value is scaled like any other, as it is with a DBC.
+            parts = conversion.referenced_blocks
+            if not any(hasattr(part, "convert") for name, part in parts.items() if name != "default_addr"):
+                conversion = parts.get("default_addr")
+        if hasattr(conversion, "convert"):
+            signal.samples = conversion.convert(signal.samples, ignore_value2text_conversions=True)
+    if len(signals[0].timestamps) < mdf.groups[group].channel_group.cycles_nr:
+        raise BadInputError(f"the file is cut or damaged: channel group {group} lacks some of its records")
+    return signals
+
+
+def _microseconds(seconds: NDArray[np.float64], start_ns: int) -> Integers:
+    if not (np.abs(seconds) < MAX_ELAPSED_NS / 1e9).all():
+        raise BadInputError("the file is damaged: it holds impossible times")
+    return (np.rint(seconds * 1e9).astype(np.int64) + (start_ns + 500)) // 1000
+
+
+def _frames(mdf: Any, group: int, members: dict[str, int], bus_type: int, recording: Recording) -> Frames:
+    signals = dict(zip(members, _select(mdf, group, list(members.values())), strict=True))
+    count = len(signals["ID"].timestamps)
+
+    def member(name: str, default: int) -> Integers:
+        return signals[name].samples.astype(np.int64) if name in signals else np.full(count, default)
+
+    payloads = signals["DataBytes"].samples
+    if payloads.dtype.kind in "ui" and payloads.ndim == 1:  # a narrow byte array arrives as a number
+        payloads = payloads.astype(payloads.dtype.newbyteorder("<"))
+    payloads = np.ascontiguousarray(payloads).view(np.uint8).reshape(count, -1)
+    if "BusChannel" not in signals:
+        recording.notices.append(f"its frames name no bus; they were read as channel {DEFAULT_BUS}")
+    keys = member("ID", 0) & (EXTENDED | ID_MASK) | (member("IDE", 0) != 0) * EXTENDED
+    keys |= (member("BusChannel", DEFAULT_BUS) & LIN - 1 | bus_type) << BUS_SHIFT
+    lengths = (
+        member("DataLength", 0)
+        if "DataLength" in signals
+        else np.take(DLC_BYTES, member("DLC", 15), mode="clip")
+    )
+    lengths = np.minimum(lengths, member("ReceivedDataByteCount", 64)).clip(0, min(payloads.shape[1], 64))
+    rows = np.empty((count, 3), np.int64)
+    rows[:, TIME] = _microseconds(signals["ID"].timestamps, recording.start_ns)
+    rows[:, HEAD] = keys << KEY_SHIFT | lengths
+    heap = np.empty(lengths[lengths > 8].sum(), np.uint8)
+    every = np.arange(count)
+    fill_payloads(
+        rows, every, np.require(payloads.ravel(), requirements="W"), every * payloads.shape[1], heap, 0
+    )
+    return Frames(rows, heap)
+
+
+def _signals(mdf: Any, group: int, recording: Recording) -> pa.Table | None:
+    master = mdf.masters_db.get(group)
+    channels = mdf.groups[group].channels
+    others = [index for index in range(len(channels)) if index != master]
+    if master is None or not others or getattr(channels[master], "sync_type", 1) != 1:
+        recording.notices.append(f"channel group {group} has no signals over time, and was not read")
+        return None
+    signals = _select(mdf, group, others)
+    columns = {"t": pa.array(_microseconds(signals[0].timestamps, recording.start_ns), pa.timestamp("us"))}
+    taken = set(RESERVED_COLUMNS)
+    for signal in signals:
+        samples = signal.samples
+        if samples.dtype.names and len(samples.dtype.names) == 1:
+            samples = samples[samples.dtype.names[0]]
+        if samples.dtype.kind not in "buifSU":
+            recording.notices.append(f"channel {signal.name} is a structure; only its members were read")
+            continue
+        name = base = re.sub(r"\W", "_", signal.name) or "_"
+        repeat = 1
+        while name.lower() in taken:
+            repeat += 1
+            name = f"{base}_{repeat}"
+        taken.add(name.lower())
+        invalid = None if signal.invalidation_bits is None else np.asarray(signal.invalidation_bits, bool)
+        columns[name] = _column(samples, invalid, signal.encoding)
+    return pa.table(columns).sort_by("t")
+
+
+def _column(samples: NDArray[Any], invalid: NDArray[np.bool_] | None, encoding: str | None) -> pa.Array:
+    if samples.dtype.kind == "S":
+        samples = np.char.decode(samples, encoding or "utf-8", "replace")
+    elif samples.dtype.kind in "ui" and samples.dtype.itemsize == 8:
+        samples = samples.astype(samples.dtype.newbyteorder("="))
+    elif samples.dtype.kind != "U":
+        samples = samples.astype(np.float64)
+    if samples.ndim == 1:
+        return pa.array(samples, mask=invalid)
+    offsets = np.arange(len(samples) + 1, dtype=np.int32) * samples[0].size
+    return pa.ListArray.from_arrays(
+        offsets, samples.ravel(), mask=None if invalid is None else pa.array(invalid)
+    )

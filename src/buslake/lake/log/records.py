@@ -1,0 +1,82 @@
+"""The records that the lake keeps for every source, and the rules for names."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+from buslake.lake.log.snapshot import Section
+from buslake.storage.base import Entry
+
+FILES = "files/"
+SOURCES = "sources/"
+REJECTS = "_meta/rejects"
+ADOPTED = "adopted"
+"""The owner of rows that another tool wrote."""
+
+Part = tuple[str, int]
+"""A run of rows in a file: its owner (usually the id of an input) and its length."""
+
+
+class DataFile(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """An immutable Parquet file. Its parts, end to end, are its rows."""
+
+    size: int
+    schema: str
+    """A digest of the column names and types: files with the same one can be read as one."""
+    parts: tuple[Part, ...]
+    digest: str = ""
+    """XXH3 of the bytes, or nothing for a file that another tool wrote."""
+    span: tuple[int, int] | None = None
+    """The least and greatest value of the table's time column, in that column's unit."""
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.parts)
+
+
+class Source(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What became of the input at one path, as `meta.sources` shows it."""
+
+    size: int
+    stamp: str
+    status: Literal["loaded", "partial", "duplicate", "rejected"]
+    owner: str = ""
+    """The owner of the rows that hold this input's content."""
+    settings: str = ""
+    """A digest of the settings it was read with; a reject is tried again when they change."""
+    note: str = ""
+    counts: dict[str, int | str] = {}
+    """Values for the source's own columns of `meta.sources`."""
+    run: str = ""
+    """The run that read it, so that a retried step still reports what its first attempt committed."""
+
+    def matches(self, entry: Entry) -> bool:
+        return self.size == entry.size and self.stamp == entry.stamp
+
+
+class Run(msgspec.Struct, frozen=True):
+    """The latest commit of one kind of job."""
+
+    time: str
+
+
+RUNS = Section("runs", Run)
+
+
+def files_of(table: str) -> Section[DataFile]:
+    """The files of the table stored in a folder, by key."""
+    return Section(FILES + table, DataFile)
+
+
+def sources_of(kind: str) -> Section[Source]:
+    """The inputs of one kind, by absolute path or URL."""
+    return Section(SOURCES + kind, Source)
+
+
+def safe_name(text: str, limit: int = 120) -> str:
+    """Reduce foreign text to letters, digits and underscores, for use as a folder or table name.
+
+    Different texts can give the same name, so the caller must resolve collisions.
+    """
+    return re.sub(r"[^A-Za-z0-9_]", "_", text)[:limit] or "_"

@@ -1,0 +1,1 @@
+"""Writing Parquet files, and copying rows between them."""

@@ -1,0 +1,1 @@
+"""Looking after a lake that already holds data."""

@@ -1,0 +1,1 @@
+"""From `.metadata` trial files to tables."""

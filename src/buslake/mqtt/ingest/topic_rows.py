@@ -1,0 +1,112 @@
+"""The typed table of each topic: a column for each key of `data`."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from buslake.mqtt import columns as layout
+from buslake.mqtt import metadata_file as format
+from buslake.mqtt.columns import EXTRA, MAX_KEY_COLUMNS, SHARED_COLUMNS
+from buslake.mqtt.ingest.arrow_types import ARROW_TYPES
+from buslake.mqtt.ingest.json_kernels import ESCAPED_KEYS, KNOWN_KEYS, NOT_PLAIN, Array
+from buslake.mqtt.ingest.json_text import JsonText, spans_of
+from buslake.mqtt.ingest.message_rows import plain_json
+from buslake.mqtt.records import Layout
+
+_SAMPLE_ROWS = 16
+_RARE = 0.05
+"""Where keys outnumber columns, one in a smaller share of the rows is taken for a name or an id."""
+
+
+def split_by_topic(messages: pa.Table) -> Iterator[tuple[str, Array]]:
+    """Each topic with the positions of its rows, the busiest first."""
+    topics = messages["topic"].combine_chunks().dictionary_encode()
+    codes = topics.indices.fill_null(len(topics.dictionary)).to_numpy()
+    counts = np.bincount(codes, minlength=len(topics.dictionary))
+    order, ends = np.argsort(codes, kind="stable"), np.cumsum(counts)
+    names = topics.dictionary.to_pylist()
+    for code in np.argsort(-counts[: len(names)], kind="stable"):
+        yield names[code], order[ends[code] - counts[code] : ends[code]]
+
+
+class Typer:
+    """Makes typed rows from rows of `mqtt.messages`."""
+
+    def __init__(self, messages: pa.Table) -> None:
+        data = pa.concat_arrays([chunk.storage for chunk in messages["data"].chunks])
+        _, offsets, content = data.buffers()
+        bounds = np.frombuffer(offsets, np.int32, len(data) + 1)
+        self._text, self._objects = JsonText(content), spans_of(bounds[:-1], bounds[1:])
+        self._shared = messages.select(SHARED_COLUMNS).combine_chunks()
+
+    def rows(self, positions: Array) -> tuple[pa.Table, Layout]:
+        objects = self._objects[positions]
+        values, verdicts = self._find_keys(objects)
+        columns = dict(zip(SHARED_COLUMNS, self._shared.take(positions).columns, strict=True))
+        types, names = {}, layout.column_names(values)
+        for key in sorted(values):
+            types[key], columns[names[key]] = self._column(values[key])
+        leftovers = np.flatnonzero((verdicts != KNOWN_KEYS) & (objects[:, 1] > objects[:, 0]))
+        if len(leftovers):
+            extra: list[bytes | None] = [None] * len(positions)
+            for row in leftovers.tolist():
+                extra[row] = self._extra(objects[row], values, row, verdicts[row] == ESCAPED_KEYS)
+            columns[EXTRA] = pa.array(extra, pa.string()).cast(pa.json_())
+        return pa.table(columns), Layout(types, EXTRA in columns)
+
+    def _extra(self, span: Array, values: dict[str, Array], row: int, escaped: bool) -> bytes:
+        """What no column holds. The kernels match keys as written, so one with escapes gets past them."""
+
+        def in_column(key: str, value: object) -> bool:
+            if key not in values or not values[key][row, 1]:
+                return False
+            return not escaped or bool(format.parse(self._text.cut(values[key][row])) == value)
+
+        data = format.parse(self._text.cut(span))
+        if not isinstance(data, dict):
+            return plain_json({"data": data})
+        return plain_json({key: value for key, value in data.items() if not in_column(key, value)})
+
+    def _find_keys(self, objects: Array) -> tuple[dict[str, Array], Array]:
+        """Learn the keys from a few rows, and then from rows that turn out to have others."""
+        keys: dict[str, None] = {}
+        unexplained = np.arange(len(objects))
+        for _ in range(4):
+            known = len(keys)
+            keys |= dict.fromkeys(self._count_keys(objects[unexplained], _SAMPLE_ROWS))
+            if len(keys) > MAX_KEY_COLUMNS:
+                break
+            values, verdicts = self._text.find(objects, list(keys))
+            unexplained = np.flatnonzero((verdicts != KNOWN_KEYS) & (verdicts != NOT_PLAIN))
+            if not len(unexplained):
+                return dict(zip(keys, values, strict=True)), verdicts
+            if len(keys) == known:
+                break
+        counts = self._count_keys(objects, len(objects))
+        least = max(_RARE * len(objects), min(len(objects), 2)) if len(counts) > MAX_KEY_COLUMNS else 0
+        chosen = [key for key, count in counts.most_common(MAX_KEY_COLUMNS) if count >= least]
+        values, verdicts = self._text.find(objects, chosen)
+        return dict(zip(chosen, values, strict=True)), verdicts
+
+    def _count_keys(self, objects: Array, sample: int) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for span in objects[:: max(len(objects) // sample, 1)]:
+            if (text := self._text.cut(span)).startswith(b"{"):
+                counts.update(format.parse(text).keys())
+        return Counter({key: count for key, count in counts.items() if layout.can_be_column(key)})
+
+    def _column(self, values: Array) -> tuple[str, pa.Array]:
+        kinds = self._text.kinds(values)
+        if not kinds:
+            return "NULL", pa.nulls(len(values))
+        kind = layout.widest(kinds)
+        written = self._text.strings(values, unquote=kind != "JSON")
+        column = written.cast(ARROW_TYPES[kind])
+        if kind == "DOUBLE" and pc.any(infinite := pc.is_inf(column)).as_py():
+            overflowed = pc.invert(pc.ends_with(written.filter(infinite), "Infinity"))
+            if pc.any(overflowed).as_py():
+                return "VARCHAR", written
+        return kind, column

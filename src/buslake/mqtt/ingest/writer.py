@@ -1,0 +1,97 @@
+"""Writing the rows of some trial files within one transaction, in bounded memory."""
+
+from collections import defaultdict
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from buslake.lake.log.records import REJECTS, Part
+from buslake.lake.parquet.arrow_writer import FileWriter, schema_digest
+from buslake.lake.rejects import Reject, write_rejects
+from buslake.lake.transaction import Transaction
+from buslake.mqtt.columns import SHARED_COLUMNS
+from buslake.mqtt.ingest.arrow_types import encoding_of
+from buslake.mqtt.ingest.topic_rows import Typer, split_by_topic
+from buslake.mqtt.records import KIND, LAYOUTS, MESSAGES, TOPICS, TRIALS, topic_folder
+
+MAX_TYPED_TOPICS = 500
+"""Topics with an id in them would otherwise make a table of every message."""
+_GROUP_BYTES = 16 << 20
+_TYPED_BYTES = 128 << 20
+_REJECT_BYTES, _BYTES_PER_REJECT = 32 << 20, 500
+
+
+class RowWriter:
+    """Messages go to one file in row groups. Typed rows wait longer, since their types must be known."""
+
+    def __init__(self, transaction: Transaction, messages: FileWriter) -> None:
+        self._transaction, self._messages = transaction, messages
+        self._unwritten: list[tuple[str, pa.Table]] = []
+        self._untyped: list[tuple[str, pa.Table]] = []
+        self._unwritten_bytes = self._untyped_bytes = self._reject_bytes = 0
+        self._rejects: list[tuple[str, Reject]] = []
+        self._typed_topics: set[str] = set()
+        self.tables: defaultdict[str, set[str]] = defaultdict(lambda: {MESSAGES, TRIALS, REJECTS})
+        """The folders in which each owner may have rows."""
+        self.untyped_messages = 0
+
+    def add(self, owner: str, rows: pa.Table) -> None:
+        if rows.num_rows:
+            for_typing = rows.select([*SHARED_COLUMNS, "topic", "data"])
+            self._unwritten.append((owner, rows))
+            self._untyped.append((owner, for_typing))
+            self._unwritten_bytes += rows.get_total_buffer_size()
+            self._untyped_bytes += for_typing.get_total_buffer_size()
+        if self._unwritten_bytes > _GROUP_BYTES:
+            self._write_messages()
+        if self._untyped_bytes > _TYPED_BYTES:
+            self._write_typed()
+
+    def reject(self, owner: str, rejects: list[Reject]) -> None:
+        self._rejects += [(owner, reject) for reject in rejects]
+        self._reject_bytes += sum(len(reject.payload or b"") + _BYTES_PER_REJECT for reject in rejects)
+        if self._reject_bytes > _REJECT_BYTES:
+            self._write_rejects()
+
+    def finish(self) -> None:
+        self._write_messages()
+        self._write_typed()
+        self._write_rejects()
+
+    def _write_messages(self) -> None:
+        if self._unwritten:
+            self._messages.write(*_joined(self._unwritten))
+        self._unwritten, self._unwritten_bytes = [], 0
+
+    def _write_rejects(self) -> None:
+        write_rejects(self._transaction, KIND, self._rejects)
+        self._rejects, self._reject_bytes = [], 0
+
+    def _write_typed(self) -> None:
+        if not self._untyped:
+            return
+        messages, parts = _joined(self._untyped)
+        self._untyped, self._untyped_bytes = [], 0
+        typer, topics = Typer(messages), list(split_by_topic(messages))
+        del messages
+        new = (topic for topic, _ in topics if topic not in self._typed_topics)
+        self._typed_topics |= set(islice(new, MAX_TYPED_TOPICS - len(self._typed_topics)))
+        ends = np.cumsum([count for _, count in parts])
+        for topic, positions in topics:
+            if topic not in self._typed_topics:
+                self.untyped_messages += len(positions)
+                continue
+            rows, layout = typer.rows(positions)
+            counts = np.diff(np.searchsorted(positions, ends), prepend=0).tolist()
+            owners = [(owner, count) for (owner, _), count in zip(parts, counts, strict=True) if count]
+            folder = topic_folder(topic)
+            self._transaction.write(folder, "part", rows, owners, encoding_of(rows.schema))
+            self._transaction.declare(TOPICS, folder, topic)
+            self._transaction.declare(LAYOUTS, schema_digest(rows.schema), layout)
+            for owner, _ in owners:
+                self.tables[owner].add(folder)
+
+
+def _joined(held: list[tuple[str, pa.Table]]) -> tuple[pa.Table, list[Part]]:
+    return pa.concat_tables(rows for _, rows in held), [(owner, rows.num_rows) for owner, rows in held]

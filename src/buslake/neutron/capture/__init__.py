@@ -1,0 +1,1 @@
+"""The loop that commits a stream, and keeps track of its runs."""

@@ -1,0 +1,119 @@
+"""Keeps an instrument's runs in the lake.
+
+Starts and stops commit on their own, ahead of the offsets that they were read at. Storing one twice
+changes nothing, so both listeners of an instrument can share the book, and a run shows at once.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import msgspec
+import pyarrow as pa
+
+from buslake.errors import ConflictError
+from buslake.lake.lake import Lake
+from buslake.lake.transaction import Transaction
+from buslake.neutron.geometry.pixels import Locator
+from buslake.neutron.records import GEOMETRY_SIZES, Start, Stop, starts_of, stops_of
+from buslake.neutron.rows import encoding_of, file_name, from_dicts
+from buslake.neutron.runs import Run, resolve, stored_runs
+from buslake.neutron.schemas.run_control import RunStart
+from buslake.neutron.tables import GEOMETRIES, RUN_STARTS, RUNS, Stored
+
+_Edit = Callable[[Transaction, dict[str, Start], dict[str, Stop]], None]
+
+
+class RunBook:
+    def __init__(self, lake: Lake, instrument: str, listener: str, grace_ns: int, locator: Locator) -> None:
+        self._lake, self.instrument, self._listener = lake, instrument, listener
+        self._grace_ns, self._locator = grace_ns, locator
+        self.runs: list[Run] = []
+        """The runs that this listener has met, in order of their start."""
+        self.unfinished: list[Run] = []
+        self._keep(stored_runs(lake.snapshot(), instrument))
+
+    def record(self, commands: Sequence[RunStart | Stop]) -> None:
+        def edit(transaction: Transaction, starts: dict[str, Start], stops: dict[str, Stop]) -> None:
+            texts = []
+            for command in commands:
+                if isinstance(command, Stop):
+                    stops.setdefault(repr((command.job_id, command.name, command.stop_ns)), command)
+                    continue
+                if command.run_id not in starts:
+                    starts[command.run_id] = self._with_geometry(transaction, command)
+                    texts.append({**command.texts, "instrument": self.instrument, "run_id": command.run_id})
+                finished = {self._listener: False} | starts[command.run_id].finished
+                starts[command.run_id] = msgspec.structs.replace(starts[command.run_id], finished=finished)
+            _write(transaction, RUN_STARTS, from_dicts(RUN_STARTS, texts), self.instrument)
+
+        self._change(edit)
+
+    def finish(self, runs: Sequence[Run]) -> None:
+        """Note that this listener has committed all the data of some runs."""
+
+        def edit(transaction: Transaction, starts: dict[str, Start], stops: dict[str, Stop]) -> None:
+            for run in runs:
+                finished = starts[run.run_id].finished | {self._listener: True}
+                starts[run.run_id] = msgspec.structs.replace(starts[run.run_id], finished=finished)
+
+        self._change(edit)
+
+    def _change(self, edit: _Edit) -> None:
+        start_section, stop_section = starts_of(self.instrument), stops_of(self.instrument)
+        while True:  # a conflict means that another capture made progress
+            with suppress(ConflictError), self._lake.transaction("capture") as transaction:
+                transaction.depend_on(start_section)
+                transaction.depend_on(stop_section)
+                old_starts = transaction.snapshot.items(start_section)
+                old_stops = transaction.snapshot.items(stop_section)
+                starts, stops = dict(old_starts), dict(old_stops)
+                edit(transaction, starts, stops)
+                for key in stops.keys() - old_stops.keys():
+                    transaction.put(stop_section, key, stops[key])
+                before = {run.run_id: run for run in resolve(old_starts, old_stops.values())}
+                runs = resolve(starts, stops.values())
+                self._store(transaction, [run for run in runs if run != before.get(run.run_id)])
+                transaction.commit()
+                self._keep(runs)
+                return
+
+    def _store(self, transaction: Transaction, runs: Sequence[Run]) -> None:
+        for run in runs:
+            transaction.put(starts_of(self.instrument), run.run_id, run.start)
+        owners = [f"{self.instrument}/{run.run_id}" for run in runs]
+        transaction.drop(owners, [RUNS.folder])
+        rows = from_dicts(RUNS, [self._row(run) for run in runs])
+        transaction.write(RUNS.folder, file_name(), rows, [(owner, 1) for owner in owners], encoding_of(RUNS))
+
+    def _row(self, run: Run) -> dict[str, object]:
+        return msgspec.structs.asdict(run.start) | {
+            "run_name": run.start.name,
+            "start_time": run.start.start_ns,
+            "stop_time": run.stop_ns,
+            "end_time": run.end_ns,
+            "finished": all(run.start.finished.values()),
+            "instrument": self.instrument,
+            "run_id": run.run_id,
+        }
+
+    def _with_geometry(self, transaction: Transaction, command: RunStart) -> Start:
+        """Runs with the same pixels share one stored copy of them."""
+        found = self._locator.locate(command)
+        if found.geometry_id and transaction.get(GEOMETRY_SIZES, found.geometry_id) is None:
+            transaction.put(GEOMETRY_SIZES, found.geometry_id, found.rows.num_rows)
+            _write(transaction, GEOMETRIES, found.rows, self.instrument)
+        return msgspec.structs.replace(
+            command.start,
+            grace_ns=self._grace_ns,
+            geometry=found.origin,
+            geometry_id=found.geometry_id,
+            geometry_note=found.note,
+        )
+
+    def _keep(self, runs: Sequence[Run]) -> None:
+        self.runs = [run for run in runs if self._listener in run.start.finished]
+        self.unfinished = [run for run in self.runs if not run.start.finished[self._listener]]
+
+
+def _write(transaction: Transaction, table: Stored, rows: pa.Table, owner: str) -> None:
+    transaction.write(table.folder, file_name(), rows, owner, encoding_of(table))

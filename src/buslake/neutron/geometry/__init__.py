@@ -1,0 +1,1 @@
+"""Where each pixel is, from NeXus structures and instrument definitions."""

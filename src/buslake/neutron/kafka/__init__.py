@@ -1,0 +1,1 @@
+"""Reading topics: which ones, from where, and what was lost."""

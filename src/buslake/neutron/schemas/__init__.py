@@ -1,0 +1,1 @@
+"""The FlatBuffers schemas of neutron messages, decoded into rows."""

@@ -1,0 +1,70 @@
+"""Kafka messages in columns, as the decoders take them."""
+
+import time
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from confluent_kafka import Message
+
+from buslake.neutron.schemas.flatbuffer import Integers, Mask, Payloads, Tables, Values
+from buslake.neutron.tables import LAST_TIME_NS
+
+
+def stamp_ns(message: Message) -> int:
+    """A message's Kafka timestamp, which is negative if it has none."""
+    return message.timestamp()[1] * 10**6
+
+
+def sent_ns(message: Message) -> int:
+    """A message's Kafka timestamp, or the present if it has none or one in the future."""
+    now, sent = time.time_ns(), stamp_ns(message)
+    return sent if 0 < sent < now else now
+
+
+def checked_times(tables: Tables, values: Values, owners: Integers | None = None) -> Integers:
+    """Nanosecond times as int64. One out of range is a fault of its table, or of the table `owners` gives."""
+    times = values.astype(np.int64)
+    rows = tables.rows if owners is None else tables.rows[owners]
+    tables.payloads.fail(rows[(times < 0) | (times >= LAST_TIME_NS)], "a time lies outside 1970 to 2261")
+    return times
+
+
+class Batch:
+    def __init__(self, messages: Sequence[Message], monitor_topics: Collection[str] = ()) -> None:
+        self.messages = messages
+        self.payloads = Payloads([message.value() or b"" for message in messages])
+        self._monitor_topics = monitor_topics
+
+    def origin(self, rows: Integers) -> dict[str, object]:
+        """The columns that say where each of these rows came from."""
+        topics, partitions, offsets = self._origins
+        return {
+            "topic": topics.take(rows),
+            "kafka_partition": partitions[rows],
+            "kafka_offset": offsets[rows],
+        }
+
+    def from_monitor(self, rows: Integers) -> Mask:
+        topics = self._origins[0]
+        monitors = np.array([name in self._monitor_topics for name in topics.dictionary.to_pylist()])
+        return np.asarray(monitors[topics.indices.to_numpy()[rows]])
+
+    def sent(self, rows: Integers) -> Integers:
+        return np.array([sent_ns(self.messages[row]) for row in rows.tolist()], np.int64)
+
+    def times(self, tables: Tables, slot: int) -> Integers:
+        """A time field. Zero means that the producer had no time, and the message's own stands in."""
+        times = checked_times(tables, tables.scalar(slot, "i8"))
+        times[times == 0] = self.sent(tables.rows[times == 0])
+        return times
+
+    @cached_property
+    def _origins(self) -> tuple[pa.DictionaryArray, Values, Integers]:
+        messages = self.messages
+        return (
+            pa.array([message.topic() for message in messages], pa.string()).dictionary_encode(),
+            np.array([message.partition() for message in messages], np.int32),
+            np.array([message.offset() for message in messages], np.int64),
+        )

@@ -1,0 +1,1 @@
+"""The `neutron` views, which place each row in its run."""

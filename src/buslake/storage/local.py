@@ -1,0 +1,117 @@
+"""A store on a local or mounted disk."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from buslake.storage.base import Entry, Store, new_stamp
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+
+# A byte of a file name that is not UTF-8 cannot be stored as text, so in a key it is a private character.
+_TO_KEY = {0xDC00 + byte: 0x10FF00 + byte - 0x80 for byte in range(0x80, 0x100)}
+_TO_PATH = {private: surrogate for surrogate, private in _TO_KEY.items()}
+
+
+def _sync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class LocalStore(Store):
+    """Files reach the disk before a commit names them, so a power cut is no worse than a kill."""
+
+    is_local = True
+
+    def __init__(self, location: str) -> None:
+        self.root = Path(location).expanduser().resolve().as_posix()
+
+    def walk(self, folder: str = "") -> Iterator[Entry]:
+        pending, seen = [f"{folder}/" if folder else ""], set()
+        while pending:
+            prefix = pending.pop()
+            # Other writers delete files and folders while we look; links may lead in a circle.
+            with suppress(FileNotFoundError, NotADirectoryError):
+                status = os.stat(self._path(prefix))
+                if (status.st_dev, status.st_ino) in seen:
+                    continue
+                seen.add((status.st_dev, status.st_ino))
+                for item in list(os.scandir(self._path(prefix))):
+                    name = item.name if item.name.isascii() else item.name.translate(_TO_KEY)
+                    with suppress(FileNotFoundError):
+                        if item.is_symlink() and not os.path.exists(item):
+                            continue
+                        if item.is_file():
+                            status = item.stat()
+                            yield Entry(prefix + name, status.st_size, str(status.st_mtime_ns))
+                        elif item.is_dir() and item.name != "lost+found":
+                            pending.append(f"{prefix}{name}/")
+
+    def stat(self, key: str) -> Entry:
+        status = os.stat(self._path(key))
+        return Entry(key, status.st_size, str(status.st_mtime_ns))
+
+    def read(self, key: str) -> bytes:
+        with open(self._path(key), "rb", buffering=0) as file:
+            return file.readall()
+
+    def open(self, key: str) -> BinaryIO:
+        return open(self._path(key), "rb")
+
+    def write(self, key: str, data: bytes) -> None:
+        self.upload(self._draft(data), key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        draft = self._draft(data)
+        try:
+            _sync(draft)
+            os.link(draft, self._target(key))
+        except FileExistsError:
+            return False
+        finally:
+            draft.unlink(missing_ok=True)
+        _sync(os.path.dirname(self._path(key)))
+        return True
+
+    def scratch(self) -> Path:
+        return Path(self._target(f"_staging/{new_stamp()}.draft"))
+
+    def upload(self, path: Path, key: str) -> None:
+        _sync(path)
+        os.replace(path, self._target(key))
+
+    def move(self, key: str, target: str) -> None:
+        os.replace(self._path(key), self._target(target))
+
+    def delete(self, key: str) -> None:
+        Path(self._path(key)).unlink(missing_ok=True)
+
+    def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
+        """DuckDB reads local paths by itself."""
+
+    def _path(self, key: str) -> str:
+        return self.url(key if key.isascii() else key.translate(_TO_PATH))
+
+    def _target(self, key: str) -> str:
+        path = self._path(key)
+        if not os.path.isdir(folder := os.path.dirname(path)):
+            os.makedirs(folder, exist_ok=True)
+        return path
+
+    def _draft(self, data: bytes) -> Path:
+        path = self.scratch()
+        try:
+            path.write_bytes(data)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        return path
