@@ -37,7 +37,9 @@ class ServeSettings(Settings):
     restart_capture_after_s: float = Field(default=15, ge=0, le=86400)
 
 
-class Offer(NamedTuple):
+class DeploymentPlan(NamedTuple):
+    """A flow under one name, with its default parameters and its schedule."""
+
     flow: str
     name: str
     parameters: dict[str, Any]
@@ -46,7 +48,7 @@ class Offer(NamedTuple):
     kept_running: bool = False
 
 
-def offers(path: str, serving: ServeSettings) -> list[Offer]:
+def plan_deployments(path: str, serving: ServeSettings) -> list[DeploymentPlan]:
     """Every flow can be run on demand. One whose section is in the file is checked now, and scheduled."""
     config = settings.read_config(path)
     if "lake" not in config:
@@ -68,21 +70,26 @@ def offers(path: str, serving: ServeSettings) -> list[Offer]:
         ReplaySettings, "replay", path, {} if replay.keys() & {"input", "trial", "where"} else {"input": "-"}
     )
     capture = defaults(CaptureSettings, "capture")
+    uploads_every_min = serving.uploads_every_min if "backlog" in config else 0
+    ingest_every_min = serving.ingest_every_min if "ingest" in config else 0
+    trips_cron = serving.trips_cron if "trips" in config else ""
     found = [
-        Offer("backlog_to_parquet", "backlog", backlog),
-        Offer("new_uploads", "uploads", uploads, every_min=serving.uploads_every_min * ("backlog" in config)),
-        Offer("trip_summaries", "trips", trips, cron=serving.trips_cron * ("trips" in config)),
-        Offer(
+        DeploymentPlan("backlog_to_parquet", "backlog", backlog),
+        DeploymentPlan("new_uploads", "uploads", uploads, every_min=uploads_every_min),
+        DeploymentPlan("trip_summaries", "trips", trips, cron=trips_cron),
+        DeploymentPlan(
             "metadata_ingest",
             "ingest",
             defaults(IngestSettings, "ingest"),
-            serving.ingest_every_min * ("ingest" in config),
+            ingest_every_min,
         ),
-        Offer("metadata_replay", "replay", replay),
-        Offer("kafka_capture", "capture", capture),
-        Offer("compact_lake", "compact", defaults(PoolSettings, "compact"), cron=serving.compact_cron),
-        Offer("rebuild_mapping", "map", defaults(LakeSettings, "map")),
+        DeploymentPlan("metadata_replay", "replay", replay),
+        DeploymentPlan("kafka_capture", "capture", capture),
+        DeploymentPlan(
+            "compact_lake", "compact", defaults(PoolSettings, "compact"), cron=serving.compact_cron
+        ),
+        DeploymentPlan("rebuild_mapping", "map", defaults(LakeSettings, "map")),
     ]
-    return found + [Offer("kafka_capture", "live-capture", capture, kept_running=True)] * (
-        "capture" in config
-    )
+    if "capture" in config:
+        found.append(DeploymentPlan("kafka_capture", "live-capture", capture, kept_running=True))
+    return found

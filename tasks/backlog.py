@@ -6,7 +6,7 @@ from buslake.jobs import backlog, trips
 from buslake.jobs.summary import counted
 from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.runner import step_task
-from buslake.tasks.upkeep import refresh_listings
+from buslake.tasks.upkeep import refresh_dashboard_tables
 
 BACKLOG_TASKS = (
     step_task(
@@ -19,7 +19,7 @@ BACKLOG_TASKS = (
     step_task("decode-batch", backlog.decode_batch, lambda findings: f"committed {findings.batch}"),
     step_task(
         "find-unsettled-devices",
-        derive.unsettled_devices,
+        derive.find_changed_devices,
         lambda found: f"{counted(len(found), 'device')} changed",
     ),
     step_task(
@@ -32,8 +32,8 @@ BACKLOG_TASKS = (
         announce.find_new_events,
         lambda news: f"{counted(len(news.events), 'event')} to emit",
     ),
-    step_task("mark-announced", announce.mark_announced, lambda _: "events are marked as sent"),
-    refresh_listings,
+    step_task("mark-announced", announce.mark_events_sent, lambda _: "events are marked as sent"),
+    refresh_dashboard_tables,
     refresh_mapping,
 )
 

@@ -16,7 +16,7 @@ from prefect.futures import as_completed
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from buslake.errors import SettingsError
-from buslake.jobs.runner import RETRY_DELAYS_S, Runner, can_pass
+from buslake.jobs.runner import RETRY_DELAYS_S, Runner, is_transient
 
 _PROGRESS_EVERY_S = 2.0
 
@@ -33,7 +33,7 @@ class StepTask:
 
 def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bool:
     error = state.data
-    return isinstance(error, BaseException) and can_pass(error)
+    return isinstance(error, BaseException) and is_transient(error)
 
 
 def step_task(name: str, step: Callable[..., R], say: Callable[[R], str]) -> StepTask:

@@ -7,13 +7,13 @@ from buslake.lake.upkeep import compaction
 from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.runner import step_task
 
-refresh_listings = step_task(
-    "refresh-listings", listings.refresh_listings, lambda _: "devices and messages are listed"
+refresh_dashboard_tables = step_task(
+    "refresh-listings", listings.refresh_dashboard_tables, lambda _: "devices and messages are listed"
 )
 
 MAP_TASKS = (
     step_task("adopt-files", adoption.adopt, lambda found: f"took over {counted(found.files, 'file')}"),
-    refresh_listings,
+    refresh_dashboard_tables,
     refresh_mapping,
 )
 

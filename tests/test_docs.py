@@ -9,7 +9,7 @@ import pytest
 import buslake
 from buslake.can.settings import BacklogSettings, TripSettings
 from buslake.demo.fleet import write_fleet
-from buslake.deployments.catalog import ServeSettings, offers
+from buslake.deployments.catalog import ServeSettings, plan_deployments
 from tests.can.builders import decode
 from tests.support import ROOT, cli, sql
 
@@ -58,7 +58,7 @@ def test_every_setting_and_deployment_is_documented():
     settings, operating = ((ROOT / "docs" / name).read_text() for name in ("settings.md", "operating.md"))
     for model in (BacklogSettings, TripSettings, ServeSettings):
         assert [name for name in model.model_fields if f"`{name}`" not in settings] == []
-    for offer in offers(str(ROOT / "configs/buslake.toml"), ServeSettings()):
+    for offer in plan_deployments(str(ROOT / "configs/buslake.toml"), ServeSettings()):
         assert f"| `{offer.name}` | `{offer.flow}` |" in operating
 
 

@@ -14,7 +14,7 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from buslake.demo.neutron_tour import demo_stream
-from buslake.deployments.catalog import ServeSettings, offers
+from buslake.deployments.catalog import ServeSettings, plan_deployments
 from buslake.errors import SettingsError
 from tests import servers
 from tests.can.builders import SPEED_DBC, put, speeds
@@ -133,7 +133,7 @@ def test_a_bad_settings_file_is_refused_before_a_server_starts(tmp_path, text, m
 def test_a_secret_is_refused_as_a_parameter(tmp_path):
     text = 'lake = "x"\n[capture]\ninstrument = "A"\nkafka = { "sasl.password" = "hunter2" }'
     with pytest.raises(SettingsError) as caught:
-        offers(str(put(tmp_path, {"a.toml": text}) / "a.toml"), ServeSettings())
+        plan_deployments(str(put(tmp_path, {"a.toml": text}) / "a.toml"), ServeSettings())
     assert "hunter2" not in str(caught.value)
 
 
@@ -156,7 +156,7 @@ def test_a_work_pool_gets_the_deployments_of_the_example_settings(prefect_api, p
         [*prefect, "--no-prompt", "deploy", "--all"], cwd=tmp_path, env=env, check=True, capture_output=True
     )
     made = deployments(prefect_api)
-    for offer in offers(str(ROOT / "configs/buslake.toml"), ServeSettings()):
+    for offer in plan_deployments(str(ROOT / "configs/buslake.toml"), ServeSettings()):
         schedules = [
             found["schedule"].get("cron") or found["schedule"]["interval"]
             for found in made[offer.name]["schedules"]

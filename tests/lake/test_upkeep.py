@@ -18,7 +18,7 @@ from buslake.jobs import backlog, capture, ingest, upkeep
 from buslake.jobs.runner import Runner
 from buslake.lake.lake import Lake
 from buslake.lake.log import commits as log
-from buslake.lake.log.records import RUNS, Run
+from buslake.lake.log.records import LAST_COMMITS, LastCommit
 from buslake.lake.upkeep import compaction
 from buslake.mqtt.settings import IngestSettings
 from buslake.settings import LakeSettings, PoolSettings
@@ -88,7 +88,7 @@ def test_old_leftovers_and_commits_go_and_recent_ones_stay(tmp_path, monkeypatch
     asleep.snapshot()
     for n in range(40):
         with lake.transaction("test") as transaction:
-            transaction.put(RUNS, str(n), Run(""))
+            transaction.put(LAST_COMMITS, str(n), LastCommit(""))
             transaction.commit()
     for age in (60, 3 * 86400):
         lake.store.write(f"_staging/{int(time.time()) - age:08x}0123456789.staged", b"")

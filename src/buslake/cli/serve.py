@@ -24,7 +24,7 @@ def register(commands: Commands) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     from buslake import settings
-    from buslake.deployments.catalog import ServeSettings, offers
+    from buslake.deployments.catalog import ServeSettings, plan_deployments
     from buslake.deployments.server import local_server
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the server that we start is stopped too
@@ -35,7 +35,7 @@ def _run(options: argparse.Namespace) -> int:
             keep_prefect_in(Path(FOLDER))
             options.config = str(stack.enter_context(served_demo(Path(FOLDER), new_lake(Path(FOLDER)))))
         serving = settings.load(ServeSettings, "serve", options.config, vars(options))
-        offered = offers(options.config, serving)
+        offered = plan_deployments(options.config, serving)
         if is_demo or not prefect_api_is_configured():
             stack.enter_context(local_server(serving.port))
         from buslake.deployments.serving import serve

@@ -3,14 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from buslake.can.backlog.derive import derive_device, unsettled_devices
+from buslake.can.backlog.derive import derive_device, find_changed_devices
 from buslake.can.backlog.diagnosis import Findings, commonest_unknown, likely_cause
-from buslake.can.backlog.notifications import find_new_events, mark_announced
+from buslake.can.backlog.notifications import find_new_events, mark_events_sent
 from buslake.can.backlog.planning import Batch, Plan, plan_backlog
 from buslake.can.inputs.name_check import unused_names
 from buslake.can.records import COUNTS, INPUTS
 from buslake.can.settings import BacklogSettings, DecodeSettings
-from buslake.can.vendor.dashboard_tables import refresh_listings
+from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner, explain
 from buslake.jobs.summary import Summary, counted, first_few
@@ -106,7 +106,7 @@ def run(settings: DecodeSettings, runner: Runner) -> BacklogSummary:
     derived: Counter[str] = Counter()
     unfinished = set()
     for work, outcome in runner.map(
-        derive_device, runner.call(unsettled_devices, plan), settings.pool_size * (under_way - 1)
+        derive_device, runner.call(find_changed_devices, plan), settings.pool_size * (under_way - 1)
     ):
         if isinstance(outcome, Exception):
             findings.failures.append(f"device {work.device}: {explain(outcome)}")
@@ -121,9 +121,9 @@ def run(settings: DecodeSettings, runner: Runner) -> BacklogSummary:
                 "buslake.event": event["EventName"],
             }
             runner.emit(f"buslake.event.{event['EventType'].lower()}", resource, event)
-        runner.call(mark_announced, plan, news)
+        runner.call(mark_events_sent, plan, news)
         derived += Counter({"emitted event": len(news.events)})
-    runner.call(refresh_listings, lake)
+    runner.call(refresh_dashboard_tables, lake)
     runner.call(refresh_mapping, lake)
     return _summarise(plan, findings, derived)
 

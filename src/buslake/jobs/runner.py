@@ -22,7 +22,7 @@ Progress = Callable[[float, float | None, str], None]
 logger = logging.getLogger("buslake")
 
 
-def can_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether trying again may help: storage, network and brokers, but never a bad file or setting."""
     return isinstance(error, TransientError | OSError) and not isinstance(error, PermissionError)
 
@@ -47,7 +47,7 @@ class Runner:
             try:
                 return step(*args, **kwargs)
             except Exception as error:
-                if not can_pass(error) or attempt == len(RETRY_DELAYS_S):
+                if not is_transient(error) or attempt == len(RETRY_DELAYS_S):
                     raise
                 logger.info("%s will be tried again: %s", step.__name__, error)
                 time.sleep(RETRY_DELAYS_S[attempt] * random.uniform(0.5, 1.5))

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from buslake.can.vendor.adoption import adopt
-from buslake.can.vendor.dashboard_tables import refresh_listings
+from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.errors import SettingsError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner, explain
 from buslake.jobs.summary import Summary, counted, first_few
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import FILES, REJECTS, RUNS, SOURCES, files_of, sources_of
+from buslake.lake.log.records import FILES, LAST_COMMITS, REJECTS, SOURCES, files_of, sources_of
 from buslake.lake.upkeep import compaction, verification
 from buslake.settings import LakeSettings, PoolSettings
 
@@ -41,7 +41,7 @@ def map_lake(settings: LakeSettings, runner: Runner) -> MapSummary:
         raise SettingsError(
             f"{settings.lake} is not a lake, and holds no Parquet files in the vendor's layout"
         )
-    runner.call(refresh_listings, lake)
+    runner.call(refresh_dashboard_tables, lake)
     return MapSummary(runner.call(refresh_mapping, lake, rebuild=True), *adoption)
 
 
@@ -162,5 +162,5 @@ def status(settings: LakeSettings, runner: Runner) -> Status:
             "bytes": sum(f.size for f in files),
         }
     rejects = tables.pop(REJECTS, {}).get("rows", 0)
-    runs = {job: run.time for job, run in snapshot.items(RUNS).items()}
+    runs = {job: run.time for job, run in snapshot.items(LAST_COMMITS).items()}
     return Status(lake.store.root, snapshot.number, sources, tables, runs, rejects)

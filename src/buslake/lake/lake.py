@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from buslake.errors import SettingsError
 from buslake.lake.log import publish
-from buslake.lake.log.commits import Log
+from buslake.lake.log.commits import CommitLog
 from buslake.lake.log.records import files_of
 from buslake.lake.log.snapshot import Snapshot
 from buslake.storage import open_store
@@ -29,7 +29,7 @@ class Lake:
         self.store = open_store(location)
         if self.store.is_local and os.path.isfile(self.store.root):
             raise SettingsError(f"{location} is a file; a lake is a folder")
-        self.log = Log(self.store)
+        self.log = CommitLog(self.store)
         self._turn = threading.Lock()
 
     @classmethod

@@ -17,10 +17,10 @@ import pyarrow.parquet as pq
 
 from buslake.errors import BuslakeError, ConflictError
 from buslake.lake.log import publish
-from buslake.lake.log.commits import Log
-from buslake.lake.log.records import FILES, RUNS, DataFile, Part, Run, files_of
+from buslake.lake.log.commits import CommitLog
+from buslake.lake.log.records import FILES, LAST_COMMITS, DataFile, LastCommit, Part, files_of
 from buslake.lake.log.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
-from buslake.lake.parquet.arrow_writer import Encoding, FileWriter, W
+from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, W
 from buslake.lake.parquet.rewrite import Removal, copy_rows, owned_rows, stored_schema
 from buslake.lake.staging import Staged, Staging, unstamped
 from buslake.storage.base import new_stamp, stamp_time
@@ -41,7 +41,7 @@ class Transaction:
     Files may be written from several threads at once.
     """
 
-    def __init__(self, log: Log, job: str, turn: threading.Lock) -> None:
+    def __init__(self, log: CommitLog, job: str, turn: threading.Lock) -> None:
         self._log, self._store, self._job, self._turn = log, log.store, job, turn
         self.id = new_stamp()
         self.snapshot = log.head()
@@ -90,9 +90,9 @@ class Transaction:
 
     def create(
         self, table: str, name: str, schema: pa.Schema, encoding: Encoding
-    ) -> AbstractContextManager[FileWriter]:
+    ) -> AbstractContextManager[ArrowWriter]:
         """Write the file `<table>/<name>-<unique>.parquet`. A name may begin with `YYYY/MM/DD/`."""
-        return self.create_with(table, name, lambda path: FileWriter(path, schema, encoding))
+        return self.create_with(table, name, lambda path: ArrowWriter(path, schema, encoding))
 
     def create_with(self, table: str, name: str, begin: Callable[[Path], W]) -> AbstractContextManager[W]:
         """`create`, for a source that encodes its rows itself."""
@@ -150,7 +150,9 @@ class Transaction:
                 continue
             if not commit.changes and head.number:
                 return None
-            commit.changes[RUNS.name] = {self._job: msgspec.Raw(msgspec.json.encode(Run(commit.time)))}
+            commit.changes[LAST_COMMITS.name] = {
+                self._job: msgspec.Raw(msgspec.json.encode(LastCommit(commit.time)))
+            }
             number = head.number + 1
             self._store.write(publish.marker_key(number, self.id), b"")
             self._maybe_committed = frozenset(staged for staged, _ in commit.moves)
@@ -230,7 +232,7 @@ class Transaction:
             with self._store.open(first) as stream:
                 model = pq.ParquetFile(stream)
                 schema, encoding = stored_schema(model), Encoding.of(model)
-            begin = partial(FileWriter, schema=schema, encoding=encoding)
+            begin = partial(ArrowWriter, schema=schema, encoding=encoding)
             with self._staging.create(into, table, unstamped(table, first), begin) as writer:
                 copy_rows(slices(), writer)
         except pa.ArrowInvalid as error:

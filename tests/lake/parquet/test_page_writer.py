@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from buslake.lake.parquet.page_writer import Chunk, Layout, PageFile
+from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema, PageWriter
 
 ROWS, GROUPS = 100_000, 40
 
@@ -17,13 +17,13 @@ def values(seed):
 
 
 def write_on_other_threads(paths):
-    layout = Layout(pa.schema([pa.field("n", pa.int64(), nullable=False)]), "n")
-    files = [PageFile(path, layout) for path in paths]
+    layout = FileSchema(pa.schema([pa.field("n", pa.int64(), nullable=False)]), "n")
+    files = [PageWriter(path, layout) for path in paths]
 
     def fill(index):
         page = values(index).tobytes()
         for _ in range(GROUPS):
-            files[index].write([Chunk(b"", page, bounds=(0, 3))], [("owner", ROWS)])
+            files[index].write([ColumnChunk(b"", page, bounds=(0, 3))], [("owner", ROWS)])
         files[index].close()
 
     with ThreadPoolExecutor(len(files)) as pool:

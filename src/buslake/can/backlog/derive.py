@@ -20,7 +20,7 @@ from buslake.lake.lake import Lake
 from buslake.lake.log.snapshot import Section, Snapshot
 from buslake.lake.transaction import Transaction
 
-_SETTLED = Section("can/settled", str)
+_DERIVED_FROM = Section("can/settled", str)
 """By device, a digest of what it was last brought up to date with."""
 
 
@@ -33,7 +33,7 @@ class DeviceWork:
     """The ids of its logs that came from this run's input folder."""
 
 
-def unsettled_devices(plan: Plan) -> list[DeviceWork]:
+def find_changed_devices(plan: Plan) -> list[DeviceWork]:
     """The input folder's devices whose logs, DBCs or control files changed since they were last derived.
 
     Devices of other folders have DBCs and control files of their own, and are left alone.
@@ -45,7 +45,7 @@ def unsettled_devices(plan: Plan) -> list[DeviceWork]:
         if source.owner and path.startswith(f"{plan.context.root.rstrip('/')}/"):
             logs[str(source.counts["device"])].add(source.owner)
     works = [DeviceWork(plan.context, plan.rules, device, frozenset(logs[device])) for device in sorted(logs)]
-    return [work for work in works if snapshot.get(_SETTLED, work.device) != _state(work, snapshot)]
+    return [work for work in works if snapshot.get(_DERIVED_FROM, work.device) != _state(work, snapshot)]
 
 
 def derive_device(work: DeviceWork) -> Counter[str]:
@@ -65,7 +65,7 @@ def derive_device(work: DeviceWork) -> Counter[str]:
 
             written["event"] = compute_events(transaction, series, rules.events)
         written["trip"] = compute_trips(transaction, series, rules.trips) if rules.trips else 0
-        transaction.put(_SETTLED, work.device, state)
+        transaction.put(_DERIVED_FROM, work.device, state)
     return written
 
 

@@ -50,7 +50,7 @@ def find_new_events(plan: Plan, skipped: set[str]) -> News:
     return News(sorted(events, key=lambda event: event["t"]), logs)
 
 
-def mark_announced(plan: Plan, news: News) -> None:
+def mark_events_sent(plan: Plan, news: News) -> None:
     """Record that the events went out. A run that is killed just before this sends them again."""
     with plan.context.lake.transaction("backlog") as transaction:
         transaction.declare(WATCHED, plan.context.root, True)

@@ -28,7 +28,7 @@ from buslake.kernels import (
     subroutine,
 )
 from buslake.lake.parquet import encodings as pages
-from buslake.lake.parquet.page_writer import Chunk, Layout
+from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema
 
 _SIGNED, _UNSIGNED, _FLOAT32, _FLOAT64 = range(4)
 _WINDOW, _COLUMN, _SHIFT, _BITS, _KIND, _NEEDS, _EXACT = range(7)
@@ -36,7 +36,7 @@ _MAX_DICTIONARY = 1 << 16
 
 
 class Decoded(NamedTuple):
-    chunks: list[Chunk]
+    chunks: list[ColumnChunk]
     """`t`, then each signal."""
     too_short: Integers
     """Per log, the frames that some signal lies outside of."""
@@ -65,23 +65,23 @@ class SignalDecoder:
             rows, ends, heap, self._specs, self._scales, self._null_out_of_range, out, layout, counts, *work
         )
         view = out.data
-        chunks = [Chunk(view[:0], view[:time_end], deltas=True, bounds=(first, last))]
+        chunks = [ColumnChunk(view[:0], view[:time_end], deltas=True, bounds=(first, last))]
         for signal, (start, middle, end, nulls) in zip(self.signals, layout.tolist(), strict=True):
             chunks.append(
                 _wide(signal, rows, heap)
                 if signal.bits > 64
-                else Chunk(view[start:middle], view[middle:end], nulls)
+                else ColumnChunk(view[start:middle], view[middle:end], nulls)
             )
         return Decoded(chunks, counts[0], counts[1])
 
 
-def layout_of(signals: Sequence[Signal]) -> Layout:
+def layout_of(signals: Sequence[Signal]) -> FileSchema:
     """`t`, then a column per signal. The DBC alone decides it."""
     columns = [pa.field("t", pa.timestamp("us"), nullable=False)]
     for signal in signals:
         kind = (pa.int64() if signal.signed else pa.uint64()) if signal.stays_integer else pa.float64()
         columns.append(pa.field(signal.column, pa.binary() if signal.bits > 64 else kind))
-    return Layout(pa.schema(columns), "t")
+    return FileSchema(pa.schema(columns), "t")
 
 
 def raw_values(signal: Signal, rows: Integers, heap: Bytes) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
@@ -121,7 +121,7 @@ def _limits(signal: Signal) -> tuple[float, float]:
     return signal.minimum - slack, signal.maximum + slack
 
 
-def _wide(signal: Signal, rows: Integers, heap: Bytes) -> Chunk:
+def _wide(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:
     """A signal of over 64 bits is no number: it is kept as its bytes, in the order of the frame."""
     first, end, size = signal.first_bit // 8, signal.bytes_needed, (signal.bits + 7) // 8
     shift = 8 * end - signal.first_bit - signal.bits if signal.big_endian else signal.first_bit % 8
@@ -135,7 +135,7 @@ def _wide(signal: Signal, rows: Integers, heap: Bytes) -> Chunk:
         page += (number >> shift & (1 << signal.bits) - 1).to_bytes(
             size, "big" if signal.big_endian else "little"
         )
-    return Chunk(memoryview(b""), memoryview(page), len(rows) - int(inside.sum()))
+    return ColumnChunk(memoryview(b""), memoryview(page), len(rows) - int(inside.sum()))
 
 
 @inlined

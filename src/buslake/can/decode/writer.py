@@ -16,7 +16,7 @@ from buslake.can.decode.signals import SignalDecoder, layout_of
 from buslake.can.decode.sorting import SortedLog, rebase
 from buslake.can.frames import TIME
 from buslake.kernels import Bytes, Integers, scratch
-from buslake.lake.parquet.page_writer import Layout, PageFile
+from buslake.lake.parquet.page_writer import FileSchema, PageWriter
 from buslake.lake.transaction import Transaction
 
 _GROUP_ROWS = 1 << 17
@@ -70,7 +70,7 @@ def write_streams(transaction: Transaction, device: str, outputs: Sequence[Outpu
                 present = _lengths(part.ends).nonzero()[0].tolist()
                 name = f"{day_folder(day)}/{outputs[present[0]].stem}"
                 with transaction.create_with(
-                    f"{device}/{table}", name, partial(PageFile, layout=schema)
+                    f"{device}/{table}", name, partial(PageWriter, schema=schema)
                 ) as file:
                     counts += _write_rows(file, decoder, part, heap, owners)
                 for index in present:
@@ -96,12 +96,12 @@ def _days(rows: Rows) -> list[tuple[int, Rows]]:
 
 
 @lru_cache(maxsize=8192)
-def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple[SignalDecoder, Layout]:
+def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple[SignalDecoder, FileSchema]:
     return SignalDecoder(signals, null_out_of_range), layout_of(signals)
 
 
 def _write_rows(
-    file: PageFile, decoder: SignalDecoder, rows: Rows, heap: Bytes, owners: list[str]
+    file: PageWriter, decoder: SignalDecoder, rows: Rows, heap: Bytes, owners: list[str]
 ) -> Integers:
     """Returns, per log, the rows written, the frames that were too short and the values out of range."""
     counts = np.zeros((3, len(owners)), np.int64)

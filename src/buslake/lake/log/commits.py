@@ -32,7 +32,7 @@ def _checkpoint_key(number: int) -> str:
     return f"{CHECKPOINTS}/{number:010d}.msgpack"
 
 
-class Log:
+class CommitLog:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._head = Snapshot(Checkpoint(), 0)

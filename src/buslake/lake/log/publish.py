@@ -6,7 +6,7 @@ the markers name every commit that may be unfinished.
 
 from contextlib import suppress
 
-from buslake.lake.log.commits import Log
+from buslake.lake.log.commits import CommitLog
 from buslake.lake.log.records import FILES
 from buslake.lake.log.snapshot import DELETED, Commit, Snapshot
 
@@ -17,7 +17,7 @@ def marker_key(number: int, commit_id: str) -> str:
     return f"{PENDING}/{number:010d}_{commit_id}"
 
 
-def publish(log: Log, number: int, commit: Commit) -> None:
+def publish(log: CommitLog, number: int, commit: Commit) -> None:
     store = log.store
 
     def move(pair: tuple[str, str]) -> None:
@@ -38,7 +38,7 @@ def publish(log: Log, number: int, commit: Commit) -> None:
     store.delete(marker_key(number, commit.id))
 
 
-def unpublished(log: Log, head: Snapshot) -> list[tuple[str, int, Commit | None]]:
+def unpublished(log: CommitLog, head: Snapshot) -> list[tuple[str, int, Commit | None]]:
     """Each marker up to `head`, oldest first, with its commit, or None if its writer lost that number."""
     found = []
     for key in sorted(entry.key for entry in log.store.walk(PENDING)):
@@ -49,7 +49,7 @@ def unpublished(log: Log, head: Snapshot) -> list[tuple[str, int, Commit | None]
     return found
 
 
-def finish(log: Log, head: Snapshot) -> None:
+def finish(log: CommitLog, head: Snapshot) -> None:
     """Publish every commit up to `head` that its own writer has not."""
     for marker, number, commit in unpublished(log, head):
         if commit:

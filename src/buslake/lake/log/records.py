@@ -55,13 +55,13 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return self.size == entry.size and self.stamp == entry.stamp
 
 
-class Run(msgspec.Struct, frozen=True):
+class LastCommit(msgspec.Struct, frozen=True):
     """The latest commit of one kind of job."""
 
     time: str
 
 
-RUNS = Section("runs", Run)
+LAST_COMMITS = Section("runs", LastCommit)
 
 
 def files_of(table: str) -> Section[DataFile]:

@@ -88,7 +88,7 @@ class Writer(Protocol):
 W = TypeVar("W", bound=Writer)
 
 
-class FileWriter:
+class ArrowWriter:
     """Writes rows to a scratch file and remembers whose they are. Each `write` ends a row group."""
 
     def __init__(self, path: Path, schema: pa.Schema, encoding: Encoding) -> None:

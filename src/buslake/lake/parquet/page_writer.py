@@ -96,7 +96,7 @@ _ENCODINGS = {
 }
 
 
-class Chunk(NamedTuple):
+class ColumnChunk(NamedTuple):
     """One column of one row group."""
 
     dictionary: memoryview | bytes
@@ -123,7 +123,7 @@ class _PerThread(threading.local):
 _this_thread = _PerThread()
 
 
-class Layout:
+class FileSchema:
     """A file's columns. The one named as its time must give its bounds in every row group."""
 
     def __init__(self, schema: pa.Schema, time_column: str) -> None:
@@ -141,8 +141,8 @@ class Layout:
         self.time_column, self.time_index = time_column, schema.get_field_index(time_column)
 
 
-class PageFile:
-    def __init__(self, path: Path, layout: Layout) -> None:
+class PageWriter:
+    def __init__(self, path: Path, layout: FileSchema) -> None:
         self.path, self._layout = path, layout
         self._file = path.open("wb", buffering=1 << 20)
         self._digest = xxhash.xxh3_64()
@@ -152,7 +152,7 @@ class PageFile:
         self._spans: list[tuple[int, int]] = []
         self._append(_MAGIC)
 
-    def write(self, chunks: Sequence[Chunk], parts: list[Part]) -> None:
+    def write(self, chunks: Sequence[ColumnChunk], parts: list[Part]) -> None:
         """Add a row group."""
         rows = integer(sum(count for _, count in parts))
         pieces: list[bytes | memoryview] = []

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from buslake.lake.log.records import ADOPTED, DataFile, Part
-from buslake.lake.parquet.arrow_writer import ROW_GROUP_ROWS, FileWriter
+from buslake.lake.parquet.arrow_writer import ROW_GROUP_ROWS, ArrowWriter
 
 _BUFFER_BYTES = 64 << 20
 
@@ -68,7 +68,7 @@ def owned_rows(file: pq.ParquetFile, parts: Collection[Part]) -> Iterator[tuple[
             yield owner, taken
 
 
-def copy_rows(slices: Iterator[tuple[str, pa.Table]], writer: FileWriter) -> None:
+def copy_rows(slices: Iterator[tuple[str, pa.Table]], writer: ArrowWriter) -> None:
     """Write slices as row groups of a good size, however small the slices are."""
     held: list[tuple[str, pa.Table]] = []
     rows = size = 0

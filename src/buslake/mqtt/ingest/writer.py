@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.lake.log.records import REJECTS, Part
-from buslake.lake.parquet.arrow_writer import FileWriter, schema_digest
+from buslake.lake.parquet.arrow_writer import ArrowWriter, schema_digest
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
 from buslake.mqtt.columns import SHARED_COLUMNS
@@ -25,7 +25,7 @@ _REJECT_BYTES, _BYTES_PER_REJECT = 32 << 20, 500
 class RowWriter:
     """Messages go to one file in row groups. Typed rows wait longer, since their types must be known."""
 
-    def __init__(self, transaction: Transaction, messages: FileWriter) -> None:
+    def __init__(self, transaction: Transaction, messages: ArrowWriter) -> None:
         self._transaction, self._messages = transaction, messages
         self._unwritten: list[tuple[str, pa.Table]] = []
         self._untyped: list[tuple[str, pa.Table]] = []

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from buslake.kernels import Bytes, Integers, kernel, scratch
 from buslake.lake.parquet import encodings as pages
-from buslake.lake.parquet.page_writer import Chunk, Layout, PageFile
+from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema, PageWriter
 from buslake.neutron.rows import arrow_type
 from buslake.neutron.tables import EVENTS
 
-_LAYOUT = Layout(
+_LAYOUT = FileSchema(
     pa.schema(pa.field(name, arrow_type(kind), name == "pixel_id") for name, kind in EVENTS.columns.items()),
     "pulse_time",
 )
@@ -25,7 +25,7 @@ _NO_DELTAS = bytes([0x80, 0x02, 4, 0, 0])
 
 class EventFile:
     def __init__(self, path: Path) -> None:
-        self._file = PageFile(path, _LAYOUT)
+        self._file = PageWriter(path, _LAYOUT)
         self.path, self.close, self.abandon = path, self._file.close, self._file.abandon
 
     def write(self, pulses: pa.Table, owners: str) -> None:
@@ -41,7 +41,7 @@ def compile_kernels() -> None:
     _chunk("pixel_id", pa.array([[0]]), np.ones(1, np.int64))
 
 
-def _chunk(name: str, column: pa.Array, sizes: Integers) -> Chunk:
+def _chunk(name: str, column: pa.Array, sizes: Integers) -> ColumnChunk:
     if pa.types.is_list(column.type):
         levels = b""
         if name == "pixel_id":
@@ -49,19 +49,19 @@ def _chunk(name: str, column: pa.Array, sizes: Integers) -> Chunk:
             levels = len(levels).to_bytes(4, "little") + levels
         values = column.flatten().to_numpy()
         page = _deltas(levels, values) if len(values) else levels + _NO_DELTAS
-        return Chunk(b"", page, int(sizes.sum()) - len(values), deltas=True, compressible=False)
+        return ColumnChunk(b"", page, int(sizes.sum()) - len(values), deltas=True, compressible=False)
     if pa.types.is_boolean(column.type):
         flags = column.to_numpy(zero_copy_only=False)
         each = np.repeat(flags, sizes) if flags.any() else np.zeros(sizes.sum(), bool)
-        return Chunk(b"", np.packbits(each, bitorder="little").tobytes())
+        return ColumnChunk(b"", np.packbits(each, bitorder="little").tobytes())
     if pa.types.is_dictionary(column.type):
         used, codes = np.unique(column.indices.to_numpy(), return_inverse=True)
         words = [word.encode() for word in column.dictionary.take(used).to_pylist()]
         dictionary = b"".join(len(word).to_bytes(4, "little") + word for word in words)
-        return Chunk(dictionary, _indexes(codes, sizes, len(used)), entries=len(used))
+        return ColumnChunk(dictionary, _indexes(codes, sizes, len(used)), entries=len(used))
     numbers, codes = np.unique(column.cast(pa.int64()).to_numpy(), return_inverse=True)
     bounds = (int(numbers[0]), int(numbers[-1]))
-    return Chunk(numbers.astype("<i8").tobytes(), _indexes(codes, sizes, len(numbers)), bounds=bounds)
+    return ColumnChunk(numbers.astype("<i8").tobytes(), _indexes(codes, sizes, len(numbers)), bounds=bounds)
 
 
 def _indexes(codes: Integers, sizes: Integers, entries: int) -> bytes:

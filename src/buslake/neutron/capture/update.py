@@ -13,7 +13,7 @@ import pyarrow as pa
 from confluent_kafka import Message
 
 from buslake.lake.log.records import Source, sources_of
-from buslake.lake.parquet.arrow_writer import FileWriter
+from buslake.lake.parquet.arrow_writer import ArrowWriter
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.event_writer import EventFile
@@ -54,7 +54,7 @@ class Tally:
 @dataclass
 class _File:
     stack: ExitStack
-    writer: FileWriter | EventFile
+    writer: ArrowWriter | EventFile
     size: int = 0
 
 
