@@ -1,13 +1,26 @@
+"""The flow that decodes a backlog of CAN logs."""
+
 from prefect import flow
 
 from buslake.can.settings import BacklogSettings
 from buslake.jobs import backlog
-from buslake.tasks.backlog import BACKLOG_TASKS
+from buslake.jobs.summaries.backlog import BacklogSummary
+from buslake.tasks import backlog as tasks
+from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
 @flow(name="backlog-to-parquet", flow_run_name="backlog of {settings.input}")
-def backlog_to_parquet(settings: BacklogSettings) -> backlog.BacklogSummary:
+def backlog_to_parquet(settings: BacklogSettings) -> BacklogSummary:
     """Decode MDF logs into the lake. Logs that are already there are skipped, so run it as often as you like."""
-    return report("backlog-summary", backlog.run(settings, FlowRunner(*BACKLOG_TASKS, dask=settings.dask)))
+    runner = FlowRunner(
+        tasks.plan_backlog,  # check the DBCs and control files, and batch the selected logs
+        tasks.decode_batch,  # per batch: decode its logs, and commit them
+        tasks.find_changed_devices,  # those whose logs, DBCs or rules changed
+        tasks.derive_device,  # per device: split transfers, custom messages, events and trips
+        tasks.refresh_dashboard_tables,  # list the devices and their messages
+        refresh_mapping,  # bring buslake.duckdb up to date
+        dask=settings.dask,
+    )
+    return report("backlog-summary", backlog.run(settings, runner))

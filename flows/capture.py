@@ -1,11 +1,12 @@
-"""Kafka neutron streams into the lake."""
+"""The flow that captures Kafka neutron streams."""
 
 from prefect import flow
 
-from buslake.jobs import capture as job
-from buslake.jobs.capture import CaptureSummary
+from buslake.jobs import capture
+from buslake.jobs.summaries.capture import CaptureSummary
 from buslake.neutron.settings import CaptureSettings
 from buslake.tasks import capture as tasks
+from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.report import report
 
 
@@ -16,5 +17,9 @@ def kafka_capture(settings: CaptureSettings) -> CaptureSummary:
     It runs until it is cancelled, unless the settings give it an end. Its artifacts show the event
     rate, the lag, the detector image and the time-of-flight spectrum.
     """
-    runner = tasks.CaptureRunner()
-    return report("kafka-capture", job.run(settings, runner, tasks.load_block, runner.show_pictures))
+    runner = tasks.CaptureRunner(
+        tasks.join_stream,  # check the topics, and commit the offsets to read from
+        tasks.follow_stream,  # again and again: read and commit for up to a minute
+        refresh_mapping,  # after each of those, and the pictures with it
+    )
+    return report("kafka-capture", capture.run(settings, runner, runner.show_pictures))

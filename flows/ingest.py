@@ -3,19 +3,25 @@
 from prefect import flow
 
 from buslake.jobs import ingest
+from buslake.jobs.summaries.ingest import IngestSummary
 from buslake.mqtt.settings import IngestSettings
-from buslake.tasks.ingest import load_trials, plan_ingest
+from buslake.tasks import ingest as tasks
 from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
 @flow(flow_run_name="ingest {settings.paths[0]}")
-def metadata_ingest(settings: IngestSettings) -> ingest.IngestSummary:
+def metadata_ingest(settings: IngestSettings) -> IngestSummary:
     """Load new and changed .metadata trial files into mqtt.messages, mqtt.trials and a table per topic.
 
     Args:
         settings: The files or folders, and the lake.
     """
-    runner = FlowRunner(plan_ingest, load_trials, refresh_mapping, dask=settings.dask)
+    runner = FlowRunner(
+        tasks.plan_ingest,  # batch the files that are new or changed
+        tasks.load_trials,  # per batch: read its files, and commit them
+        refresh_mapping,  # bring buslake.duckdb up to date
+        dask=settings.dask,
+    )
     return report("metadata-ingest", ingest.run(settings, runner))

@@ -1,13 +1,23 @@
+"""The flow that summarises trips."""
+
 from prefect import flow
 
 from buslake.can.settings import TripSettings
 from buslake.jobs import trips
-from buslake.tasks.backlog import TRIP_TASKS
+from buslake.jobs.summaries.trips import TripSummary
+from buslake.tasks import trips as tasks
+from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
 @flow(name="trip-summaries", flow_run_name="trips of {settings.input}")
-def trip_summaries(settings: TripSettings) -> trips.TripSummary:
+def trip_summaries(settings: TripSettings) -> TripSummary:
     """Summarise the trips of the days that aggregations.json asks for, and correct those that late logs changed."""
-    return report("trips-summary", trips.run(settings, FlowRunner(*TRIP_TASKS, dask=settings.dask)))
+    runner = FlowRunner(
+        tasks.plan_trips,  # check aggregations.json against the lake
+        tasks.summarise_trips,  # per device: compute the days that changed
+        refresh_mapping,  # bring buslake.duckdb up to date
+        dask=settings.dask,
+    )
+    return report("trips-summary", trips.run(settings, runner))

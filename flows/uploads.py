@@ -1,13 +1,28 @@
+"""The flow that decodes CAN logs as they are uploaded."""
+
 from prefect import flow
 
 from buslake.can.settings import DecodeSettings
-from buslake.jobs import backlog
-from buslake.tasks.backlog import BACKLOG_TASKS
+from buslake.jobs import uploads
+from buslake.jobs.summaries.backlog import BacklogSummary
+from buslake.tasks import backlog as tasks
+from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
 @flow(name="new-uploads", flow_run_name="new uploads in {settings.input}")
-def new_uploads(settings: DecodeSettings) -> backlog.BacklogSummary:
+def new_uploads(settings: DecodeSettings) -> BacklogSummary:
     """Decode every new log, whatever backlog.json says, and emit its events for automations to send on."""
-    return report("uploads-summary", backlog.run(settings, FlowRunner(*BACKLOG_TASKS, dask=settings.dask)))
+    runner = FlowRunner(
+        tasks.plan_uploads,  # check the DBCs and control files, and batch the new logs
+        tasks.decode_batch,  # per batch: decode its logs, and commit them
+        tasks.find_changed_devices,  # those whose logs, DBCs or rules changed
+        tasks.derive_device,  # per device: split transfers, custom messages, events and trips
+        tasks.find_new_events,  # which the flow then emits
+        tasks.mark_events_sent,  # so that no later run emits them again
+        tasks.refresh_dashboard_tables,  # list the devices and their messages
+        refresh_mapping,  # bring buslake.duckdb up to date
+        dask=settings.dask,
+    )
+    return report("uploads-summary", uploads.run(settings, runner))

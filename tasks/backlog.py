@@ -1,44 +1,31 @@
-"""The tasks of the backlog and trips flows."""
+"""The tasks of the backlog and uploads flows."""
 
-from buslake.can.backlog import derive, planning
-from buslake.can.backlog import notifications as announce
-from buslake.jobs import backlog, trips
-from buslake.jobs.summary import counted
-from buslake.tasks.mapping import refresh_mapping
+from buslake.can.backlog import derive, notifications, planning
+from buslake.can.vendor import dashboard_tables
+from buslake.jobs import can_steps
+from buslake.jobs.summaries.base import counted
 from buslake.tasks.runner import step_task
-from buslake.tasks.upkeep import refresh_dashboard_tables
 
-BACKLOG_TASKS = (
-    step_task(
-        "plan-backlog",
-        planning.plan_backlog,
-        lambda plan: (
-            f"{counted(plan.selected, 'log')} selected; {counted(len(plan.batches), 'batch', 'batches')} to decode"
-        ),
-    ),
-    step_task("decode-batch", backlog.decode_batch, lambda findings: f"committed {findings.batch}"),
-    step_task(
-        "find-unsettled-devices",
-        derive.find_changed_devices,
-        lambda found: f"{counted(len(found), 'device')} changed",
-    ),
-    step_task(
-        "derive-device",
-        derive.derive_device,
-        lambda written: "computed " + ", ".join(counted(number, what) for what, number in written.items()),
-    ),
-    step_task(
-        "find-new-events",
-        announce.find_new_events,
-        lambda news: f"{counted(len(news.events), 'event')} to emit",
-    ),
-    step_task("mark-announced", announce.mark_events_sent, lambda _: "events are marked as sent"),
-    refresh_dashboard_tables,
-    refresh_mapping,
+
+def _describe_plan(plan: planning.Plan) -> str:
+    batches = counted(len(plan.batches), "batch", "batches")
+    return f"{counted(plan.selected, 'log')} selected; {batches} to decode"
+
+
+plan_backlog = step_task(planning.plan_backlog, _describe_plan)
+plan_uploads = step_task(planning.plan_uploads, _describe_plan)
+decode_batch = step_task(can_steps.decode_batch, lambda findings: f"committed {findings.batch}")
+find_changed_devices = step_task(
+    derive.find_changed_devices, lambda found: f"{counted(len(found), 'device')} changed"
 )
-
-TRIP_TASKS = (
-    step_task("plan-trips", trips.plan_trips, lambda _: "aggregations.json is valid"),
-    step_task("summarise-trips", trips.summarise_trips, lambda number: f"wrote {counted(number, 'trip')}"),
-    refresh_mapping,
+derive_device = step_task(
+    derive.derive_device,
+    lambda written: "computed " + ", ".join(counted(number, what) for what, number in written.items()),
+)
+find_new_events = step_task(
+    notifications.find_new_events, lambda news: f"{counted(len(news.events), 'event')} to emit"
+)
+mark_events_sent = step_task(notifications.mark_events_sent, lambda _: "events are marked as sent")
+refresh_dashboard_tables = step_task(
+    dashboard_tables.refresh_dashboard_tables, lambda _: "devices and messages are listed"
 )

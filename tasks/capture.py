@@ -8,39 +8,28 @@ from uuid import UUID
 import httpx
 from prefect import get_client, get_run_logger
 from prefect.artifacts import create_image_artifact
-from prefect.blocks.system import Secret
 from prefect.client.schemas.actions import ArtifactUpdate
 
-from buslake.errors import BuslakeError, SettingsError
+from buslake.errors import BuslakeError
 from buslake.jobs import capture
 from buslake.neutron.capture.loop import Capture
-from buslake.tasks.mapping import refresh_mapping
-from buslake.tasks.runner import FlowRunner, step_task
+from buslake.tasks.runner import FlowRunner, StepTask, step_task
 
 join_stream = step_task(
-    "join-stream",
     capture.join_stream,
     lambda joined: "the offsets to read from are committed" if joined else "stopped before it began",
 )
 follow_stream = step_task(
-    "follow-stream",
     capture.follow_stream,
     lambda outcome: f"{outcome.tally.rows['events']:,} events in {outcome.tally.messages:,} messages so far",
 )
 
 
-def load_block(name: str) -> str:
-    try:
-        return str(Secret.load(name, _sync=True).get())  # type: ignore[call-arg, union-attr]
-    except ValueError:
-        raise SettingsError(f"there is no Secret block named {name}") from None
-
-
 class CaptureRunner(FlowRunner):
     """Adds the live pictures. Trouble with showing anything never stops a capture."""
 
-    def __init__(self) -> None:
-        super().__init__(join_stream, follow_stream, refresh_mapping)
+    def __init__(self, *tasks: StepTask) -> None:
+        super().__init__(*tasks)
         self._pictures: dict[str, UUID] = {}
 
     def progress(self, done: float, total: float | None, text: str) -> None:

@@ -4,12 +4,10 @@ from buslake.jobs import ingest
 from buslake.tasks.runner import step_task
 
 plan_ingest = step_task(
-    "plan-ingest",
     ingest.plan_ingest,
     lambda plan: f"{sum(map(len, plan.batches)):,} files to read, {plan.unchanged:,} unchanged",
 )
 load_trials = step_task(
-    "load-trials",
     ingest.load_trials,
     lambda tally: f"{tally.messages:,} messages from {tally.loaded:,} files",
 )

@@ -3,6 +3,4 @@
 from buslake.jobs import mapping
 from buslake.tasks.runner import step_task
 
-refresh_mapping = step_task(
-    "refresh-mapping", mapping.refresh_mapping, lambda count: f"buslake.duckdb maps {count:,} tables"
-)
+refresh_mapping = step_task(mapping.refresh_mapping, lambda count: f"buslake.duckdb maps {count:,} tables")

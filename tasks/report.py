@@ -8,7 +8,7 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.states import Failed
 
 from buslake.errors import JobFailedError
-from buslake.jobs.summary import Summary
+from buslake.jobs.summaries.base import Summary
 from buslake.settings import Settings
 
 S = TypeVar("S", bound=Summary)

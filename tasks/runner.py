@@ -9,6 +9,7 @@ from uuid import UUID
 
 from prefect import Task, get_run_logger, task
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.blocks.system import Secret
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.events import emit_event
@@ -36,8 +37,8 @@ def _worth_retrying(task: Task[..., Any], run: TaskRun, state: State[Any]) -> bo
     return isinstance(error, BaseException) and is_transient(error)
 
 
-def step_task(name: str, step: Callable[..., R], say: Callable[[R], str]) -> StepTask:
-    """Make a task of a step. `say` turns the step's result into its log line."""
+def step_task(step: Callable[..., R], say: Callable[[R], str]) -> StepTask:
+    """Make a retriable task of a step, under the step's name. `say` turns the step's result into its log line."""
 
     def run(call: partial[R]) -> R:
         result = call()
@@ -47,7 +48,7 @@ def step_task(name: str, step: Callable[..., R], say: Callable[[R], str]) -> Ste
     return StepTask(
         step,
         task(
-            name=name,
+            name=step.__name__.replace("_", "-"),
             description=step.__doc__,
             retries=len(RETRY_DELAYS_S),
             retry_delay_seconds=list(RETRY_DELAYS_S),
@@ -60,7 +61,7 @@ def step_task(name: str, step: Callable[..., R], say: Callable[[R], str]) -> Ste
 
 
 class FlowRunner(Runner):
-    """Use it inside a flow run, with the task of every step that the job calls."""
+    """Use it inside a flow run, with the task of every step that the job calls, in the order of the job."""
 
     def __init__(self, *tasks: StepTask, dask: str | None = None) -> None:
         super().__init__()
@@ -73,19 +74,22 @@ class FlowRunner(Runner):
         # Prefect searches containers for futures, which is slow for a large plan, but not a partial.
         return cast(R, self._tasks[step](partial(step, *args, **kwargs)))
 
-    def map(
+    def _run_all(
         self, step: Callable[[U], R], units: Sequence[U], workers: int
-    ) -> Iterator[tuple[U, R | Exception]]:
+    ) -> Iterator[tuple[U, Callable[[], R]]]:
         if not units:
             return
         with self._pool(workers) as pool:
             futures = {pool.submit(self._tasks[step], {"call": partial(step, unit)}): unit for unit in units}
             for future in as_completed(list(futures)):
-                try:
-                    outcome: R | Exception = future.result()
-                except Exception as error:
-                    outcome = error
-                yield futures[future], outcome
+                yield futures[future], future.result
+
+    def _read_block(self, name: str, described: str) -> str:
+        # This is no task, so that a secret is never a task's result.
+        try:
+            return str(Secret.load(name, _sync=True).get())  # type: ignore[call-arg, union-attr]
+        except ValueError:
+            raise SettingsError(f"the Secret block {described} is not on this Prefect server") from None
 
     def progress(self, done: float, total: float | None, text: str) -> None:
         if done != total and time.monotonic() - self._shown_at < _PROGRESS_EVERY_S:

@@ -12,7 +12,7 @@ import pytest
 
 from buslake.can.settings import DecodeSettings, TripSettings
 from buslake.errors import SettingsError
-from buslake.jobs import backlog, trips
+from buslake.jobs import backlog, trips, uploads
 from buslake.jobs.runner import Runner
 from tests.can import segments
 from tests.can.builders import DEVICE, EXTENDED, J1939, at, decode, log, put, tables_by_listing, tables_by_sql
@@ -520,7 +520,7 @@ def test_only_events_in_new_uploads_are_emitted(folder, lake):
     def emitted(files, job=DecodeSettings):
         sent, runner = [], Runner()
         runner.emit = lambda name, resource, payload: sent.append((name, payload["SignalValue"]))
-        backlog.run(job(input=put(folder, files), lake=lake), runner)
+        (uploads if job is DecodeSettings else backlog).run(job(input=put(folder, files), lake=lake), runner)
         return sent
 
     assert emitted({"a.dbc": DBC, "events.json": {"events": [event()]}, "1.MF4": heats([0, 11, 1])}) == []

@@ -92,9 +92,9 @@ def test_old_leftovers_and_commits_go_and_recent_ones_stay(tmp_path, monkeypatch
             transaction.commit()
     for age in (60, 3 * 86400):
         lake.store.write(f"_staging/{int(time.time()) - age:08x}0123456789.staged", b"")
-    assert (compaction.tidy(lake), len(list(lake.store.walk("_staging")))) == (1, 1)
+    assert (compaction.delete_leftovers(lake), len(list(lake.store.walk("_staging")))) == (1, 1)
     monkeypatch.setattr(compaction, "KEEP_LOG", timedelta(seconds=-5))
-    assert compaction.tidy(lake) == 19
+    assert compaction.delete_leftovers(lake) == 19
     assert asleep.snapshot().number == lake.snapshot().number
     assert sql(tmp_path / "lake", KPH) == [(1,)]
 

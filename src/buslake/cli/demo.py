@@ -13,7 +13,7 @@ from buslake.cli.job import Commands, printable
 from buslake.errors import JobFailedError
 
 if TYPE_CHECKING:
-    from buslake.jobs.summary import Summary
+    from buslake.jobs.summaries.base import Summary
     from buslake.settings import Settings
 
 FOLDER = "buslake-demo"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from buslake.jobs.runner import Progress, Runner
-    from buslake.jobs.summary import Summary
+    from buslake.jobs.summaries.base import Summary
     from buslake.settings import Settings
 
     S = TypeVar("S", bound=Settings)

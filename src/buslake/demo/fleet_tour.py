@@ -5,7 +5,7 @@ from pathlib import Path
 
 from buslake.can.settings import BacklogSettings
 from buslake.demo.fleet import write_fleet
-from buslake.jobs.summary import Summary
+from buslake.jobs.summaries.base import Summary
 from buslake.settings import Settings
 
 _QUERIES = [

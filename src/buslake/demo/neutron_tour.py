@@ -9,7 +9,7 @@ from confluent_kafka import Producer
 
 from buslake.demo.neutron_run import run_messages
 from buslake.errors import BuslakeError
-from buslake.jobs.summary import Summary
+from buslake.jobs.summaries.base import Summary
 from buslake.neutron.settings import CaptureSettings
 from buslake.settings import Settings
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from buslake.demo.broker import HOST, embedded_broker
 from buslake.demo.trial import write_trial
-from buslake.jobs.summary import Summary
+from buslake.jobs.summaries.base import Summary
 from buslake.mqtt.settings import IngestSettings, ReplaySettings
 from buslake.settings import Settings
 

@@ -1,21 +1,18 @@
 """The capture job: Kafka neutron streams into the lake, until something ends it."""
 
 import logging
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
 from duckdb import DuckDBPyConnection
 
-from buslake.errors import SettingsError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner
-from buslake.jobs.summary import Summary, counted, first_few
-from buslake.neutron import tables
+from buslake.jobs.summaries.base import counted
+from buslake.jobs.summaries.capture import CaptureSummary, summarise
 from buslake.neutron.capture.loop import Capture, Outcome, Status
 from buslake.neutron.capture.shutdown import stop_requests
 from buslake.neutron.settings import CaptureSettings
@@ -27,47 +24,26 @@ MAPPING_EVERY_S = 60.0
 logger = logging.getLogger("buslake.capture")
 
 
-@dataclass
-class CaptureSummary(Summary):
-    instrument: str
-    ending: str
-    cut_short: bool
-    resumed: bool
-    seconds: float
-    messages: int
-    events: int
-    logs: int
-    chopper_times: int
-    histograms: int
-    kept_raw: dict[str, int]
-    rejected: int
-    first_rejects: list[str]
-    gaps: list[str]
-    runs: list[str]
-    notices: list[str]
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.rejected or self.gaps or self.cut_short)
-
-    def lines(self) -> list[str]:
-        faults = [f"{self.rejected:,} rejected"] * bool(self.rejected)
-        faults += [counted(len(self.gaps), "gap")] * bool(self.gaps)
-        read = f"{counted(self.events, 'event')} in {counted(self.messages, 'message')}"
-        lines = [f"{self.instrument}: {', '.join([read, *faults])}; {self.ending}"]
-        others = {"log value": self.logs, "chopper time": self.chopper_times, "histogram": self.histograms}
-        if any(others.values()):
-            lines.append("Also " + ", ".join(counted(n, noun) for noun, n in others.items() if n))
-        sections = {
-            "Runs:": self.runs,
-            "Kept in neutron.raw_messages:": [f"{n:,} of schema {name}" for name, n in self.kept_raw.items()],
-            "The first in meta.rejects:": self.first_rejects,
-            "In neutron.gaps:": self.gaps,
-            "Notices:": self.notices,
-        }
-        for title, details in sections.items():
-            lines += [title, *first_few(details)] if details else []
-        return lines
+def run(
+    settings: CaptureSettings,
+    runner: Runner,
+    watch: Callable[[Capture], None] | None = None,
+) -> CaptureSummary:
+    """`watch` is called each time the mapping was refreshed."""
+    started = time.monotonic()
+    secrets = {
+        key: runner.secret(name, name.partition(":")[2]) for key, name in settings.kafka_secrets.items()
+    }
+    with stop_requests() as stop, Capture(settings, secrets, stop) as capture:
+        seconds, display = FIRST_MAPPING_S, _Display(runner)
+        runner.call(join_stream, capture)
+        while not capture.outcome.ending:
+            runner.call(follow_stream, capture, seconds, display)
+            runner.call(refresh_mapping, capture.lake)
+            if watch:
+                watch(capture)
+            seconds = min(seconds * 2, MAPPING_EVERY_S)
+        return summarise(capture, time.monotonic() - started)
 
 
 def join_stream(capture: Capture) -> bool:
@@ -102,42 +78,6 @@ def _fetch(sql: str, connection: DuckDBPyConnection) -> pa.Table:
     return connection.sql(sql).to_arrow_table()
 
 
-def _no_blocks(name: str) -> str:
-    raise SettingsError(
-        f"the Secret block {name} needs Prefect; add --prefect, or give the secret as env:NAME"
-    )
-
-
-def run(
-    settings: CaptureSettings,
-    runner: Runner,
-    load_block: Callable[[str], str] = _no_blocks,
-    watch: Callable[[Capture], None] | None = None,
-) -> CaptureSummary:
-    """`watch` is called each time the mapping was refreshed."""
-    started = time.monotonic()
-    secrets = {key: _secret(key, name, load_block) for key, name in settings.kafka_secrets.items()}
-    with stop_requests() as stop, Capture(settings, secrets, stop) as capture:
-        seconds, display = FIRST_MAPPING_S, _Display(runner)
-        runner.call(join_stream, capture)
-        while not capture.outcome.ending:
-            runner.call(follow_stream, capture, seconds, display)
-            runner.call(refresh_mapping, capture.lake)
-            if watch:
-                watch(capture)
-            seconds = min(seconds * 2, MAPPING_EVERY_S)
-        return _summary(capture, time.monotonic() - started)
-
-
-def _secret(key: str, name: str, load_block: Callable[[str], str]) -> str:
-    kind, _, name = name.partition(":")
-    if kind == "block":
-        return load_block(name)
-    if name not in os.environ:
-        raise SettingsError(f"{key} is to come from the environment variable {name}, which is not set")
-    return os.environ[name]
-
-
 class _Display:
     """Shows each status. The log gets the first few, each change of state, and then one now and again."""
 
@@ -156,31 +96,3 @@ class _Display:
         if self._count < 10 or self._count % 30 == 0 or state != self._state:
             logger.info("%s", text)
         self._count, self._state = self._count + 1, state
-
-
-def _summary(capture: Capture, seconds: float) -> CaptureSummary:
-    outcome, rows = capture.outcome, capture.outcome.tally.rows
-    starts = [run.start for run in outcome.runs.values()]
-    notices = capture.stream.notices + [f"run {s.name}: {s.geometry_note}" for s in starts if s.geometry_note]
-    if outcome.resumed and "start_from" in capture.settings.model_fields_set:
-        notices.insert(0, "this stream was captured before, so it resumed from its last commit")
-    return CaptureSummary(
-        instrument=capture.stream.instrument,
-        ending=outcome.ending or "",
-        cut_short=outcome.cut_short,
-        resumed=outcome.resumed,
-        seconds=round(seconds, 3),
-        messages=outcome.tally.messages,
-        events=rows[tables.EVENTS.name],
-        logs=rows[tables.LOGS.name],
-        chopper_times=rows[tables.CHOPPERS.name],
-        histograms=rows[tables.HISTOGRAM_MESSAGES.name],
-        kept_raw=dict(sorted(outcome.tally.raw.items())),
-        rejected=outcome.tally.rejected,
-        first_rejects=[
-            f"{r.topic} partition {r.partition} offset {r.offset}: {r.reason}" for r in outcome.first_rejects
-        ],
-        gaps=[str(gap) for gap in outcome.gaps],
-        runs=[start.name for start in starts],
-        notices=notices,
-    )

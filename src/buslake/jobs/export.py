@@ -9,7 +9,7 @@ from duckdb import DuckDBPyConnection
 
 from buslake import query
 from buslake.errors import SettingsError
-from buslake.jobs.summary import first_few
+from buslake.jobs.summaries.base import first_few
 from buslake.lake.sql.relations import literal
 
 _AS_LINES = "FORMAT csv, HEADER false, QUOTE '', ESCAPE '', USE_TMP_FILE false"

@@ -9,16 +9,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO, cast
 from uuid import uuid4
 
 from buslake.errors import BadInputError, BuslakeError, SettingsError
 from buslake.jobs.runner import Runner
-from buslake.jobs.summary import Summary, counted, first_few
+from buslake.jobs.summaries.base import counted
+from buslake.jobs.summaries.replay import ReplaySummary
 from buslake.mqtt.replay.connection import Broker
-from buslake.mqtt.replay.playlist import NO_TOPIC, Playlist
+from buslake.mqtt.replay.playlist import Playlist
 from buslake.mqtt.replay.progress import Standing
 from buslake.mqtt.replay.publisher import Publisher
 from buslake.mqtt.settings import ReplaySettings
@@ -31,68 +31,32 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 logger = logging.getLogger("buslake")
 
 
-@dataclass
-class ReplaySummary(Standing, Summary):
-    skipped: int = 0
-    seconds: float = 0
-    listened: bool = False
-    error: str = ""
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.error or self.rejected or self.dropped or self.missed)
-
-    def lines(self) -> list[str]:
-        sent = counted(self.published - self.skipped, "message")
-        under_id = f" as replay {self.replay_id}" if self.replay_id else ""
-        lines = [f"Published {sent} in {self.seconds:.1f} s{under_id}"]
-        if self.error:
-            lines = [f"Stopped after {sent}: {self.error}", self.how_to_go_on()]
-        faults = [
-            (self.dropped, f"the broker dropped {counted(self.dropped, 'message')} for a slow subscriber"),
-            (self.missed, f"{counted(self.missed, 'message')} did not reach our own subscriber"),
-            (self.rejected, f"{counted(self.rejected, 'line')} set aside"),
-        ]
-        lines[0] += "".join(f"; {text}" for number, text in faults if number) + "."
-        lines += first_few(self.problems)
-        if self.dropped:
-            lines.append("Replay more slowly (--rate, --speed), or raise the broker's max_queued_messages.")
-        if self.missed:
-            lines.append("A broker loses what it holds when it restarts, and discards what its ACL forbids.")
-        return lines + list(self._notices())
-
-    def how_to_go_on(self) -> str:
-        same_id = f" --replay-id {self.replay_id}" if self.replay_id else ""
-        return f"To go on from there, add: --skip {self.published}{same_id}"
-
-    def _notices(self) -> Iterator[str]:
-        left_out = [
-            (self.export_headers, counted(self.export_headers, "export header")),
-            (self.filtered, f"{counted(self.filtered, 'message')} by the filters"),
-            (self.skipped, f"the first {counted(self.skipped, 'message')}"),
-        ]
-        if texts := [text for number, text in left_out if number]:
-            yield f"Left out: {', '.join(texts)}."
-        if self.without_topic:
-            yield f"{counted(self.without_topic, 'message')} had no topic and went to {NO_TOPIC}."
-        if self.without_time:
-            yield f"{counted(self.without_time, 'line')} had no ISO 8601 time and went with the one before."
-        if self.connections > 1:
-            yield (
-                f"Reconnected {counted(self.connections - 1, 'time')} and sent "
-                f"{counted(self.resent, 'message')} again. Subscribers may have those twice, and may lack "
-                "any that the broker held when it went away or took while they were disconnected."
-            )
-        if self.behind_s:
-            yield f"Stalls put the schedule back by {self.behind_s:.1f} s."
-        if self.listened and not self.error:
-            yield f"Our own subscriber received {self.published - self.skipped - self.missed:,} of them."
-        if self.recorded:
-            yield f"Recorded {counted(self.recorded, 'message')}."
-        if self.connections and self.drop_counter is None:
-            yield "The broker shows no count of dropped messages, so a slow subscriber may have lost some."
-        elif self.connections and not self.drops_are_final and not self.dropped:
-            yield "The broker counts drops only every few seconds; --verify waits for its last count."
+def run(settings: ReplaySettings, runner: Runner) -> ReplaySummary:
+    password = _password(settings, runner)
+    if password and settings.username and not settings.uses_tls and settings.host not in _LOOPBACK:
+        logger.warning("the password goes to %s unencrypted; use tls if the broker offers it", settings.host)
+    _check_output(settings)
+    summary = ReplaySummary(
+        replay_id=None if settings.keep_ids else str(settings.replay_id or uuid4()),
+        published=settings.skip,
+        skipped=settings.skip,
+        listened=bool(settings.verify or settings.output),
+    )
+    with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
+        location = _rereadable(settings, runner, Path(folder, "selection.metadata"))
+        started = time.monotonic()
+        try:
+            with _showing_progress(runner, summary):
+                runner.call(publish_trial, location, settings, password, summary)
+        except (BuslakeError, OSError) as error:
+            if not summary.connections:
+                raise
+            summary.error = str(error)
+        except BaseException:  # above all Ctrl-C, or a cancelled flow run
+            logger.warning("Stopped after %d messages. %s", summary.published, summary.how_to_go_on())
+            raise
+    summary.seconds = round(time.monotonic() - started, 3)
+    return summary
 
 
 def select_lines(settings: ReplaySettings, target: Path) -> int:
@@ -133,35 +97,6 @@ def publish_trial(location: str, settings: ReplaySettings, password: str | None,
     return standing.published
 
 
-def run(settings: ReplaySettings, runner: Runner, password: str | None = None) -> ReplaySummary:
-    """`password` is for a caller that has read `settings.password_block`."""
-    password = _password(settings) if password is None else password
-    if password and settings.username and not settings.uses_tls and settings.host not in _LOOPBACK:
-        logger.warning("the password goes to %s unencrypted; use tls if the broker offers it", settings.host)
-    _check_output(settings)
-    summary = ReplaySummary(
-        replay_id=None if settings.keep_ids else str(settings.replay_id or uuid4()),
-        published=settings.skip,
-        skipped=settings.skip,
-        listened=bool(settings.verify or settings.output),
-    )
-    with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
-        location = _rereadable(settings, runner, Path(folder, "selection.metadata"))
-        started = time.monotonic()
-        try:
-            with _showing_progress(runner, summary):
-                runner.call(publish_trial, location, settings, password, summary)
-        except (BuslakeError, OSError) as error:
-            if not summary.connections:
-                raise
-            summary.error = str(error)
-        except BaseException:  # above all Ctrl-C, or a cancelled flow run
-            logger.warning("Stopped after %d messages. %s", summary.published, summary.how_to_go_on())
-            raise
-    summary.seconds = round(time.monotonic() - started, 3)
-    return summary
-
-
 def _rereadable(settings: ReplaySettings, runner: Runner, scratch: Path) -> str:
     """The lines to replay, in a file that a retry can read again."""
     if not settings.input:
@@ -174,12 +109,12 @@ def _rereadable(settings: ReplaySettings, runner: Runner, scratch: Path) -> str:
     return str(scratch)
 
 
-def _password(settings: ReplaySettings) -> str | None:
+def _password(settings: ReplaySettings, runner: Runner) -> str | None:
     if settings.password_block:
-        raise SettingsError("password_block is read by the Prefect flow; add --prefect, or use password_env")
-    if settings.password_env and settings.password_env not in os.environ:
-        raise SettingsError("the environment variable that password_env names is not set")
-    return os.environ.get(settings.password_env or PASSWORD_ENV)
+        return runner.secret(f"block:{settings.password_block}", "that password_block names")
+    if settings.password_env:
+        return runner.secret(f"env:{settings.password_env}", "that password_env names")
+    return os.environ.get(PASSWORD_ENV)
 
 
 def _check_output(settings: ReplaySettings) -> None:

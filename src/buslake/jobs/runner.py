@@ -2,13 +2,14 @@
 
 import itertools
 import logging
+import os
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import ParamSpec, TypeVar
 
-from buslake.errors import BuslakeError, TransientError
+from buslake.errors import BuslakeError, SettingsError, TransientError
 
 RETRY_DELAYS_S = (0.2, 1.0, 3.0, 8.0)
 
@@ -54,20 +55,48 @@ class Runner:
         raise AssertionError("unreachable")
 
     def map(
+        self, step: Callable[[U], R], units: Sequence[U], workers: int, failures: list[str]
+    ) -> Iterator[tuple[U, R | None]]:
+        """Run a step on each unit, `workers` at a time, and yield each unit with its result as it ends.
+
+        A unit that fails for good costs only itself: its result is None, and `failures` gets a line
+        with the unit's `str` and the error.
+        """
+        for unit, result in self._run_all(step, units, workers):
+            try:
+                outcome = result()
+            except Exception as error:
+                failures.append(f"{unit}: {explain(error)}")
+                outcome = None
+            yield unit, outcome
+
+    def _run_all(
         self, step: Callable[[U], R], units: Sequence[U], workers: int
-    ) -> Iterator[tuple[U, R | Exception]]:
-        """Run a step on each unit, `workers` at a time, and yield each result or final error as it comes."""
+    ) -> Iterator[tuple[U, Callable[[], R]]]:
+        """Each unit as it ends, with a call that gives its result or raises its error."""
         pool = ThreadPoolExecutor(workers, thread_name_prefix="buslake-worker")
         try:
             futures = {pool.submit(self.call, step, unit): unit for unit in units}
             for future in as_completed(futures):
-                try:
-                    outcome: R | Exception = future.result()
-                except Exception as error:
-                    outcome = error
-                yield futures.pop(future), outcome
+                yield futures.pop(future), future.result
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def secret(self, reference: str, described: str) -> str:
+        """Look up `env:NAME` or `block:NAME`. An error calls it `described`, since NAME may be a mistyped secret."""
+        kind, _, name = reference.partition(":")
+        if kind == "block":
+            return self._read_block(name, described)
+        if name not in os.environ:
+            raise SettingsError(
+                f"the secret is to come from the environment variable {described}, which is not set"
+            )
+        return os.environ[name]
+
+    def _read_block(self, name: str, described: str) -> str:
+        raise SettingsError(
+            f"the Secret block {described} needs Prefect; add --prefect, or name an environment variable instead"
+        )
 
     def progress(self, done: float, total: float | None, text: str) -> None:
         if self._show:

@@ -32,6 +32,9 @@ class DeviceWork:
     logs: frozenset[str]
     """The ids of its logs that came from this run's input folder."""
 
+    def __str__(self) -> str:
+        return f"device {self.device}"
+
 
 def find_changed_devices(plan: Plan) -> list[DeviceWork]:
     """The input folder's devices whose logs, DBCs or control files changed since they were last derived.

@@ -12,7 +12,7 @@ from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import Rules
 from buslake.can.records import INPUTS, LOGS, NAMES, SIGNALS, WATCHED, Log, all_logs
 from buslake.can.settings import BacklogSettings, DecodeSettings
-from buslake.can.vendor.adoption import adopt
+from buslake.can.vendor.adoption import adopt_files
 from buslake.can.vendor.dashboard_tables import device_names
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
@@ -69,20 +69,37 @@ class Plan:
     notices: list[str]
 
 
-def plan_backlog(settings: DecodeSettings, lake: Lake) -> Plan:
-    """Check the input folder, and batch the logs that are new, changed or affected by a changed DBC."""
+def plan_backlog(settings: BacklogSettings, lake: Lake) -> Plan:
+    """Check the input folder, and batch the selected logs that are new, changed or affected by a changed DBC."""
     folder = Folder.open(settings.input)
+    logs, size = _selection(settings, folder)
+    return _plan(settings, lake, folder, logs, size, announce=False)
+
+
+def plan_uploads(settings: DecodeSettings, lake: Lake) -> Plan:
+    """Like a backlog's plan, over every log. The first run over a folder emits no events: its logs are old."""
+    folder = Folder.open(settings.input)
+    announce = bool(lake.log.head().get(WATCHED, folder.store.root))
+    return _plan(settings, lake, folder, folder.logs, None, announce)
+
+
+def _plan(
+    settings: DecodeSettings,
+    lake: Lake,
+    folder: Folder,
+    logs: list[Entry],
+    size: selection.BatchSize | None,
+    announce: bool,
+) -> Plan:
     library = Library.load(folder, settings.out_of_range == "null")
     folder.control(PASSWORDS, dict[str, str])
     if "routing.json" in folder.others:
         folder.notices.append(
             "routing.json is unsupported and was not applied: all devices go to this one lake"
         )
-    logs, size = _selection(settings, folder)
     snapshot = lake.snapshot()
     rules = Rules.load(folder, settings.functions)
     folder.notices += check_names(rules, library, lake, snapshot)
-    announce = not isinstance(settings, BacklogSettings) and bool(snapshot.get(WATCHED, folder.store.root))
     context = Context(
         lake,
         folder.store.root,
@@ -101,7 +118,7 @@ def plan_backlog(settings: DecodeSettings, lake: Lake) -> Plan:
     limit = BATCH_BYTES if size else min(max(share, _SMALLEST_BATCH_BYTES), BATCH_BYTES)
     batches = selection.batches(context.root, pending, size or _DEFAULT_SIZE, limit)
     if not snapshot.names(LOGS):  # the vendor's tool may have written here, and its rows must not be doubled
-        folder.notices += adopt(lake).rejects
+        folder.notices += adopt_files(lake).rejects
     _record_descriptions(lake, folder, library)
     return Plan(
         context,
@@ -113,8 +130,8 @@ def plan_backlog(settings: DecodeSettings, lake: Lake) -> Plan:
     )
 
 
-def _selection(settings: DecodeSettings, folder: Folder) -> tuple[list[Entry], selection.BatchSize | None]:
-    if not isinstance(settings, BacklogSettings) or settings.all:
+def _selection(settings: BacklogSettings, folder: Folder) -> tuple[list[Entry], selection.BatchSize | None]:
+    if settings.all:
         return folder.logs, None
     name = settings.backlog or "backlog.json"
     if settings.backlog:

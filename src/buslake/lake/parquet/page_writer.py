@@ -1,4 +1,4 @@
-"""The Parquet file around pages that a source has encoded itself: its page headers and its footer."""
+"""Writes a Parquet file around pages that a source has encoded itself, adding their headers and the footer."""
 
 import struct
 import threading
@@ -123,27 +123,46 @@ class _PerThread(threading.local):
 _this_thread = _PerThread()
 
 
+class _Column(NamedTuple):
+    physical_type: bytes
+    path: bytes
+
+
+class _Pages(NamedTuple):
+    """A column chunk as it is stored: each page is a header and a body."""
+
+    dictionary: list[bytes | memoryview]
+    data: list[bytes | memoryview]
+    encoding: bytes
+    codec: bytes
+    uncompressed_size: int
+
+
 class FileSchema:
     """A file's columns. The one named as its time must give its bounds in every row group."""
 
     def __init__(self, schema: pa.Schema, time_column: str) -> None:
         elements = [template(name=(4, BINARY), children=(5, I32)) % (binary("schema"), integer(len(schema)))]
-        self.columns = []
+        self.columns: list[_Column] = []
         for column in schema:
             physical, form, annotations = _TYPES[column.type]
             name = binary(column.name)
             elements.append(
                 form % (physical, _OPTIONAL if column.nullable else _REQUIRED, name, *annotations)
             )
-            self.columns.append((physical, listing(BINARY, [name])))
+            self.columns.append(_Column(physical, path=listing(BINARY, [name])))
         self.elements = listing(STRUCT, elements)
         self.digest = schema_digest(schema)
-        self.time_column, self.time_index = time_column, schema.get_field_index(time_column)
+        self.time_column = time_column
+        self.time_index = schema.get_field_index(time_column)
 
 
 class PageWriter:
-    def __init__(self, path: Path, layout: FileSchema) -> None:
-        self.path, self._layout = path, layout
+    """Builds one file. Any thread may call it, but only one at a time."""
+
+    def __init__(self, path: Path, schema: FileSchema) -> None:
+        self.path = path
+        self._schema = schema
         self._file = path.open("wb", buffering=1 << 20)
         self._digest = xxhash.xxh3_64()
         self._size = 0
@@ -157,71 +176,89 @@ class PageWriter:
         rows = integer(sum(count for _, count in parts))
         pieces: list[bytes | memoryview] = []
         described: list[bytes] = []
-        at, group_size = self._size, 0
-        for chunk, (physical, path) in zip(chunks, self._layout.columns, strict=True):
-            dictionary, data, nulls, deltas, bounds, entries, compressible = chunk
-            encoding = _RLE_DICTIONARY if dictionary else _DELTA if deltas else _PLAIN
-            codec = _ZSTD if compressible and self._would_shrink(dictionary, data) else _UNCOMPRESSED
-            pages = [(_DATA_HEADER, _DATA_PAGE, data, _DATA_DETAILS % (rows, encoding, _RLE, _RLE))]
-            if dictionary:
-                details = _DICTIONARY_DETAILS % (integer(entries or len(dictionary) // 8), _PLAIN)
-                pages.insert(0, (_DICTIONARY_HEADER, _DICTIONARY_PAGE, dictionary, details))
-            start, size = at, 0
-            for form, kind, body, details in pages:
-                stored = _this_thread.compress(body) if codec is _ZSTD else body
-                header = form % (kind, integer(len(body)), integer(len(stored)), details)
-                pieces += (header, stored)
-                data_at, at, size = at, at + len(header) + len(stored), size + len(header) + len(body)
-            statistics = _NULLS % integer(nulls)
-            if bounds:
-                statistics = _BOUNDS % (integer(nulls), *(binary(struct.pack("<q", n)) for n in bounds[::-1]))
-            column = (
-                physical,
-                _ENCODINGS[encoding],
-                path,
-                codec,
-                rows,
-                *map(integer, (size, at - start, data_at)),
-            )
-            if dictionary:
-                described.append(
-                    _CHUNK % (integer(0), _INDEXED_COLUMN % (*column, integer(start), statistics))
-                )
-            else:
-                described.append(_CHUNK % (integer(0), _PLAIN_COLUMN % (*column, statistics)))
-            group_size += size
+        offset = self._size
+        uncompressed_size = 0
+        for chunk, column in zip(chunks, self._schema.columns, strict=True):
+            pages = _pages(chunk, rows)
+            data_offset = offset + sum(map(len, pages.dictionary))
+            end = data_offset + sum(map(len, pages.data))
+            described.append(_chunk_metadata(column, chunk, pages, rows, offset, data_offset, end))
+            pieces += pages.dictionary + pages.data
+            uncompressed_size += pages.uncompressed_size
+            offset = end
         self._append(b"".join(pieces))
-        self._groups.append(_ROW_GROUP % (listing(STRUCT, described), integer(group_size), rows))
+        self._groups.append(_ROW_GROUP % (listing(STRUCT, described), integer(uncompressed_size), rows))
         add_parts(self._parts, parts)
-        if span := chunks[self._layout.time_index].bounds:
+        if span := chunks[self._schema.time_index].bounds:
             self._spans.append(span)
 
     def close(self) -> DataFile:
         footer = _FOOTER % (
             integer(2),
-            self._layout.elements,
+            self._schema.elements,
             integer(sum(count for _, count in self._parts)),
             listing(STRUCT, self._groups),
-            listing(STRUCT, [_KEY_VALUE % (binary(TIME_KEY), binary(self._layout.time_column))]),
+            listing(STRUCT, [_KEY_VALUE % (binary(TIME_KEY), binary(self._schema.time_column))]),
             binary(f"buslake version {VERSION}"),
-            listing(STRUCT, [_TYPE_ORDER] * len(self._layout.columns)),
+            listing(STRUCT, [_TYPE_ORDER] * len(self._schema.columns)),
         )
         self._append(footer + struct.pack("<I", len(footer)) + _MAGIC)
         self._file.close()
         span = min(first for first, _ in self._spans), max(last for _, last in self._spans)
-        return DataFile(self._size, self._layout.digest, tuple(self._parts), self._digest.hexdigest(), span)
+        return DataFile(self._size, self._schema.digest, tuple(self._parts), self._digest.hexdigest(), span)
 
     def abandon(self) -> None:
         with suppress(OSError):  # a full disk fails the last flush as well
             self._file.close()
         self.path.unlink(missing_ok=True)
 
-    def _would_shrink(self, dictionary: memoryview | bytes, data: memoryview | bytes) -> bool:
-        """Packed noise does not, and trying costs a tenth of a run, so a large page is judged by a sample."""
-        if len(data) < 4 * _SAMPLE_BYTES:
-            return len(dictionary) + len(data) >= _WORTH_COMPRESSING
-        return len(_this_thread.compress(data[len(data) // 2 :][:_SAMPLE_BYTES])) < 0.8 * _SAMPLE_BYTES
-
     def _append(self, data: bytes) -> None:
         self._size += self._file.write(data)
         self._digest.update(data)
+
+
+def _pages(chunk: ColumnChunk, rows: bytes) -> _Pages:
+    """Compress a chunk's pages where that pays, and put a header before each."""
+    codec = _ZSTD if chunk.compressible and _would_shrink(chunk) else _UNCOMPRESSED
+    encoding = _DELTA if chunk.deltas else _PLAIN
+    dictionary: list[bytes | memoryview] = []
+    size = len(chunk.dictionary) + len(chunk.data)
+    if chunk.dictionary:
+        encoding = _RLE_DICTIONARY
+        details = _DICTIONARY_DETAILS % (integer(chunk.entries or len(chunk.dictionary) // 8), _PLAIN)
+        dictionary = _page(_DICTIONARY_HEADER, _DICTIONARY_PAGE, details, chunk.dictionary, codec)
+        size += len(dictionary[0])
+    data = _page(_DATA_HEADER, _DATA_PAGE, _DATA_DETAILS % (rows, encoding, _RLE, _RLE), chunk.data, codec)
+    return _Pages(dictionary, data, encoding, codec, uncompressed_size=size + len(data[0]))
+
+
+def _page(
+    header: bytes, page_type: bytes, details: bytes, body: memoryview | bytes, codec: bytes
+) -> list[bytes | memoryview]:
+    stored = _this_thread.compress(body) if codec is _ZSTD else body
+    return [header % (page_type, integer(len(body)), integer(len(stored)), details), stored]
+
+
+def _would_shrink(chunk: ColumnChunk) -> bool:
+    """Whether compression is likely to pay. A large page is judged by a sample, since noise costs time to try."""
+    if len(chunk.data) < 4 * _SAMPLE_BYTES:
+        return len(chunk.dictionary) + len(chunk.data) >= _WORTH_COMPRESSING
+    middle = len(chunk.data) // 2
+    return len(_this_thread.compress(chunk.data[middle : middle + _SAMPLE_BYTES])) < 0.8 * _SAMPLE_BYTES
+
+
+def _chunk_metadata(
+    column: _Column, chunk: ColumnChunk, pages: _Pages, rows: bytes, start: int, data_start: int, end: int
+) -> bytes:
+    """What the footer says of a chunk that lies between two offsets of the file."""
+    statistics = _NULLS % integer(chunk.nulls)
+    if chunk.bounds:
+        minimum, maximum = (binary(struct.pack("<q", bound)) for bound in chunk.bounds)
+        statistics = _BOUNDS % (integer(chunk.nulls), maximum, minimum)
+    description = (column.physical_type, _ENCODINGS[pages.encoding], column.path, pages.codec, rows)
+    place = (integer(pages.uncompressed_size), integer(end - start), integer(data_start))
+    if pages.dictionary:
+        metadata = _INDEXED_COLUMN % (*description, *place, integer(start), statistics)
+    else:
+        metadata = _PLAIN_COLUMN % (*description, *place, statistics)
+    return _CHUNK % (integer(0), metadata)

@@ -25,6 +25,9 @@ class Merge(NamedTuple):
     lake: Lake
     tables: list[str]
 
+    def __str__(self) -> str:
+        return ", ".join(self.tables)
+
 
 class Merged(NamedTuple):
     before: int
@@ -74,7 +77,7 @@ def _groups(snapshot: Snapshot, table: str) -> Iterator[dict[str, DataFile]]:
         yield from (group for group in groups if len(group) > 1)
 
 
-def tidy(lake: Lake) -> int:
+def delete_leftovers(lake: Lake) -> int:
     """Delete staged files that killed writers left, and old commits that checkpoints cover. Returns how many."""
     store = lake.store
     lake.snapshot()  # files that were committed are now out of staging

@@ -24,3 +24,13 @@ def first_few(lines: list[str], limit: int = 10) -> list[str]:
     """Indent a list of details, and cut a long one short."""
     more = [f"and {len(lines) - limit:,} more"] if len(lines) > limit else []
     return [f"  {line}" for line in lines[:limit] + more]
+
+
+def titled(title: str, details: list[str]) -> list[str]:
+    """A title with the first few details below it, or nothing if there are none."""
+    return [title, *first_few(details)] if details else []
+
+
+def failure_lines(failures: list[str]) -> list[str]:
+    """The units of work that failed, in the words that every job uses."""
+    return titled("Failed, to be tried again by the next run:", failures)

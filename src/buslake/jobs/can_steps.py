@@ -1,0 +1,63 @@
+"""The steps that the backlog and uploads jobs share."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from buslake.can.backlog.derive import derive_device, find_changed_devices
+from buslake.can.backlog.diagnosis import Findings
+from buslake.can.backlog.planning import Batch, Plan
+from buslake.jobs.runner import Runner
+from buslake.jobs.summaries.base import counted
+
+
+class Derived(NamedTuple):
+    written: Counter[str]
+    """By kind, such as event or trip, how many were computed."""
+    failed_devices: set[str]
+
+
+def decode_batches(plan: Plan, runner: Runner) -> Findings:
+    """Decode the plan's batches side by side."""
+    findings = Findings()
+    all_logs = counted(sum(len(batch.logs) for batch in plan.batches), "log")
+    all_bytes = sum(log.size for batch in plan.batches for log in batch.logs)
+    logs_done = bytes_done = 0
+    runner.progress(0, all_bytes or 1, f"{all_logs} to read")
+    # While one batch is fetched or committed, another takes its core.
+    at_once = plan.context.workers * (3 if _waits_on_network(plan) else 2)
+    for batch, found in runner.map(decode_batch, plan.batches, at_once, findings.failures):
+        if found is not None:
+            findings.unknown += found.unknown
+            findings.failures.extend(found.failures)
+        logs_done += len(batch.logs)
+        bytes_done += sum(log.size for log in batch.logs)
+        runner.progress(
+            bytes_done, all_bytes or 1, f"{logs_done:,} of {all_logs}, {bytes_done / 1e6:,.0f} MB"
+        )
+    if not all_bytes:
+        runner.progress(1, 1, "nothing new to read")
+    return findings
+
+
+def decode_batch(batch: Batch) -> Findings:
+    """Decode a batch of logs and commit it."""
+    from buslake.can.backlog import batch as decoding  # a run with nothing new is spared the kernels
+
+    return decoding.decode_batch(batch)
+
+
+def derive_devices(plan: Plan, runner: Runner, failures: list[str]) -> Derived:
+    """Bring the derived tables of each changed device up to date."""
+    derived = Derived(Counter(), set())
+    devices = runner.call(find_changed_devices, plan)
+    at_once = plan.context.workers * (2 if _waits_on_network(plan) else 1)
+    for work, written in runner.map(derive_device, devices, at_once, failures):
+        if written is None:
+            derived.failed_devices.add(work.device)
+        else:
+            derived.written.update(+written)
+    return derived
+
+
+def _waits_on_network(plan: Plan) -> bool:
+    return "://" in plan.context.root or not plan.context.lake.store.is_local

@@ -1,0 +1,122 @@
+"""The summary of a run over CAN logs."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from buslake.can.backlog.diagnosis import Findings, commonest_unknown, likely_cause
+from buslake.can.backlog.planning import Plan
+from buslake.can.inputs.name_check import unused_names
+from buslake.can.records import COUNTS, INPUTS
+from buslake.jobs.summaries.base import Summary, counted, failure_lines, titled
+from buslake.lake.log.records import Source
+
+
+@dataclass
+class BacklogSummary(Summary):
+    """Counts of frames and rows cover the logs that this run decoded."""
+
+    lake: str
+    logs_selected: int
+    batches: int
+    earlier_rejects: int
+    logs_decoded: int = 0
+    logs_unchanged: int = 0
+    duplicates: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    unknown_identifiers: dict[str, dict[str, int]] = field(default_factory=dict)
+    no_match: str = ""
+    """The likely cause, if there were frames and none of them matched a DBC."""
+    derived: dict[str, int] = field(default_factory=dict)
+    rejects: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.rejects or self.failures)
+
+    def lines(self) -> list[str]:
+        count = Counter(self.counts)
+        others = {
+            "unchanged": self.logs_unchanged,
+            "duplicate": self.duplicates,
+            "set aside": len(self.rejects),
+            "failed": len(self.failures),
+            "set aside earlier": self.earlier_rejects,
+        }
+        head = f"Decoded {self.logs_decoded:,} of {counted(self.logs_selected, 'log')}"
+        head += f" into {counted(count['rows'], 'row')}"
+        lines = [
+            "; ".join([head, *(f"{number:,} {what}" for what, number in others.items() if number)]) + "."
+        ]
+        if not self.logs_selected:
+            lines.append("The input holds no .MF4, .MFC, .MFE, .MFM or .MDF file.")
+        if count["frames"]:
+            lines.append(
+                "Frames: {frames:,} read, {decoded:,} decoded, {unknown:,} of unknown identifier, "
+                "{ignored:,} ignored, {too_short:,} too short. Values out of range: {out_of_range:,}.".format_map(
+                    count
+                )
+            )
+        if count["transfers"] or count["broken_transfers"] or count["joined_transfers"]:
+            lines.append(
+                "Transfers: {transfers:,} reassembled, {joined_transfers:,} joined across logs, "
+                "{broken_transfers:,} broken.".format_map(count)
+            )
+        if self.no_match:
+            lines.append(f"No frame matched any DBC. {self.no_match}")
+        if self.derived:
+            lines.append("Computed: " + ", ".join(counted(n, what) for what, n in self.derived.items()) + ".")
+        unknown = [
+            f"{bus}: " + ", ".join(f"{identifier} ({frames:,})" for identifier, frames in found.items())
+            for bus, found in self.unknown_identifiers.items()
+        ]
+        notices = "Notices (--json lists them all):" if len(self.notices) > 10 else "Notices:"
+        return [
+            *lines,
+            *titled("Commonest unknown identifiers:", unknown),
+            *titled("Set aside (see meta.rejects):", self.rejects),
+            *failure_lines(self.failures),
+            *titled(notices, self.notices),
+        ]
+
+
+def summarise(plan: Plan, findings: Findings, derived: Counter[str]) -> BacklogSummary:
+    """Sum up a run. Counts come from the lake's records, so they hold what was committed, even by a retry."""
+    context = plan.context
+    summary = BacklogSummary(
+        lake=context.lake.store.root,
+        logs_selected=plan.selected,
+        batches=len(plan.batches),
+        earlier_rejects=plan.earlier_rejects,
+        logs_unchanged=plan.selected - plan.earlier_rejects,
+        unknown_identifiers=commonest_unknown(findings.unknown),
+        derived=dict(derived),
+        failures=findings.failures,
+        notices=list(plan.notices),
+    )
+    snapshot = context.lake.log.head()
+    counts = Counter(dict.fromkeys(COUNTS, 0))
+    for batch in plan.batches:
+        for entry, planned in batch.logs.items():
+            source = snapshot.get(INPUTS, f"{context.root.rstrip('/')}/{entry.key}")
+            if source is None or source == planned or source.run == context.run:
+                summary.logs_unchanged -= 1
+            if source and source.run == context.run:
+                counts.update({name: int(source.counts.get(name, 0)) for name in COUNTS})
+                _add_log(summary, entry.key, source)
+    summary.counts = dict(counts)
+    summary.notices += unused_names(plan.rules, snapshot, summary.notices)
+    if findings.unknown and not any(counts[name] for name in ("decoded", "ignored", "broken_transfers")):
+        summary.no_match = likely_cause(context.library, findings.unknown)
+    return summary
+
+
+def _add_log(summary: BacklogSummary, name: str, source: Source) -> None:
+    if "frames" in source.counts:
+        summary.logs_decoded += 1
+    if source.status == "duplicate":
+        summary.duplicates += 1
+    if source.note:
+        notes = summary.rejects if source.status in ("rejected", "partial") else summary.notices
+        notes.append(f"{name}: {source.note}")

@@ -1,0 +1,78 @@
+"""The summary of a capture."""
+
+from dataclasses import dataclass
+
+from buslake.jobs.summaries.base import Summary, counted, first_few
+from buslake.neutron import tables
+from buslake.neutron.capture.loop import Capture
+
+
+@dataclass
+class CaptureSummary(Summary):
+    instrument: str
+    ending: str
+    cut_short: bool
+    resumed: bool
+    seconds: float
+    messages: int
+    events: int
+    logs: int
+    chopper_times: int
+    histograms: int
+    kept_raw: dict[str, int]
+    rejected: int
+    first_rejects: list[str]
+    gaps: list[str]
+    runs: list[str]
+    notices: list[str]
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.rejected or self.gaps or self.cut_short)
+
+    def lines(self) -> list[str]:
+        faults = [f"{self.rejected:,} rejected"] * bool(self.rejected)
+        faults += [counted(len(self.gaps), "gap")] * bool(self.gaps)
+        read = f"{counted(self.events, 'event')} in {counted(self.messages, 'message')}"
+        lines = [f"{self.instrument}: {', '.join([read, *faults])}; {self.ending}"]
+        others = {"log value": self.logs, "chopper time": self.chopper_times, "histogram": self.histograms}
+        if any(others.values()):
+            lines.append("Also " + ", ".join(counted(n, noun) for noun, n in others.items() if n))
+        sections = {
+            "Runs:": self.runs,
+            "Kept in neutron.raw_messages:": [f"{n:,} of schema {name}" for name, n in self.kept_raw.items()],
+            "The first in meta.rejects:": self.first_rejects,
+            "In neutron.gaps:": self.gaps,
+            "Notices:": self.notices,
+        }
+        for title, details in sections.items():
+            lines += [title, *first_few(details)] if details else []
+        return lines
+
+
+def summarise(capture: Capture, seconds: float) -> CaptureSummary:
+    outcome, rows = capture.outcome, capture.outcome.tally.rows
+    starts = [run.start for run in outcome.runs.values()]
+    notices = capture.stream.notices + [f"run {s.name}: {s.geometry_note}" for s in starts if s.geometry_note]
+    if outcome.resumed and "start_from" in capture.settings.model_fields_set:
+        notices.insert(0, "this stream was captured before, so it resumed from its last commit")
+    return CaptureSummary(
+        instrument=capture.stream.instrument,
+        ending=outcome.ending or "",
+        cut_short=outcome.cut_short,
+        resumed=outcome.resumed,
+        seconds=round(seconds, 3),
+        messages=outcome.tally.messages,
+        events=rows[tables.EVENTS.name],
+        logs=rows[tables.LOGS.name],
+        chopper_times=rows[tables.CHOPPERS.name],
+        histograms=rows[tables.HISTOGRAM_MESSAGES.name],
+        kept_raw=dict(sorted(outcome.tally.raw.items())),
+        rejected=outcome.tally.rejected,
+        first_rejects=[
+            f"{r.topic} partition {r.partition} offset {r.offset}: {r.reason}" for r in outcome.first_rejects
+        ],
+        gaps=[str(gap) for gap in outcome.gaps],
+        runs=[start.name for start in starts],
+        notices=notices,
+    )
