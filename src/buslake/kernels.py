@@ -10,6 +10,8 @@ import pyarrow as pa
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from buslake.kernel_cache import KernelCache
+
 Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
 i64 = cast(Callable[[Any], int], np.int64)
@@ -24,16 +26,18 @@ def kernel(function: F) -> F:
     A kernel allocates nothing. That lets us turn off numba's reference counting, whose atomic
     operations otherwise cost five times as much as walking a record.
     """
-    return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)(function)
+    compiled._cache = KernelCache(compiled)
+    return cast(F, compiled)
 
 
 def subroutine(function: F) -> F:
-    """A part of a kernel."""
+    """Compile a function that only kernels call."""
     return cast(F, numba.njit(error_model="numpy", _nrt=False, no_cpython_wrapper=True)(function))
 
 
 def inlined(function: F) -> F:
-    """A part of a kernel that is called for every value."""
+    """Like `subroutine`, but copied into its callers. Use it for what is called for every value."""
     return cast(
         F, numba.njit(forceinline=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True)(function)
     )
@@ -41,9 +45,8 @@ def inlined(function: F) -> F:
 
 def scratch(dtype: type[T], *shape: int) -> NDArray[T]:
     """An uninitialised array from Arrow's pool, which reuses memory where numpy would fault it in anew."""
-    return np.frombuffer(pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(
-        shape
-    )
+    buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
+    return np.frombuffer(buffer, dtype).reshape(shape)
 
 
 def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -71,7 +74,7 @@ def _store_unaligned(typing_context: Any, data: Any, at: Any, word: Any) -> Any:
 
 @inlined
 def store(data: Bytes, at: int, word: int) -> None:
-    """Eight little-endian bytes."""
+    """Write a word as eight little-endian bytes."""
     if np.uint64(at + 8) > np.uint64(data.size):
         raise IndexError("a kernel's output buffer is too small")
     _store_unaligned(data, at, word)
@@ -79,7 +82,7 @@ def store(data: Bytes, at: int, word: int) -> None:
 
 @inlined
 def load(data: Bytes, at: int) -> int:
-    """Eight little-endian bytes. Those outside the buffer read as zero, so no position is unsafe."""
+    """Read eight little-endian bytes as a word. Those outside the buffer read as zero, so no position is unsafe."""
     if 0 <= at <= data.size - 8:
         return _load_unaligned(data, at)  # type: ignore[no-any-return]
     return _load_at_edge(data, at)
@@ -89,16 +92,16 @@ def load(data: Bytes, at: int) -> int:
 def _load_at_edge(data: Bytes, at: int) -> int:
     word = 0
     for index in range(max(at, 0), min(at + 8, data.size)):
-        word |= i64(data[index]) << 8 * (index - at)
+        word |= i64(data[index]) << (8 * (index - at))
     return word
 
 
 @inlined
 def low_bits(word: int, count: int) -> int:
-    return word if count >= 64 else word & (1 << count) - 1
+    return word if count >= 64 else word & ((1 << count) - 1)
 
 
 @inlined
 def shift_down(word: int, count: int) -> int:
-    """A logical shift, by 0 to 63."""
+    """Shift right by 0 to 63 bits, filling with zeros."""
     return i64(np.uint64(word) >> np.uint64(count))
