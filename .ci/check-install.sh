@@ -9,6 +9,10 @@ cd "$work"
 
 git clone --quiet "$checkout" clone
 "$uv" build --quiet --out-dir dist clone
+# Every module of the checkout is in the wheel.
+diff <(git -C clone ls-files 'src/*.py' 'flows/*.py' 'tasks/*.py' 'deployments/*.py' |
+    sed -E 's,^src/,,; s,^(flows|tasks|deployments)/,buslake/&,' | sort) \
+    <(python3 -m zipfile --list dist/*.whl | awk '$1 ~ /\.py$/ { print $1 }' | sort)
 "$uv" venv --quiet --python "$checkout/.venv/bin/python" env
 for source in dist/*.whl "git+file://$checkout"; do
     "$uv" pip install --quiet --compile-bytecode --python env/bin/python --constraint "$checkout/constraints.txt" \

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 
 from buslake import settings
 from buslake.can.settings import BacklogSettings, DecodeSettings, TripSettings
+from buslake.defaults import SERVE_PORT
 from buslake.errors import SettingsError
 from buslake.mqtt.settings import IngestSettings, ReplaySettings
 from buslake.neutron.settings import CaptureSettings
@@ -29,7 +30,7 @@ Cron = Annotated[str, AfterValidator(_is_cron)]
 class ServeSettings(Settings):
     """A period of 0 or an empty cron expression turns a schedule off. Cron times are UTC."""
 
-    port: int = Field(default=4200, ge=1, le=65535)
+    port: int = Field(default=SERVE_PORT, ge=1, le=65535)
     uploads_every_min: float = Field(default=5, ge=0, le=1e6)
     ingest_every_min: float = Field(default=15, ge=0, le=1e6)
     trips_cron: Cron = "30 0 * * *"

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from buslake import defaults
 from buslake.errors import SettingsError
 
 SECTIONS = ("backlog", "trips", "ingest", "replay", "capture", "compact", "serve")
@@ -37,7 +38,7 @@ class PoolSettings(LakeSettings):
     """Settings of a job whose units of work run side by side."""
 
     workers: int | None = Field(
-        default=None, ge=1, le=256, description="Units of work run at once. Default: one per core, up to 8."
+        default=None, ge=1, le=256, description=f"Units of work run at once; {defaults.WORKERS_HELP}."
     )
     dask: str | None = Field(
         default=None, description="Address of a Dask scheduler that runs the tasks, such as tcp://host:8786."
@@ -46,7 +47,7 @@ class PoolSettings(LakeSettings):
     @property
     def pool_size(self) -> int:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.workers or min(cores or 1, 8)
+        return self.workers or min(cores or 1, defaults.MOST_WORKERS)
 
 
 S = TypeVar("S", bound=Settings)

@@ -1,5 +1,6 @@
 """What the lake remembers about CAN logs and their tables."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -11,8 +12,6 @@ KIND = "can"
 INPUTS = sources_of(KIND)
 LISTS = "messages"
 """The folder in which the vendor's lakes list a device's messages."""
-OTHER_FOLDERS = ("aggregations", "mqtt", "neutron")
-"""Top folders of the lake that are not devices."""
 DEVICE_META, EVENTS, TRIPS = "aggregations/devicemeta", "aggregations/events", "aggregations/tripsummary"
 LOGS, UNANNOUNCED = "can/logs/", "can/unannounced/"
 RESERVED_COLUMNS = ("t", "device", "date_created", "__buslake_path")
@@ -30,6 +29,9 @@ COUNTS = (
     "rows",
 )
 """What `meta.sources` counts for each log."""
+ADOPTED = "adopted"
+"""The owner of signal rows that the vendor's tool wrote."""
+_LOGGER_ID = re.compile(r"[0-9A-F]{8}")
 
 
 class Use(msgspec.Struct, frozen=True):
@@ -129,6 +131,7 @@ def adopted_events_owner(device: str, day: int, name: str | None) -> str:
 
 
 def device_tables(snapshot: Snapshot) -> list[tuple[str, str]]:
-    """Each device and message that has rows."""
+    """Each device and message that has rows. A folder is a device if we decoded its logs or it is a logger's id."""
+    decoded = set(snapshot.names(LOGS))
     pairs = (folder.partition("/") for folder in snapshot.names(FILES))
-    return [(top, rest) for top, _, rest in pairs if top not in OTHER_FOLDERS and not top.startswith("_")]
+    return [(top, rest) for top, _, rest in pairs if top in decoded or _LOGGER_ID.fullmatch(top)]

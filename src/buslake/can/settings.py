@@ -5,6 +5,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator
 
+from buslake import defaults
 from buslake.settings import Location, PoolSettings
 
 
@@ -20,11 +21,11 @@ class DecodeSettings(TripSettings):
     """Where the logs are, and how to decode them."""
 
     out_of_range: Literal["keep", "null"] = Field(
-        default="keep",
+        default=defaults.OUT_OF_RANGE,
         description="What becomes of a value outside its DBC range. In J1939 and NMEA 2000 it is always NULL.",
     )
     timezone: str = Field(
-        default="UTC",
+        default=defaults.TIMEZONE,
         description="The zone of logs whose start time is flagged as local, such as Europe/Berlin.",
     )
     functions: dict[str, Annotated[str, Field(pattern=r"^[\w.]+[:.]\w+$")]] = Field(

@@ -2,6 +2,7 @@
 
 import argparse
 
+from buslake import defaults
 from buslake.cli.job import Commands, add_job, run_job
 
 
@@ -13,7 +14,7 @@ def register(commands: Commands) -> None:
             "input", metavar="INPUT", nargs="?", help="folder or URL of logs, DBCs and control files"
         )
         parser.add_argument("lake", metavar="LAKE", nargs="?", help="folder or URL of the lake")
-        parser.add_argument("--workers", type=int, metavar="N", help="default: one per core, up to 8")
+        parser.add_argument("--workers", type=int, metavar="N", help=defaults.WORKERS_HELP)
     which = backlog.add_mutually_exclusive_group()
     which.add_argument(
         "--backlog", metavar="FILE", help="selects the logs; default: INPUT/backlog.json if it exists"
@@ -22,10 +23,14 @@ def register(commands: Commands) -> None:
         "--all", action="store_true", default=None, help="every log, whatever backlog.json says"
     )
     backlog.add_argument(
-        "--out-of-range", choices=["keep", "null"], help="values outside their DBC range (keep)"
+        "--out-of-range",
+        choices=["keep", "null"],
+        help=f"values outside their DBC range; default: {defaults.OUT_OF_RANGE}",
     )
     backlog.add_argument(
-        "--timezone", metavar="ZONE", help="of logs whose start time is flagged as local (UTC)"
+        "--timezone",
+        metavar="ZONE",
+        help=f"of logs whose start time is flagged as local; default: {defaults.TIMEZONE}",
     )
 
 

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from buslake import defaults
 from buslake.cli.job import Commands, add_job, run_job
 from buslake.errors import SettingsError
 
@@ -24,7 +25,7 @@ def register(commands: Commands) -> None:
         nargs="*",
         help="files, gzipped or not, or folders; then the lake",
     )
-    ingest.add_argument("--workers", type=int, metavar="N", help="files read at once; default: one per core")
+    ingest.add_argument("--workers", type=int, metavar="N", help=defaults.WORKERS_HELP)
 
     summary = "write messages of the lake back out as a .metadata file"
     export = commands.add_parser("export", help=summary, description=f"W{summary[1:]}.")
@@ -70,16 +71,23 @@ def _replay_flags(parser: argparse.ArgumentParser) -> None:
     flag("rate", "N", "at most N messages a second", type=float)
 
     group = parser.add_argument_group("broker")
-    flag("host", "HOST", "default: localhost", "-m")
-    flag("port", "PORT", "default: 1883, or 8883 with TLS", "-p", type=int)
-    flag("qos", "{0,1,2}", "default: 2", type=int, choices=[0, 1, 2])
-    flag("username", "NAME", "log in, with the password in MQTT_PASSWORD")
+    flag("host", "HOST", f"default: {defaults.MQTT_HOST}", "-m")
+    flag(
+        "port", "PORT", f"default: {defaults.MQTT_PORT}, or {defaults.MQTT_TLS_PORT} with TLS", "-p", type=int
+    )
+    flag("qos", "{0,1,2}", f"default: {defaults.MQTT_QOS}", type=int, choices=[0, 1, 2])
+    flag("username", "NAME", f"log in, with the password in {defaults.MQTT_PASSWORD_ENV}")
     flag("password_env", "VARIABLE", "another variable that holds the password")
     flag("tls", "", "use TLS, and check the broker's certificate")
     flag("ca_file", "FILE", "use TLS, and trust these certificates")
     flag("cert_file", "FILE", "use TLS, with this client certificate")
     flag("key_file", "FILE", "its key, if that is a file of its own")
-    flag("reconnect_for", "SECONDS", "how long to try after losing the connection; default: 30", type=float)
+    flag(
+        "reconnect_for",
+        "SECONDS",
+        f"how long to try after losing the connection; default: {defaults.RECONNECT_FOR_S}",
+        type=float,
+    )
 
     group = parser.add_argument_group("recording and checking")
     flag("output", "FILE", "record all that is on the bus during the replay", "-o")

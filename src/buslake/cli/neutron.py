@@ -4,6 +4,7 @@ import argparse
 import logging
 import sys
 
+from buslake import defaults
 from buslake.cli.job import Commands, add_job, run_job
 
 _TOPIC_TYPES = ("event", "monitor", "sample", "chopper", "run", "histogram")
@@ -22,20 +23,36 @@ def register(commands: Commands) -> None:
         "--from",
         dest="start_from",
         metavar="WHEN",
-        help="now (the default), start-of-run, earliest, or a UTC time; a stream captured before resumes",
+        help=f"now, start-of-run, earliest, or a UTC time; default: {defaults.START_FROM}. "
+        "A stream captured before resumes",
     )
-    add("--update-every", type=float, metavar="S", help="seconds between commits; default: 60")
+    add(
+        "--update-every",
+        type=float,
+        metavar="S",
+        help=f"seconds between commits; default: {defaults.UPDATE_EVERY_S}",
+    )
     add(
         "--accumulation",
         type=str.lower,
         choices=["add", "replace", "append"],
         help="of the workspace; default: add for events, replace for histograms",
     )
-    add("--run-transition", type=str.lower, choices=["restart", "stop", "rename"], help="default: restart")
+    add(
+        "--run-transition",
+        type=str.lower,
+        choices=["restart", "stop", "rename"],
+        help=f"default: {defaults.RUN_TRANSITION}",
+    )
     add("--output-name", metavar="NAME", help="the name in neutron.workspaces; default: the instrument")
     add("--until-caught-up", action="store_true", default=None, help="end once every partition was read")
     add("--duration", type=float, metavar="S", help="end after this many seconds")
-    add("--grace", type=float, metavar="S", help="seconds to wait for a run's late data; default: 5")
+    add(
+        "--grace",
+        type=float,
+        metavar="S",
+        help=f"seconds to wait for a run's late data; default: {defaults.GRACE_S}",
+    )
     add("--idf-folder", metavar="DIR", help="instrument definitions, for runs that bring no geometry")
     topics = parser.add_argument_group("topics in place of the standard ones; each flag may be repeated")
     for kind in _TOPIC_TYPES:

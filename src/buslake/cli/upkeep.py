@@ -2,6 +2,7 @@
 
 import argparse
 
+from buslake import defaults
 from buslake.cli.job import Commands, add_job, run_job
 
 _COMMANDS = {
@@ -17,7 +18,7 @@ def register(commands: Commands) -> None:
         parser = add_job(commands, name, summary, _run, has_flow=name in ("map", "compact"))
         parser.add_argument("lake", metavar="LAKE", nargs="?", help="folder or URL of the lake")
         if name == "compact":
-            parser.add_argument("--workers", type=int, metavar="N", help="default: one per core, up to 8")
+            parser.add_argument("--workers", type=int, metavar="N", help=defaults.WORKERS_HELP)
 
 
 def _run(options: argparse.Namespace) -> int:

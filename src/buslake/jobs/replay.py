@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TextIO, cast
 from uuid import uuid4
 
+from buslake import defaults
 from buslake.errors import BadInputError, BuslakeError, SettingsError
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
@@ -24,7 +25,6 @@ from buslake.mqtt.replay.publisher import Publisher
 from buslake.mqtt.settings import ReplaySettings
 from buslake.storage import open_parent
 
-PASSWORD_ENV = "MQTT_PASSWORD"
 _PROGRESS_EVERY_S = 0.5
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -114,7 +114,7 @@ def _password(settings: ReplaySettings, runner: Runner) -> str | None:
         return runner.secret(f"block:{settings.password_block}", "that password_block names")
     if settings.password_env:
         return runner.secret(f"env:{settings.password_env}", "that password_env names")
-    return os.environ.get(PASSWORD_ENV)
+    return os.environ.get(defaults.MQTT_PASSWORD_ENV)
 
 
 def _check_output(settings: ReplaySettings) -> None:

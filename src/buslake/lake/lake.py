@@ -47,7 +47,7 @@ class Lake:
         if not lake.log.head().number:
             raise SettingsError(
                 f"{location} is not a lake: nothing was committed there. To take over Parquet files that "
-                "the vendor's tool wrote, run buslake map on it"
+                "another tool wrote, run buslake map on it"
             )
         return lake
 

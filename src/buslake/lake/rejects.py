@@ -6,24 +6,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from buslake.lake.log.records import REJECTS
+from buslake.lake.log.records import REJECT_COLUMNS, REJECTS
 from buslake.lake.parquet.arrow_writer import Encoding
+from buslake.lake.parquet.types import arrow_schema
 from buslake.lake.transaction import Transaction
 
-_SCHEMA = pa.schema(
-    {
-        "kind": pa.string(),
-        "path": pa.string(),
-        "reason": pa.string(),
-        "line": pa.int64(),
-        "topic": pa.string(),
-        "partition": pa.int32(),
-        "offset": pa.int64(),
-        "bytes_lost": pa.int64(),
-        "payload": pa.binary(),
-        "rejected_at": pa.timestamp("us"),
-    }
-)
+_SCHEMA = arrow_schema(REJECT_COLUMNS)
 
 
 class Reject(NamedTuple):

@@ -21,7 +21,7 @@ from buslake.lake.log.commits import CommitLog
 from buslake.lake.log.records import FILES, LAST_COMMITS, DataFile, LastCommit, Part, files_of
 from buslake.lake.log.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, W
-from buslake.lake.parquet.rewrite import Removal, copy_rows, owned_rows, stored_schema
+from buslake.lake.parquet.rewrite import Period, Removal, copy_rows, owned_rows, stored_schema
 from buslake.lake.staging import Staged, Staging, unstamped
 from buslake.storage.base import new_stamp, stamp_time
 
@@ -108,13 +108,13 @@ class Transaction:
 
     def drop(self, owners: Iterable[str], tables: Iterable[str]) -> None:
         """Remove the rows that these owners have in these tables, but not those written here."""
-        owners = set(owners)
-        for table in tables if owners else ():
-            self._removals[table].owners |= owners
+        if owners := set(owners):
+            for table in tables:
+                self._removals[table].owners |= owners
 
-    def supersede(self, table: str, first_us: int, last_us: int) -> None:
-        """Remove adopted rows whose `t` lies between two times, both included."""
-        self._removals[table].spans.append((first_us, last_us))
+    def drop_period(self, table: str, period: Period) -> None:
+        """Like `drop`, for only those rows of an owner that lie within a period."""
+        self._removals[table].periods.append(period)
 
     def merge(self, table: str, files: dict[str, DataFile]) -> None:
         """Replace files of one schema by a single one that holds their rows end to end."""
@@ -231,7 +231,10 @@ class Transaction:
         try:
             with self._store.open(first) as stream:
                 model = pq.ParquetFile(stream)
-                schema, encoding = stored_schema(model), Encoding.of(model)
+                schema, encoding = (
+                    stored_schema(model),
+                    Encoding.of(model, is_foreign=not files[first].digest),
+                )
             begin = partial(ArrowWriter, schema=schema, encoding=encoding)
             with self._staging.create(into, table, unstamped(table, first), begin) as writer:
                 copy_rows(slices(), writer)

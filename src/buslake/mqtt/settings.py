@@ -7,6 +7,7 @@ from uuid import UUID
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from buslake import defaults
 from buslake.mqtt.metadata_file import parse_time
 from buslake.settings import Location, PoolSettings, Settings
 
@@ -77,14 +78,19 @@ class ReplaySettings(Settings):
         default=None, ge=0.001, le=1e9, description="At most so many messages a second."
     )
 
-    host: Name = Field(default="localhost", description="The broker's host.")
-    port: int | None = Field(default=None, ge=1, le=65535, description="Default: 1883, or 8883 with TLS.")
-    qos: Literal[0, 1, 2] = Field(default=2, description="MQTT quality of service.")
+    host: Name = Field(default=defaults.MQTT_HOST, description="The broker's host.")
+    port: int | None = Field(
+        default=None,
+        ge=1,
+        le=65535,
+        description=f"Default: {defaults.MQTT_PORT}, or {defaults.MQTT_TLS_PORT} with TLS.",
+    )
+    qos: Literal[0, 1, 2] = Field(default=defaults.MQTT_QOS, description="MQTT quality of service.")
     username: Name | None = Field(default=None, description="Log in under this name.")
     password_env: Name | None = Field(
         default=None,
         pattern=r"^[A-Za-z_]\w*$",
-        description="The name of the environment variable that holds the password. Default: MQTT_PASSWORD.",
+        description=f"The environment variable that holds the password. Default: {defaults.MQTT_PASSWORD_ENV}.",
     )
     password_block: Name | None = Field(
         default=None, description="The name of the Prefect Secret block that holds the password."
@@ -98,7 +104,10 @@ class ReplaySettings(Settings):
         default=None, description="The client's key, if it is not in cert_file."
     )
     reconnect_for: float = Field(
-        default=30, ge=0, le=86400, description="Seconds to keep trying after the connection is lost."
+        default=defaults.RECONNECT_FOR_S,
+        ge=0,
+        le=86400,
+        description="Seconds to keep trying after the connection is lost.",
     )
 
     output: Location | None = Field(default=None, description="Record the bus to this local file meanwhile.")

@@ -8,28 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.lake.parquet.arrow_writer import Encoding
+from buslake.lake.parquet.types import arrow_type
 from buslake.neutron.tables import EVENTS, Stored
 
 Columns = Mapping[str, object]
 """Arrays or lists by name. A str or an int stands for that value in every row."""
 
 _NAME = pa.dictionary(pa.int32(), pa.string())
-_TYPES = {
-    "VARCHAR": pa.string(),
-    "BLOB": pa.binary(),
-    "BOOLEAN": pa.bool_(),
-    "INTEGER": pa.int32(),
-    "BIGINT": pa.int64(),
-    "UBIGINT": pa.uint64(),
-    "DOUBLE": pa.float64(),
-    "TIMESTAMP_NS": pa.timestamp("ns"),
-}
 _REPEATED = {"instrument", "source", "topic", "schema_id", "alarm_status", "alarm_severity"}
 _REPEATED |= {"component", "shape", "shape_json", "geometry_id"}
-
-
-def arrow_type(kind: str) -> pa.DataType:
-    return pa.list_(arrow_type(kind.removesuffix("[]"))) if kind.endswith("[]") else _TYPES[kind]
 
 
 @cache

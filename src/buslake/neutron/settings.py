@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from buslake import defaults
 from buslake.settings import LakeSettings, Location
 
 START_MODES = ("now", "start-of-run", "earliest")
@@ -57,19 +58,22 @@ class CaptureSettings(LakeSettings):
         default=None, description="Events or histograms. Default: from the facilities file, else event."
     )
     start_from: str = Field(
-        default="now",
+        default=defaults.START_FROM,
         description="now, start-of-run, earliest, or an ISO 8601 time (UTC unless it gives a zone). "
         "It applies to the first capture of a stream; later ones resume.",
     )
     update_every: float = Field(
-        default=60, ge=0, le=3600, description="Seconds between commits. 0 reads what is there, and ends."
+        default=defaults.UPDATE_EVERY_S,
+        ge=0,
+        le=3600,
+        description="Seconds between commits. 0 reads what is there, and ends.",
     )
     accumulation: Annotated[Literal["add", "replace", "append"] | None, AnyCase] = Field(
         default=None,
         description="How the workspace takes each update. Default: add for events, replace for histograms.",
     )
     run_transition: Annotated[Literal["restart", "stop", "rename"], AnyCase] = Field(
-        default="restart",
+        default=defaults.RUN_TRANSITION,
         description="When a run ends: let the next one overwrite the workspace, end the capture, or keep "
         "the workspace as OUTPUT_RUN.",
     )
@@ -82,7 +86,10 @@ class CaptureSettings(LakeSettings):
     until_caught_up: bool = Field(default=False, description="End once every partition was read to its end.")
     duration: float | None = Field(default=None, gt=0, le=1e9, description="End after this many seconds.")
     grace: float = Field(
-        default=5, ge=0, le=3600, description="Seconds to wait for late data before a run counts as finished."
+        default=defaults.GRACE_S,
+        ge=0,
+        le=3600,
+        description="Seconds to wait for late data before a run counts as finished.",
     )
     broker_timeout: float = Field(
         default=120, gt=0, le=1e9, description="Seconds for which a lost broker is awaited before failing."

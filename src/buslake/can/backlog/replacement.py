@@ -6,6 +6,7 @@ import xxhash
 from buslake.can.decode.writer import Output
 from buslake.can.inputs.dbc_set import Library
 from buslake.can.records import ADOPTION, KIND, PROFILES, Profile, Use
+from buslake.can.takeover import supersede
 from buslake.lake.transaction import Transaction
 
 NO_DBC = ""
@@ -44,7 +45,7 @@ def replace_rows(
                 uses[name] = Use(effects.get(name, ""), sorted({*kept, *output.tables[name]}))
     if span and transaction.get(ADOPTION, KIND):
         for table in written:
-            transaction.supersede(f"{device}/{table}", *span)
+            supersede(transaction, f"{device}/{table}", *span)
     profile = Profile(output.log.keys, uses)
     digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(profile))
     transaction.declare(PROFILES, digest, profile)

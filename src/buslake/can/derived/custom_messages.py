@@ -11,6 +11,7 @@ from buslake.can.derived.functions import BUILT_IN, Setting
 from buslake.can.derived.series import TIME, Series, numbers, stack, sweep, times
 from buslake.can.inputs.rules import NEEDED_SIGNALS, CustomMessage, Rules, user_function
 from buslake.can.records import ADOPTION, KIND
+from buslake.can.takeover import supersede
 from buslake.errors import BuslakeError
 from buslake.lake.transaction import Transaction
 
@@ -56,7 +57,7 @@ def compute_custom(transaction: Transaction, series: Series, rules: Rules, custo
             ) from error
         write_by_day(transaction, table, custom.custom_message_name, result, owner)
         if transaction.get(ADOPTION, KIND):
-            transaction.supersede(table, day * DAY_US, (day + 1) * DAY_US - 1)
+            supersede(transaction, table, day * DAY_US, (day + 1) * DAY_US - 1)
         written += result.num_rows
         if not own and custom.function != "delta_distance":
             return b""

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from buslake.can.records import OTHER_FOLDERS
+from buslake import folders
 from buslake.errors import SettingsError
 from buslake.lake.log.records import safe_name
 from buslake.settings import describe
@@ -26,7 +26,7 @@ T = TypeVar("T")
 def device_name(text: str) -> str:
     """The lake folder of a device, from its id or from any other text."""
     name = text.upper() if _DEVICE_ID.fullmatch(text) else safe_name(text, 60)
-    return f"device_{name}" if name.startswith("_") or name.lower() in OTHER_FOLDERS else name
+    return f"device_{name}" if name.startswith("_") or name.lower() in folders.OWNERS else name
 
 
 Device = Annotated[str, AfterValidator(lambda text: device_name(text.strip()))]

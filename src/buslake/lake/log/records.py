@@ -11,8 +11,18 @@ from buslake.storage.base import Entry
 FILES = "files/"
 SOURCES = "sources/"
 REJECTS = "_meta/rejects"
-ADOPTED = "adopted"
-"""The owner of rows that another tool wrote."""
+REJECT_COLUMNS = {
+    "kind": "VARCHAR",
+    "path": "VARCHAR",
+    "reason": "VARCHAR",
+    "line": "BIGINT",
+    "topic": "VARCHAR",
+    "partition": "INTEGER",
+    "offset": "BIGINT",
+    "bytes_lost": "BIGINT",
+    "payload": "BLOB",
+    "rejected_at": "TIMESTAMP",
+}
 
 Part = tuple[str, int]
 """A run of rows in a file: its owner (usually the id of an input) and its length."""

@@ -30,18 +30,22 @@ class Encoding:
     """The column whose range the lake records. It must be a timestamp or an integer."""
 
     @classmethod
-    def of(cls, file: pq.ParquetFile) -> "Encoding":
-        """The encoding that an existing file has, so that a rewrite keeps it."""
+    def of(cls, file: pq.ParquetFile, is_foreign: bool) -> "Encoding":
+        """The encoding that an existing file has, so that a rewrite keeps it.
+
+        Another tool's file names no time column, so its first column of microseconds is taken for that.
+        """
         if not file.metadata.num_row_groups:
             return cls()
         group = file.metadata.row_group(0)
         columns = [group.column(index) for index in range(group.num_columns)]
         special = ("DELTA_BINARY_PACKED", "BYTE_STREAM_SPLIT", "DELTA_LENGTH_BYTE_ARRAY")
-        # Files that the vendor's tool wrote name no time column, and keep a dictionary of their times.
-        has_t = any(c.name == "t" and getattr(c.type, "unit", "") == "us" for c in file.schema_arrow)
-        time = (file.metadata.metadata or {}).get(TIME_KEY, b"t" if has_t else b"").decode()
         found = {c.path_in_schema: e for c in columns for e in c.encodings if e in special}
-        found |= {"t": "DELTA_BINARY_PACKED"} if has_t else {}
+        time = (file.metadata.metadata or {}).get(TIME_KEY, b"").decode()
+        times = [column.name for column in file.schema_arrow if getattr(column.type, "unit", "") == "us"]
+        if is_foreign and times:
+            time = times[0]
+            found[time] = "DELTA_BINARY_PACKED"
         return cls(
             dictionary=tuple(
                 c.path_in_schema for c in columns if c.has_dictionary_page and c.path_in_schema not in found

@@ -24,35 +24,47 @@ def bit_width(largest: int) -> int:
     return width
 
 
+@inlined
+def _zigzag(number: int) -> int:
+    return (number << 1) ^ (number >> 63)
+
+
 @subroutine
 def _varint(out: Bytes, at: int, number: int) -> int:
     while shift_down(number, 7):
-        out[at], number, at = number & 0x7F | 0x80, shift_down(number, 7), at + 1
+        out[at] = (number & 0x7F) | 0x80
+        number = shift_down(number, 7)
+        at += 1
     out[at] = number
     return at + 1
 
 
 @inlined
 def _pack(out: Bytes, at: int, values: NDArray[Any], groups: int, width: int) -> int:
-    """Groups of eight values, of at most 56 bits each."""
+    """Pack groups of eight values, of at most 56 bits each."""
     if width <= 8:
         for group in range(groups):
             word = 0
             for index in range(8):
-                word |= i64(values[8 * group + index]) << index * width
+                word |= i64(values[8 * group + index]) << (index * width)
             store(out, at + group * width, word)
     else:
-        word, filled, end = 0, 0, at
+        word = filled = 0
+        end = at
         for index in range(8 * groups):
-            word, filled = word | i64(values[index]) << filled, filled + width
+            word |= i64(values[index]) << filled
+            filled += width
             store(out, end, word)
-            word, end, filled = shift_down(word, filled & 56), end + (filled >> 3), filled & 7
+            # The whole bytes are done with; the bits left over start the next word.
+            word = shift_down(word, filled & 56)
+            end += filled >> 3
+            filled &= 7
     return at + groups * width
 
 
 @subroutine
 def run(out: Bytes, at: int, value: int, count: int, width: int) -> int:
-    """One value many times over, in the hybrid encoding."""
+    """Write one value many times over, in the hybrid encoding."""
     if not count:
         return at
     at = _varint(out, at, count << 1)
@@ -62,19 +74,23 @@ def run(out: Bytes, at: int, value: int, count: int, width: int) -> int:
 
 @subroutine
 def hybrid(out: Bytes, at: int, values: NDArray[np.uint16], count: int, width: int) -> int:
-    """Runs where whole blocks are equal, and packed bits elsewhere. Judging by the block needs few branches."""
-    for index in range(count, count + -count % BLOCK):
+    """Write runs where whole blocks are equal, and packed bits elsewhere. Going by blocks needs few branches."""
+    for index in range(count, count + (-count % BLOCK)):
         values[index] = values[count - 1]
     repeated = repeats = 0
     for start in range(0, count, BLOCK):
-        block, size, differences = values[start : start + BLOCK], min(BLOCK, count - start), 0
+        block = values[start : start + BLOCK]
+        size = min(BLOCK, count - start)
+        differences = 0
         for index in range(BLOCK):
             differences |= block[index] ^ block[0]
         if differences or block[0] != repeated:
-            at, repeated, repeats = run(out, at, repeated, repeats, width), i64(block[0]), 0
+            at = run(out, at, repeated, repeats, width)
+            repeated = i64(block[0])
+            repeats = 0
         if differences:
             groups = (size + 7) // 8
-            out[at] = groups << 1 | 1
+            out[at] = (groups << 1) | 1
             at = _pack(out, at + 1, block, groups, width)
         else:
             repeats += size
@@ -83,21 +99,24 @@ def hybrid(out: Bytes, at: int, values: NDArray[np.uint16], count: int, width: i
 
 @subroutine
 def deltas(out: Bytes, at: int, values: Integers, count: int, steps: Integers) -> int:
-    """DELTA_BINARY_PACKED, for values that lie within 2**55 of each other. `steps` is work space."""
+    """Write DELTA_BINARY_PACKED, for values that lie within 2**55 of each other. `steps` is work space."""
     size = _DELTA_BLOCKS * BLOCK
-    for number in (size, _DELTA_BLOCKS, count, values[0] << 1 ^ values[0] >> 63):
+    for number in (size, _DELTA_BLOCKS, count, _zigzag(values[0])):
         at = _varint(out, at, number)
     for start in range(0, count - 1, size):
-        used, source, least = min(size, count - 1 - start), values[start:], 1 << 62
+        used = min(size, count - 1 - start)
+        source = values[start:]
+        least = 1 << 62
         for index in range(used):
             steps[index] = source[index + 1] - source[index]
             least = min(least, steps[index])
         for index in range(size):
             steps[index] = steps[index] - least if index < used else 0
-        widths = _varint(out, at, least << 1 ^ least >> 63)
+        widths = _varint(out, at, _zigzag(least))
         at = widths + _DELTA_BLOCKS
         for part in range(_DELTA_BLOCKS):
-            block, bits = steps[part * BLOCK :], 0
+            block = steps[part * BLOCK :]
+            bits = 0
             for index in range(BLOCK):
                 bits |= block[index]
             width = out[widths + part] = bit_width(bits)

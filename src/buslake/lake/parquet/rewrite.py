@@ -2,50 +2,62 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from buslake.lake.log.records import ADOPTED, DataFile, Part
+from buslake.lake.log.records import DataFile, Part
 from buslake.lake.parquet.arrow_writer import ROW_GROUP_ROWS, ArrowWriter
 
 _BUFFER_BYTES = 64 << 20
 
 
+class Period(NamedTuple):
+    """One owner's rows whose time lies between two microseconds, both included."""
+
+    owner: str
+    time_column: str
+    first_us: int
+    last_us: int
+
+    def may_hold_rows_of(self, file: DataFile) -> bool:
+        return file.span is None or (self.first_us <= file.span[1] and file.span[0] <= self.last_us)
+
+
 @dataclass
 class Removal:
-    """The rows to take out of one table: those of some owners, and adopted ones within some times."""
+    """The rows to take out of one table: all those of some owners, and those of some periods."""
 
     owners: set[str] = field(default_factory=set)
-    spans: list[tuple[int, int]] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
 
     def touches(self, file: DataFile) -> bool:
         owners = {owner for owner, _ in file.parts}
         if owners & self.owners:
             return True
-        return ADOPTED in owners and any(
-            file.span is None or (first <= file.span[1] and file.span[0] <= last)
-            for first, last in self.spans
-        )
+        return any(period.owner in owners and period.may_hold_rows_of(file) for period in self.periods)
 
     def empties(self, file: DataFile) -> bool:
         return all(owner in self.owners for owner, _ in file.parts)
 
     def apply(self, rows: pa.Table, owner: str) -> pa.Table:
+        """What remains of some rows of one owner."""
         if owner in self.owners:
             return rows.slice(0, 0)
-        if owner != ADOPTED or not self.spans:
+        periods = [period for period in self.periods if period.owner == owner]
+        if not periods:
             return rows
-        times = rows["t"].cast(pa.timestamp("us"), safe=False).to_numpy().astype(np.int64)
+        times = rows[periods[0].time_column].cast(pa.timestamp("us"), safe=False).to_numpy().astype(np.int64)
         keep = np.ones(len(times), bool)
-        for first, last in self.spans:
-            keep &= (times < first) | (times > last)
+        for period in periods:
+            keep &= (times < period.first_us) | (times > period.last_us)
         return rows.filter(pa.array(keep))
 
 
 def stored_schema(file: pq.ParquetFile) -> pa.Schema:
-    """A file's schema with zone-less times. Arrow reads the vendor's legacy annotation as zoned."""
+    """A file's schema with zone-less times. Arrow reads the legacy annotation of older writers as zoned."""
     return pa.schema(
         column.with_type(pa.timestamp(column.type.unit)) if pa.types.is_timestamp(column.type) else column
         for column in file.schema_arrow

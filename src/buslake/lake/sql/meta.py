@@ -3,22 +3,10 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from buslake.lake.log.records import FILES, REJECTS, SOURCES, files_of, sources_of
+from buslake.lake.log.records import FILES, REJECT_COLUMNS, REJECTS, SOURCES, files_of, sources_of
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.sql.relations import Columns, Listing, Relation, Scanner
 
-_REJECTS = {
-    "kind": "VARCHAR",
-    "path": "VARCHAR",
-    "reason": "VARCHAR",
-    "line": "BIGINT",
-    "topic": "VARCHAR",
-    "partition": "INTEGER",
-    "offset": "BIGINT",
-    "bytes_lost": "BIGINT",
-    "payload": "BLOB",
-    "rejected_at": "TIMESTAMP",
-}
 _SOURCES = {
     "kind": "VARCHAR",
     "path": "VARCHAR",
@@ -37,7 +25,7 @@ _TABLES = {
 
 def relations(snapshot: Snapshot, others: Sequence[Relation], counts: Columns) -> Iterator[Relation]:
     """`counts` are the columns that the sources add to `meta.sources`."""
-    yield Relation("meta", "rejects", lambda s: s.scan(REJECTS, empty=_REJECTS), [FILES + REJECTS])
+    yield Relation("meta", "rejects", lambda s: s.scan(REJECTS, empty=REJECT_COLUMNS), [FILES + REJECTS])
     kinds = [SOURCES + kind for kind in snapshot.names(SOURCES)]
     yield Relation("meta", "sources", partial(_sources, counts), kinds)
     read = sorted({section for relation in others for section in relation.sections})

@@ -15,10 +15,9 @@ from buslake.lake.transaction import Transaction
 from buslake.mqtt import metadata_file as format
 from buslake.mqtt.ingest import message_rows as messages
 from buslake.mqtt.ingest import trial_rows as trials
-from buslake.mqtt.ingest.arrow_types import encoding_of
 from buslake.mqtt.ingest.counts import Tally
 from buslake.mqtt.ingest.planning import TrialFile
-from buslake.mqtt.ingest.writer import MAX_TYPED_TOPICS, RowWriter
+from buslake.mqtt.ingest.writer import MAX_TYPED_TOPICS, RowWriter, encoding_of
 from buslake.mqtt.records import CONTENTS, INPUTS, MESSAGES, PASSED_OVER, TRIALS, Content
 from buslake.storage import open_parent
 

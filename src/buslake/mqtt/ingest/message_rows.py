@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.errors import BadInputError
+from buslake.lake.parquet.types import arrow_schema
 from buslake.lake.rejects import Reject
 from buslake.mqtt import metadata_file as format
 from buslake.mqtt.columns import ENVELOPE, MESSAGE_COLUMNS, TIMES
-from buslake.mqtt.ingest.arrow_types import schema_of
 from buslake.mqtt.ingest.json_kernels import ESCAPED_KEYS, NOT_PLAIN, Array
 from buslake.mqtt.ingest.json_text import JsonText, spans_of
 
-SCHEMA = schema_of(MESSAGE_COLUMNS)
+SCHEMA = arrow_schema(MESSAGE_COLUMNS)
 _BLOCK_BYTES, _BLOCK_LINES = 4 << 20, 1 << 15
 _REJECT_BYTES = 1 << 20
 _KEYS = {parent: [key for where, key in ENVELOPE.values() if where == parent] for parent in ("header", "msg")}

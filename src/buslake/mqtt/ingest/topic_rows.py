@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from buslake.lake.parquet.types import arrow_type
 from buslake.mqtt import columns as layout
 from buslake.mqtt import metadata_file as format
 from buslake.mqtt.columns import EXTRA, MAX_KEY_COLUMNS, SHARED_COLUMNS
-from buslake.mqtt.ingest.arrow_types import ARROW_TYPES
 from buslake.mqtt.ingest.json_kernels import ESCAPED_KEYS, KNOWN_KEYS, NOT_PLAIN, Array
 from buslake.mqtt.ingest.json_text import JsonText, spans_of
 from buslake.mqtt.ingest.message_rows import plain_json
@@ -104,7 +104,7 @@ class Typer:
             return "NULL", pa.nulls(len(values))
         kind = layout.widest(kinds)
         written = self._text.strings(values, unquote=kind != "JSON")
-        column = written.cast(ARROW_TYPES[kind])
+        column = written.cast(arrow_type(kind))
         if kind == "DOUBLE" and pc.any(infinite := pc.is_inf(column)).as_py():
             overflowed = pc.invert(pc.ends_with(written.filter(infinite), "Infinity"))
             if pc.any(overflowed).as_py():

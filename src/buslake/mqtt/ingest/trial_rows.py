@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from buslake.lake.parquet.types import arrow_schema
 from buslake.mqtt import metadata_file as format
 from buslake.mqtt.columns import HEADER_COLUMNS, NAME_COLUMNS, TRIAL_COLUMNS
-from buslake.mqtt.ingest.arrow_types import schema_of
 from buslake.mqtt.ingest.message_rows import plain_json
 
 _LABELS = {
@@ -113,8 +113,8 @@ class Trial:
 
 
 def as_table(rows: list[dict[str, object]]) -> pa.Table:
-    as_text = schema_of(TRIAL_COLUMNS | {"export_header": "VARCHAR"})
-    return pa.Table.from_pylist(rows, as_text).cast(schema_of(TRIAL_COLUMNS))
+    as_text = arrow_schema(TRIAL_COLUMNS | {"export_header": "VARCHAR"})
+    return pa.Table.from_pylist(rows, as_text).cast(arrow_schema(TRIAL_COLUMNS))
 
 
 def _trial_in(header_data: object) -> format.Document:

@@ -7,11 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.lake.log.records import REJECTS, Part
-from buslake.lake.parquet.arrow_writer import ArrowWriter, schema_digest
+from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, schema_digest
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
-from buslake.mqtt.columns import SHARED_COLUMNS
-from buslake.mqtt.ingest.arrow_types import encoding_of
+from buslake.mqtt.columns import SHARED_COLUMNS, TIMES
 from buslake.mqtt.ingest.topic_rows import Typer, split_by_topic
 from buslake.mqtt.records import KIND, LAYOUTS, MESSAGES, TOPICS, TRIALS, topic_folder
 
@@ -95,3 +94,12 @@ class RowWriter:
 
 def _joined(held: list[tuple[str, pa.Table]]) -> tuple[pa.Table, list[Part]]:
     return pa.concat_tables(rows for _, rows in held), [(owner, rows.num_rows) for owner, rows in held]
+
+
+def encoding_of(schema: pa.Schema) -> Encoding:
+    """For `mqtt.messages` and the typed tables."""
+    return Encoding(
+        dictionary=tuple(c.name for c in schema if c.type == pa.string() and c.name != "raw"),
+        special=dict.fromkeys(("line", *TIMES), "DELTA_BINARY_PACKED"),
+        statistics=("file", "trial_id", "line", *TIMES),
+    )

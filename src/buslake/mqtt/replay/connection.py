@@ -14,6 +14,7 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
+from buslake import defaults
 from buslake.errors import SettingsError
 from buslake.mqtt.settings import ReplaySettings
 
@@ -27,7 +28,8 @@ class Broker:
     """Where the broker is and how to log in."""
 
     def __init__(self, settings: ReplaySettings, password: str | None) -> None:
-        self.host, self.port = settings.host, settings.port or (8883 if settings.uses_tls else 1883)
+        self.host = settings.host
+        self.port = settings.port or (defaults.MQTT_TLS_PORT if settings.uses_tls else defaults.MQTT_PORT)
         self.username, self.password = settings.username, password
         self.tls = _tls_context(settings) if settings.uses_tls else None
 

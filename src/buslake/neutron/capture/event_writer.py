@@ -12,7 +12,7 @@ import pyarrow as pa
 from buslake.kernels import Bytes, Integers, kernel, scratch
 from buslake.lake.parquet import encodings as pages
 from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema, PageWriter
-from buslake.neutron.rows import arrow_type
+from buslake.lake.parquet.types import arrow_type
 from buslake.neutron.tables import EVENTS
 
 _LAYOUT = FileSchema(
