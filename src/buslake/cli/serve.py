@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from buslake import defaults
 from buslake.cli.demo import FOLDER, keep_prefect_in, new_lake
 from buslake.cli.job import Commands, prefect_api_is_configured
 
@@ -18,7 +19,9 @@ def register(commands: Commands) -> None:
         "config", metavar="CONFIG", nargs="?", help=f"TOML settings; without one, the demo in {FOLDER}"
     )
     parser.add_argument(
-        "--port", type=int, help="of the server that is started if no API is configured (4200)"
+        "--port",
+        type=int,
+        help=f"of the server that is started if no API is configured; default: {defaults.SERVE_PORT}",
     )
 
 
