@@ -12,10 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -94,14 +91,18 @@ class Store(ABC):
             return None
 
     @abstractmethod
-    def walk(self, folder: str = "") -> Iterator[Entry]:
-        """Every file below a folder, in no set order. A missing folder has none."""
+    def walk(self, folder: str = "", after: str = "") -> Iterator[Entry]:
+        """Every file below a folder whose key sorts after `after`, in no set order. A missing folder has none."""
 
     @abstractmethod
     def stat(self, key: str) -> Entry: ...
 
     @abstractmethod
     def read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def read_range(self, key: str, start: int, end: int) -> bytes:
+        """The bytes from `start` up to `end`, or up to the file's end if that comes first."""
 
     @abstractmethod
     def open(self, key: str) -> BinaryIO:
@@ -129,7 +130,3 @@ class Store(ABC):
     @abstractmethod
     def delete(self, key: str) -> None:
         """Remove a file if it is there."""
-
-    @abstractmethod
-    def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
-        """Let a DuckDB connection read this store's URLs, given a way to learn a file's size from its key."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import obstore
 import obstore.store
@@ -18,9 +18,6 @@ from obstore import exceptions
 
 from buslake.errors import SettingsError
 from buslake.storage.base import Entry, Store, new_stamp
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 SCHEMES = ("s3", "gs", "az")
 # The client rides out brief faults; longer ones fail the step, which the job retries.
@@ -82,9 +79,9 @@ class CloudStore(Store):
         self.root = location.rstrip("/")
         self._client = _client(self.root)
 
-    def walk(self, folder: str = "") -> Iterator[Entry]:
+    def walk(self, folder: str = "", after: str = "") -> Iterator[Entry]:
         with _translated(self.url(folder)):
-            for page in self._client.list(folder or None, chunk_size=1000):
+            for page in self._client.list(folder or None, offset=after or None, chunk_size=1000):
                 yield from map(_entry, page)
 
     def stat(self, key: str) -> Entry:
@@ -132,12 +129,7 @@ class CloudStore(Store):
         with suppress(FileNotFoundError), _translated(self.url(key)):
             self._client.delete(key)
 
-    def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
-        from buslake.storage.duckdb_filesystem import LakeFileSystem
-
-        connection.register_filesystem(LakeFileSystem(self.root, size_of, self._read_range))
-
-    def _read_range(self, key: str, start: int, end: int) -> bytes:
+    def read_range(self, key: str, start: int, end: int) -> bytes:
         with _translated(self.url(key)):
             return bytes(self._client.get_range(key, start=start, end=end)) if start < end else b""
 

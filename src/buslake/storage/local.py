@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 from buslake.storage.base import Entry, Store, new_stamp
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
 
 # A byte of a file name that is not UTF-8 cannot be stored as text, so in a key it is a private character.
 _TO_KEY = {0xDC00 + byte: 0x10FF00 + byte - 0x80 for byte in range(0x80, 0x100)}
@@ -35,7 +31,7 @@ class LocalStore(Store):
     def __init__(self, location: str) -> None:
         self.root = Path(location).expanduser().resolve().as_posix()
 
-    def walk(self, folder: str = "") -> Iterator[Entry]:
+    def walk(self, folder: str = "", after: str = "") -> Iterator[Entry]:
         pending, seen = [f"{folder}/" if folder else ""], set()
         while pending:
             prefix = pending.pop()
@@ -50,6 +46,8 @@ class LocalStore(Store):
                     with suppress(FileNotFoundError):
                         if item.is_symlink() and not os.path.exists(item):
                             continue
+                        if prefix + name <= after and not after.startswith(f"{prefix}{name}/"):
+                            continue
                         if item.is_file():
                             status = item.stat()
                             yield Entry(prefix + name, status.st_size, str(status.st_mtime_ns))
@@ -63,6 +61,11 @@ class LocalStore(Store):
     def read(self, key: str) -> bytes:
         with open(self._path(key), "rb", buffering=0) as file:
             return file.readall()
+
+    def read_range(self, key: str, start: int, end: int) -> bytes:
+        with self.open(key) as file:
+            file.seek(start)
+            return file.read(end - start)
 
     def open(self, key: str) -> BinaryIO:
         return open(self._path(key), "rb")
@@ -94,9 +97,6 @@ class LocalStore(Store):
 
     def delete(self, key: str) -> None:
         Path(self._path(key)).unlink(missing_ok=True)
-
-    def attach(self, connection: DuckDBPyConnection, size_of: Callable[[str], int]) -> None:
-        """DuckDB reads local paths by itself."""
 
     def _path(self, key: str) -> str:
         return self.url(key if key.isascii() else key.translate(_TO_PATH))

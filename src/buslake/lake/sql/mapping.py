@@ -82,7 +82,10 @@ def _open(lake: Lake, database: str) -> duckdb.DuckDBPyConnection:
     connection.execute(
         f"SET temp_directory = {literal(tempfile.gettempdir() + f'/buslake-{secrets.token_hex(8)}')}"
     )
-    lake.store.attach(connection, lake.size_of)
+    if not lake.store.is_local:
+        from buslake.storage.duckdb_filesystem import LakeFileSystem
+
+        connection.register_filesystem(LakeFileSystem(lake.store.root, lake.size_of, lake.store.read_range))
     return connection
 
 
