@@ -9,5 +9,5 @@ plan_ingest = step_task(
 )
 load_trials = step_task(
     ingest.load_trials,
-    lambda tally: f"{tally.messages:,} messages from {tally.loaded:,} files",
+    lambda counts: f"{counts.messages:,} messages from {counts.loaded:,} files",
 )

@@ -16,9 +16,8 @@ import pytest
 from buslake.demo.trial import write_trial
 from buslake.errors import SettingsError
 from buslake.jobs import export
-from buslake.mqtt import metadata_file as format
-from buslake.mqtt.ingest import message_rows as messages
-from buslake.mqtt.ingest import writer
+from buslake.mqtt import metadata_file
+from buslake.mqtt.ingest import message_rows, writer
 from buslake.mqtt.ingest.trial_rows import name_fields
 from tests.mqtt.samples import documents, exported, ingest, message, numbered, write
 from tests.support import cli, sql
@@ -50,8 +49,8 @@ def test_the_2020_dump_is_unwrapped(shared, lake):
 
 
 def test_a_trial_read_in_many_pieces_matches_the_standard_library(tmp_path, lake, monkeypatch):
-    monkeypatch.setattr(messages, "_BLOCK_BYTES", 50_000)
-    monkeypatch.setattr(messages, "_BLOCK_LINES", 50)
+    monkeypatch.setattr(message_rows, "_BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(message_rows, "_BLOCK_LINES", 50)
     monkeypatch.setattr(writer, "_GROUP_BYTES", 200_000)
     monkeypatch.setattr(writer, "_TYPED_BYTES", 400_000)
     trial = write_trial(tmp_path / "in", 3000)
@@ -123,7 +122,7 @@ def test_file_name_fields_are_found_by_their_labels(name, expected):
 
 
 def test_a_bad_line_costs_only_itself(tmp_path, lake):
-    deep = b'{"data":' + b"[" * format.MAX_DEPTH + b"]" * format.MAX_DEPTH + b"}"
+    deep = b'{"data":' + b"[" * metadata_file.MAX_DEPTH + b"]" * metadata_file.MAX_DEPTH + b"}"
     bad = [b'{"data": {"n"', b'{"topic": "caf\xe9"}', b"42", deep, b'{"a":' * 100_000]
     file = write(tmp_path / "a.metadata", message({"é": 1}), *bad, b"", message(topic="bad/#"))
     result = cli("ingest", file, lake, status=1)
@@ -137,7 +136,7 @@ def test_a_bad_line_costs_only_itself(tmp_path, lake):
 
 
 def test_a_line_past_the_limit_is_refused_and_the_next_is_read(tmp_path, lake):
-    long = b'{"data": "' + b"x" * (format.MAX_LINE_BYTES * 2) + b'"}'
+    long = b'{"data": "' + b"x" * (metadata_file.MAX_LINE_BYTES * 2) + b'"}'
     summary = ingest(lake, write(tmp_path / "a.metadata", message({"t": "x" * 5_000_000}), long, message()))
     assert [problem.split(": ", 1)[1] for problem in summary.problems] == [
         "line 2: longer than the limit of 32 MB"

@@ -10,10 +10,10 @@ import random
 import subprocess
 import sys
 
-from buslake.mqtt import metadata_file as format
+from buslake.mqtt import metadata_file
 from buslake.mqtt.columns import column_names
 from buslake.mqtt.ingest.message_rows import read_blocks
-from buslake.mqtt.ingest.topic_rows import Typer, split_by_topic
+from buslake.mqtt.ingest.topic_rows import TypedRowBuilder, split_by_topic
 from buslake.mqtt.replay.playlist import payload_of
 from tests.mqtt.samples import message
 from tests.support import ROOT
@@ -57,26 +57,26 @@ def check(seed):
     chance = random.Random(seed)
     lines = [mutated(chance) for _ in range(chance.choice((1, 5, 400)))]
     (block,) = read_blocks(io.BytesIO(b"\n".join(lines) + b"\n"), "f")
-    lines = [b"", *map(format.trimmed, lines)]  # they count from 1
+    lines = [b"", *map(metadata_file.trimmed, lines)]  # they count from 1
     assert [reject.line for reject in block.rejects] == [
         n for n, x in enumerate(lines) if x and not is_object(x)
     ]
     rows = block.rows.to_pylist()
     assert [row["raw"].encode() for row in rows] == list(filter(is_object, lines))
-    documents = [format.read_line(lines[row["line"]]) for row in rows]
+    documents = [metadata_file.read_line(lines[row["line"]]) for row in rows]
     for row, document in zip(rows, documents, strict=True):
         assert comparable(json.loads(row["data"] or "null")) == comparable(document.get("data")), row["raw"]
         for column, value in (
             ("topic", document.get("topic")),
-            ("source", format.part(document, "msg").get("source")),
+            ("source", metadata_file.part(document, "msg").get("source")),
         ):
             if value is None or isinstance(value, str):
                 assert comparable(row[column]) == comparable(value), row["raw"]
-        time_us = format.parse_time(document.get("@timestamp"))
-        assert format.parse_time(str(row["bus_timestamp"])) == time_us, row["raw"]
+        time_us = metadata_file.parse_time(document.get("@timestamp"))
+        assert metadata_file.parse_time(str(row["bus_timestamp"])) == time_us, row["raw"]
     for _, positions in split_by_topic(block.rows):
-        typed, layout = Typer(block.rows).rows(positions)
-        names = column_names(layout.types)
+        typed, stored = TypedRowBuilder(block.rows).rows(positions)
+        names = column_names(stored.types)
         for position, row in zip(positions, typed.to_pylist(), strict=True):
             data = json.loads(rows[position]["data"] or "{}")
             extra = json.loads(row.get("extra") or "{}")
@@ -84,7 +84,7 @@ def check(seed):
                 if key in extra:
                     assert comparable(extra[key]) == comparable(value)
                 elif value is not None:
-                    found, kind = row[names[key]], layout.types[key]
+                    found, kind = row[names[key]], stored.types[key]
                     if kind == "JSON" or (kind == "VARCHAR" and not isinstance(value, str)):
                         found = json.loads(found)
                     assert found == value or found != found, (key, rows[position]["raw"])

@@ -7,8 +7,8 @@ from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
 from buslake.jobs.summaries.ingest import IngestSummary
 from buslake.lake.lake import Lake
-from buslake.mqtt.ingest import planning as inputs
-from buslake.mqtt.ingest.counts import Tally
+from buslake.mqtt.ingest import planning
+from buslake.mqtt.ingest.counts import IngestCounts
 from buslake.mqtt.settings import IngestSettings
 
 
@@ -16,38 +16,41 @@ def run(settings: IngestSettings, runner: Runner) -> IngestSummary:
     lake = Lake.shared(settings.lake)
     plan = runner.call(plan_ingest, lake, settings.paths)
     summary = IngestSummary(unchanged=plan.unchanged, unchanged_rejects=plan.unchanged_rejects)
-    _load(plan, lake, settings, runner, summary)
-    if summary.replaced:  # copies of the replaced content now have to stand for it
-        _load(runner.call(plan_ingest, lake, []), lake, settings, runner, summary)
+    _load_batches(plan, lake, settings, runner, summary)
+    if summary.replaced:  # files that were skipped as copies of the replaced content must now be loaded
+        _load_batches(runner.call(plan_ingest, lake, []), lake, settings, runner, summary)
     runner.call(refresh_mapping, lake)
     return summary
 
 
-class Batch(NamedTuple):
+class TrialBatch(NamedTuple):
+    """The files that one task loads in one transaction."""
+
     lake: Lake
-    files: list[inputs.TrialFile]
+    files: list[planning.TrialFile]
 
     def __str__(self) -> str:
         return self.files[0].path + (f" and {len(self.files) - 1} more" if len(self.files) > 1 else "")
 
 
-def plan_ingest(lake: Lake, paths: list[str]) -> inputs.Plan:
+def plan_ingest(lake: Lake, paths: list[str]) -> planning.IngestPlan:
     """Find the trial files that are new or changed, and group them into batches."""
-    return inputs.plan(lake, paths)
+    return planning.plan(lake, paths)
 
 
-def load_trials(batch: Batch) -> Tally:
+def load_trials(batch: TrialBatch) -> IngestCounts:
     """Read a batch of trial files and commit their messages, typed rows and rejects together."""
     from buslake.mqtt.ingest.batch import load  # a run with nothing to do is spared Arrow and Numba
 
-    return load(*batch)
+    return load(batch.lake, batch.files)
 
 
-def _load(
-    plan: inputs.Plan, lake: Lake, settings: IngestSettings, runner: Runner, summary: IngestSummary
+def _load_batches(
+    plan: planning.IngestPlan, lake: Lake, settings: IngestSettings, runner: Runner, summary: IngestSummary
 ) -> None:
-    batches = [Batch(lake, files) for files in plan.batches]
-    done, total = 0, sum(map(len, plan.batches))
+    batches = [TrialBatch(lake, files) for files in plan.batches]
+    done = 0
+    total = sum(map(len, plan.batches))
     for batch, counts in runner.map(load_trials, batches, settings.pool_size, summary.failures):
         if counts is None:
             summary.unfinished += len(batch.files)

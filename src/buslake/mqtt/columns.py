@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 BOOLEAN, INTEGER, LONG_INTEGER, FLOAT, TEXT, NESTED = (1 << bit for bit in range(6))
-"""Kinds of JSON value. A long integer has more than the 15 digits that a double always holds."""
+"""Kinds of JSON value, as flags. A long integer has more than the 15 digits that a double always holds."""
 KINDS = {
     "NULL": 0,
     "BOOLEAN": BOOLEAN,
@@ -35,7 +35,7 @@ ENVELOPE = {
     "msg_timestamp": ("msg", "timestamp"),
     "bus_timestamp": ("", "@timestamp"),
 }
-"""Each column's object in a line, and its key there."""
+"""Where each column is found in a line: the object (empty for the line itself) and the key."""
 TIMES = ("header_timestamp", "msg_timestamp", "bus_timestamp")
 
 MESSAGE_COLUMNS = {
@@ -77,16 +77,21 @@ TRIAL_COLUMNS = {
 }
 
 _COLUMN_KEY = re.compile(r"[\w@$#][\w@$#:.() -]{0,99}")
-_TAKEN = re.compile(rf"(data_)*({'|'.join([*SHARED_COLUMNS, EXTRA])})", re.IGNORECASE)
+_RESERVED_NAME = re.compile(rf"(data_)*({'|'.join([*SHARED_COLUMNS, EXTRA])})", re.IGNORECASE)
 
 
-def widest(kinds: int) -> str:
-    """The narrowest type that holds every value of these kinds."""
+def common_type(kinds: int) -> str:
+    """Return the narrowest SQL type that holds every value of these kinds."""
     if kinds & NESTED:
         return "JSON"
-    for name, kind in KINDS.items():
-        if kind and (kinds == kind or (kinds == kind | INTEGER and kind != BOOLEAN)):
-            return name
+    if kinds == BOOLEAN:
+        return "BOOLEAN"
+    if kinds == INTEGER:
+        return "BIGINT"
+    if kinds in (LONG_INTEGER, LONG_INTEGER | INTEGER):
+        return "DECIMAL(38,0)"
+    if kinds in (FLOAT, FLOAT | INTEGER):
+        return "DOUBLE"
     return "VARCHAR"
 
 
@@ -103,6 +108,9 @@ def column_names(keys: Iterable[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     seen: dict[str, int] = {}
     for key in sorted(keys, reverse=True):
-        count = seen[key.lower()] = seen.get(key.lower(), 0) + 1
-        names[key] = ("data_" if _TAKEN.fullmatch(key) else "") + key + (f"~{count}" if count > 1 else "")
+        count = seen.get(key.lower(), 0) + 1
+        seen[key.lower()] = count
+        prefix = "data_" if _RESERVED_NAME.fullmatch(key) else ""
+        suffix = f"~{count}" if count > 1 else ""
+        names[key] = prefix + key + suffix
     return names

@@ -17,7 +17,7 @@ from buslake.errors import BadInputError
 
 MAX_LINE_BYTES = 32 << 20
 MAX_DEPTH = 200
-MAX_BAD_START = 1000
+MAX_LEADING_BAD_LINES = 1000
 """A file with no message among its first so many lines is some other kind of file."""
 EXPORT = "export"
 
@@ -29,13 +29,13 @@ _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _GZIP_ERRORS: Any = (EOFError, gzip.BadGzipFile, isal_zlib.error)
 
 
-class Recovered(Document):
+class RecoveredDocument(Document):
     """A document whose `data` was put back from `error.data`."""
 
 
 @contextmanager
 def unpacked(file: BinaryIO) -> Iterator[BinaryIO]:
-    """A file's content from its start, gzipped or not."""
+    """Give a file's content from its start, decompressed if it is gzipped."""
     file.seek(0)
     gzipped = file.read(2) == b"\x1f\x8b"
     file.seek(0)
@@ -46,8 +46,12 @@ def unpacked(file: BinaryIO) -> Iterator[BinaryIO]:
 
 
 def blocks(stream: BinaryIO, size: int) -> Iterator[bytes]:
-    """Runs of whole lines, each ending in a line feed. Of a line past the limit only the start is held."""
-    block, unfinished = stream.read(size), bytearray()
+    """Yield runs of whole lines, each ending in a line feed.
+
+    Only the start of a line over the length limit is kept, so that such a line cannot fill the memory.
+    """
+    block = stream.read(size)
+    unfinished = bytearray()
     ends_lines_with_cr = b"\n" not in block and b"\r" in block[:-1]
     while block:
         if ends_lines_with_cr:
@@ -63,12 +67,16 @@ def blocks(stream: BinaryIO, size: int) -> Iterator[bytes]:
 
 
 def trimmed(line: bytes) -> bytes:
-    """A line without white space around it or a byte-order mark, which joined files have anywhere."""
+    """Remove a byte-order mark and the white space around a line.
+
+    Files that were concatenated have such marks on any line. A line over the length limit is left as it is,
+    so that it is still rejected.
+    """
     return line if len(line) > MAX_LINE_BYTES else line.removeprefix(BOM_UTF8).strip()
 
 
 def lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """Each line that is not blank, with its number."""
+    """Yield each line that is not blank, with its number."""
     number = 0
     for block in blocks(stream, 1 << 18):
         for line in block.split(b"\n")[:-1]:
@@ -78,9 +86,12 @@ def lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 
 def first_document(stream: BinaryIO) -> Document | None:
-    """The first line that can be read, or None for a blank file. Raises if this is no file of messages."""
+    """Return the first line that can be read, or None for a blank file.
+
+    Raises BadInputError if the file does not begin like a file of messages.
+    """
     problem = ""
-    for number, line in islice(lines(stream), MAX_BAD_START):
+    for number, line in islice(lines(stream), MAX_LEADING_BAD_LINES):
         try:
             return read_line(line)
         except BadInputError as error:
@@ -94,7 +105,10 @@ def first_document(stream: BinaryIO) -> Document | None:
 
 
 def read_line(line: bytes) -> Document:
-    """A line's document, with `message` unwrapped where it is all there is and `data` put back."""
+    """Parse a line into its document.
+
+    A line that holds only `message` is unwrapped, and `data` is put back if it was moved to `error`.
+    """
     if len(line) > MAX_LINE_BYTES:
         raise BadInputError(f"longer than the limit of {MAX_LINE_BYTES >> 20} MB")
     document = parse(line)
@@ -111,7 +125,7 @@ def read_line(line: bytes) -> Document:
 
 
 def parse(text: bytes, depth: int = MAX_DEPTH) -> Any:
-    """Any JSON value that Python's own reader takes, which is what the testbed's agents write."""
+    """Parse JSON as leniently as Python's own reader, since the testbed's agents write NaN and the like."""
     try:
         try:
             value = msgspec.json.decode(text)
@@ -130,7 +144,7 @@ def parse(text: bytes, depth: int = MAX_DEPTH) -> Any:
 
 
 def wrapped_text(document: Document) -> str | None:
-    """The payload of a line that holds it only as the string `message`."""
+    """Return the payload of a line that holds it only as the string `message`, or else None."""
     if "header" in document or "msg" in document or "data" in document:
         return None
     text = document.get("message")
@@ -138,7 +152,7 @@ def wrapped_text(document: Document) -> str | None:
 
 
 def part(document: Document, key: str) -> Document:
-    """The object under a key, or an empty one."""
+    """Return the object under a key, or an empty one if there is no object."""
     value = document.get(key)
     return value if isinstance(value, dict) else {}
 
@@ -148,7 +162,7 @@ def is_export_header(document: Document) -> bool:
 
 
 def parse_time(text: object) -> int | None:
-    """An ISO 8601 time as microseconds since 1970. With no zone it is UTC."""
+    """Convert an ISO 8601 time to microseconds since 1970, or return None. A time with no zone is UTC."""
     if not isinstance(text, str):
         return None
     try:
@@ -160,21 +174,27 @@ def parse_time(text: object) -> int | None:
 
 
 def _recover(document: Document) -> Document:
-    """Elasticsearch's dead-letter pipeline moved `data` into `error`, as a JSON string."""
+    """Put `data` back from `error.data`, where Elasticsearch's dead-letter pipeline left it as a string."""
     former = part(document, "error").get("data")
     if former is None:
         return document
     if isinstance(former, str):
         with suppress(BadInputError):
             former = parse(former.encode(errors="surrogatepass"), MAX_DEPTH - 1)
-    return Recovered(document, data=former)
+    return RecoveredDocument(document, data=former)
 
 
 def _too_deep(value: object, depth: int) -> bool:
+    """Tell whether objects and arrays are nested more than `depth` levels deep."""
     level = [value]
     for _ in range(depth):
-        groups = (v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list))
-        level = [item for group in groups for item in group if isinstance(item, dict | list)]
+        children: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                children.extend(item.values())
+            elif isinstance(item, list):
+                children.extend(item)
+        level = [child for child in children if isinstance(child, dict | list)]
         if not level:
             return False
     return True

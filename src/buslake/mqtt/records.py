@@ -13,34 +13,48 @@ TRIALS = "mqtt/trials"
 TOPIC_FOLDERS = "mqtt/topics/"
 
 
-class Content(msgspec.Struct, frozen=True):
-    """One file's worth of lines. Its key, a digest of the unpacked bytes, owns their rows."""
+class TrialContent(msgspec.Struct, frozen=True):
+    """The record of one loaded file's lines.
+
+    Its key is a digest of the unpacked bytes, and is the owner of their rows. A copy of the file under
+    another path therefore adds nothing.
+    """
 
     path: str
+    """The file from which the lines were read."""
     tables: tuple[str, ...] = ()
+    """The folders that may hold their rows."""
 
 
-class Layout(msgspec.Struct, frozen=True):
-    """The columns of a typed file: the type of each key of `data` that has one, and maybe `extra`."""
+class TypedColumns(msgspec.Struct, frozen=True):
+    """The columns that one Parquet file of a typed table has for the keys of `data`."""
 
     types: dict[str, str] = {}
+    """The SQL type of each key that has a column."""
     has_extra: bool = False
+    """Whether the file has the column `extra`, for all other keys."""
 
 
 INPUTS = sources_of(KIND)
-CONTENTS = Section("mqtt/contents", Content)
+"""What became of each trial file, by path."""
+CONTENTS = Section("mqtt/contents", TrialContent)
+"""Each loaded content, by its digest."""
 PASSED_OVER = Section("mqtt/passed-over", str)
 """The stamps of JSON files that lay among the trials but hold no messages, by path."""
 TOPICS = Section("mqtt/topics", str)
 """The topic of each typed table, by folder, oldest first."""
-LAYOUTS = Section("mqtt/layouts", Layout)
-"""By schema digest."""
+TYPED_COLUMNS = Section("mqtt/layouts", TypedColumns)
+"""The columns of the typed tables' files, by the digest of their schema."""
 
 
 def table_stem(topic: str) -> str:
+    """Return the name of a topic's table, before a number is added to tell it from an older one."""
     return safe_name(topic).lower()
 
 
 def topic_folder(topic: str) -> str:
-    """It follows from the topic alone, so writers need not agree on who came first."""
+    """Return the folder of a topic's typed table.
+
+    It depends on the topic alone, so two writers need not agree on which topic came first.
+    """
     return f"{TOPIC_FOLDERS}{table_stem(topic)}-{hashlib.sha256(topic.encode()).hexdigest()[:12]}"

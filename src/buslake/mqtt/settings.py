@@ -22,7 +22,7 @@ def _topic_filter(text: str) -> str:
 
 
 def offset_seconds(text: str) -> float | None:
-    """A start or an end that is given in seconds after the first message."""
+    """Read a start or an end as seconds after the first message. Returns None if it is no number."""
     return float(text) if _SECONDS.fullmatch(text) else None
 
 
@@ -138,7 +138,8 @@ class ReplaySettings(Settings):
             if getattr(self, setting) and not getattr(self, needed):
                 raise ValueError(f"{setting} needs {needed}")
         for read in (offset_seconds, parse_time):
-            start, end = read(self.start or ""), read(self.end or "")
+            start = read(self.start or "")
+            end = read(self.end or "")
             if start is not None and end is not None and end < start:
                 raise ValueError("end lies before start")
         return self

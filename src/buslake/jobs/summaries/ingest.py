@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from buslake.jobs.summaries.base import Summary, counted, failure_lines, titled
-from buslake.mqtt.ingest.counts import Tally
+from buslake.mqtt.ingest.counts import IngestCounts
 
 
 @dataclass
-class IngestSummary(Tally, Summary):
+class IngestSummary(IngestCounts, Summary):
     unchanged_rejects: int = 0
     unfinished: int = 0
     """Files whose batch failed. The next run takes them again."""

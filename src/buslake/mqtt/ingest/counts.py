@@ -4,7 +4,9 @@ from dataclasses import dataclass, field, fields
 
 
 @dataclass
-class Tally:
+class IngestCounts:
+    """The counts of one batch or of a whole ingest. The field names are keys of `--json`."""
+
     loaded: int = 0
     replaced: int = 0
     duplicates: int = 0
@@ -16,6 +18,6 @@ class Tally:
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
-    def add(self, other: "Tally") -> None:
-        for name in (item.name for item in fields(Tally)):
+    def add(self, other: "IngestCounts") -> None:
+        for name in (item.name for item in fields(IngestCounts)):
             setattr(self, name, getattr(self, name) + getattr(other, name))

@@ -21,8 +21,8 @@ _BATCH_FILES = 500
 class TrialFile(NamedTuple):
     url: str
     entry: Entry
-    certain: bool = True
-    """False for a JSON file that was merely found in a folder, and may be something else."""
+    must_be_trial: bool = True
+    """False for a JSON file found in a folder, which is passed over and not rejected if it holds no messages."""
 
     @property
     def path(self) -> str:
@@ -30,38 +30,49 @@ class TrialFile(NamedTuple):
         return os.fsencode(self.url).decode(errors="backslashreplace")
 
 
-class Plan(NamedTuple):
+class IngestPlan(NamedTuple):
     batches: list[list[TrialFile]]
     """Each is one transaction. Small files share one, so that they do not each leave a file per topic."""
     unchanged: int
     unchanged_rejects: int
+    """How many of the unchanged files were set aside earlier, in whole or in part."""
 
 
-def plan(lake: Lake, locations: Sequence[str]) -> Plan:
+def plan(lake: Lake, locations: Sequence[str]) -> IngestPlan:
+    """List the locations, and group the files that are new or changed into batches."""
     snapshot = lake.snapshot()
-    sources, passed_over = snapshot.items(INPUTS), snapshot.items(PASSED_OVER)
+    sources = snapshot.items(INPUTS)
+    passed_over = snapshot.items(PASSED_OVER)
     found = {file.path: file for location in locations for file in _files_at(location, lake.store.url(""))}
-    due = {file.path: file for file in _orphaned_copies(snapshot)}
-    unchanged = rejects = 0
+    to_read = {file.path: file for file in _orphaned_copies(snapshot)}
+    unchanged = 0
+    rejects = 0
     for path, file in found.items():
         source = sources.get(path)
-        if source and source.matches(file.entry) and path not in due:
+        if source and source.matches(file.entry) and path not in to_read:
             unchanged += 1
-            rejects += source.status in ("partial", "rejected")
-        elif file.certain or source or passed_over.get(path) != file.entry.stamp:
-            due[path] = file._replace(certain=file.certain or source is not None)
+            if source.status in ("partial", "rejected"):
+                rejects += 1
+        elif file.must_be_trial or source or passed_over.get(path) != file.entry.stamp:
+            to_read[path] = file._replace(must_be_trial=file.must_be_trial or source is not None)
+    files = [to_read[path] for path in sorted(to_read)]
+    return IngestPlan(_in_batches(files), unchanged, rejects)
+
+
+def _in_batches(files: list[TrialFile]) -> list[list[TrialFile]]:
     batches: list[list[TrialFile]] = []
     size = 0
-    for _, file in sorted(due.items()):
+    for file in files:
         size += file.entry.size
         if not batches or size > _BATCH_BYTES or len(batches[-1]) == _BATCH_FILES:
             batches.append([])
             size = file.entry.size
         batches[-1].append(file)
-    return Plan(batches, unchanged, rejects)
+    return batches
 
 
 def _file_at(location: str) -> TrialFile | None:
+    """Return the file that a location names, or None if it names a folder or nothing."""
     if "://" not in location and not os.path.isfile(os.path.expanduser(location)):
         return None
     if "://" in location and location.rstrip("/").count("/") < 3:
@@ -73,6 +84,7 @@ def _file_at(location: str) -> TrialFile | None:
 
 
 def _files_at(location: str, lake_url: str) -> Iterator[TrialFile]:
+    """Yield the file that a location names, or the trial files in that folder at any depth."""
     if not location.endswith("/") and (file := _file_at(location)):
         yield file
         return
@@ -80,14 +92,19 @@ def _files_at(location: str, lake_url: str) -> Iterator[TrialFile]:
     if store.is_local and not os.path.isdir(store.root):
         raise SettingsError(f"{location}: no such file or folder")
     for entry in store.walk():
-        url, name = store.url(entry.key), _NAME.search(entry.key)
+        url = store.url(entry.key)
+        name = _NAME.search(entry.key)
         hidden = "/." in f"/{entry.key}"
-        if name and not hidden and not url.startswith(f"{lake_url}_"):
-            yield TrialFile(url, entry, certain=bool(name[1]))
+        belongs_to_lake = url.startswith(f"{lake_url}_")
+        if name and not hidden and not belongs_to_lake:
+            yield TrialFile(url, entry, must_be_trial=bool(name[1]))
 
 
 def _orphaned_copies(snapshot: Snapshot) -> Iterator[TrialFile]:
-    """Copies that added nothing because of a file which has since changed. They now hold its old lines."""
+    """Yield the files that were skipped as copies of a file that has since changed.
+
+    The lake no longer holds their lines, so they have to be read after all.
+    """
     for path, source in snapshot.items(INPUTS).items():
         orphaned = source.status == "duplicate" and not snapshot.get(CONTENTS, source.owner)
         if orphaned and (file := _file_at(path)):

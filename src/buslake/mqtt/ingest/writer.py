@@ -11,24 +11,33 @@ from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, schema_dige
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
 from buslake.mqtt.columns import SHARED_COLUMNS, TIMES
-from buslake.mqtt.ingest.topic_rows import Typer, split_by_topic
-from buslake.mqtt.records import KIND, LAYOUTS, MESSAGES, TOPICS, TRIALS, topic_folder
+from buslake.mqtt.ingest.json_kernels import Array
+from buslake.mqtt.ingest.topic_rows import TypedRowBuilder, split_by_topic
+from buslake.mqtt.records import KIND, MESSAGES, TOPICS, TRIALS, TYPED_COLUMNS, topic_folder
 
 MAX_TYPED_TOPICS = 500
-"""Topics with an id in them would otherwise make a table of every message."""
+"""The most typed tables that one batch writes. Topics that contain an id would otherwise each get one."""
 _GROUP_BYTES = 16 << 20
 _TYPED_BYTES = 128 << 20
-_REJECT_BYTES, _BYTES_PER_REJECT = 32 << 20, 500
+_REJECT_BYTES = 32 << 20
+_BYTES_PER_REJECT = 500
 
 
-class RowWriter:
-    """Messages go to one file in row groups. Typed rows wait longer, since their types must be known."""
+class MessageWriter:
+    """Buffers a batch's rows, and writes them to `mqtt.messages`, the typed tables and the rejects.
+
+    Messages go to one file, a row group at a time. Typed rows are buffered for longer, since all values of
+    a file must be seen before its column types can be chosen.
+    """
 
     def __init__(self, transaction: Transaction, messages: ArrowWriter) -> None:
-        self._transaction, self._messages = transaction, messages
+        self._transaction = transaction
+        self._messages = messages
         self._unwritten: list[tuple[str, pa.Table]] = []
         self._untyped: list[tuple[str, pa.Table]] = []
-        self._unwritten_bytes = self._untyped_bytes = self._reject_bytes = 0
+        self._unwritten_bytes = 0
+        self._untyped_bytes = 0
+        self._reject_bytes = 0
         self._rejects: list[tuple[str, Reject]] = []
         self._typed_topics: set[str] = set()
         self.tables: defaultdict[str, set[str]] = defaultdict(lambda: {MESSAGES, TRIALS, REJECTS})
@@ -61,35 +70,44 @@ class RowWriter:
     def _write_messages(self) -> None:
         if self._unwritten:
             self._messages.write(*_joined(self._unwritten))
-        self._unwritten, self._unwritten_bytes = [], 0
+        self._unwritten = []
+        self._unwritten_bytes = 0
 
     def _write_rejects(self) -> None:
         write_rejects(self._transaction, KIND, self._rejects)
-        self._rejects, self._reject_bytes = [], 0
+        self._rejects = []
+        self._reject_bytes = 0
 
     def _write_typed(self) -> None:
         if not self._untyped:
             return
         messages, parts = _joined(self._untyped)
-        self._untyped, self._untyped_bytes = [], 0
-        typer, topics = Typer(messages), list(split_by_topic(messages))
-        del messages
+        self._untyped = []
+        self._untyped_bytes = 0
+        builder = TypedRowBuilder(messages)
+        topics = list(split_by_topic(messages))
+        del messages  # the builder has its own copy, so this frees memory
         new = (topic for topic, _ in topics if topic not in self._typed_topics)
         self._typed_topics |= set(islice(new, MAX_TYPED_TOPICS - len(self._typed_topics)))
-        ends = np.cumsum([count for _, count in parts])
         for topic, positions in topics:
             if topic not in self._typed_topics:
                 self.untyped_messages += len(positions)
                 continue
-            rows, layout = typer.rows(positions)
-            counts = np.diff(np.searchsorted(positions, ends), prepend=0).tolist()
-            owners = [(owner, count) for (owner, _), count in zip(parts, counts, strict=True) if count]
+            rows, columns = builder.rows(positions)
+            owners = _owners_at(positions, parts)
             folder = topic_folder(topic)
             self._transaction.write(folder, "part", rows, owners, encoding_of(rows.schema))
             self._transaction.declare(TOPICS, folder, topic)
-            self._transaction.declare(LAYOUTS, schema_digest(rows.schema), layout)
+            self._transaction.declare(TYPED_COLUMNS, schema_digest(rows.schema), columns)
             for owner, _ in owners:
                 self.tables[owner].add(folder)
+
+
+def _owners_at(positions: Array, parts: list[Part]) -> list[Part]:
+    """Count how many of some ascending row positions fall into each owner's part of a table."""
+    ends = np.cumsum([count for _, count in parts])
+    counts = np.diff(np.searchsorted(positions, ends), prepend=0).tolist()
+    return [(owner, count) for (owner, _), count in zip(parts, counts, strict=True) if count]
 
 
 def _joined(held: list[tuple[str, pa.Table]]) -> tuple[pa.Table, list[Part]]:
@@ -97,7 +115,7 @@ def _joined(held: list[tuple[str, pa.Table]]) -> tuple[pa.Table, list[Part]]:
 
 
 def encoding_of(schema: pa.Schema) -> Encoding:
-    """For `mqtt.messages` and the typed tables."""
+    """Choose the Parquet encodings for `mqtt.messages` or a typed table."""
     return Encoding(
         dictionary=tuple(c.name for c in schema if c.type == pa.string() and c.name != "raw"),
         special=dict.fromkeys(("line", *TIMES), "DELTA_BINARY_PACKED"),
