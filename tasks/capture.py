@@ -21,7 +21,9 @@ join_stream = step_task(
 )
 follow_stream = step_task(
     capture.follow_stream,
-    lambda outcome: f"{outcome.tally.rows['events']:,} events in {outcome.tally.messages:,} messages so far",
+    lambda outcome: (
+        f"{outcome.counts.rows['events']:,} events in {outcome.counts.messages:,} messages so far"
+    ),
 )
 
 

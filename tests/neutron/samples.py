@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 from confluent_kafka import Message
 
 from buslake.demo import neutron_wire as wire
-from buslake.neutron.capture.event_writer import EventFile
-from buslake.neutron.geometry.pixels import Locator
-from buslake.neutron.schemas.batch import Batch
+from buslake.neutron.capture.event_writer import EventWriter
+from buslake.neutron.geometry.pixels import PixelLocator
+from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.registry import decode
 from buslake.neutron.tables import EVENTS
 
@@ -24,13 +24,13 @@ def decoded(*payloads):
         Message(topic="t", partition=0, offset=offset, value=bytes(payload), timestamp=(1, SENT_MS))
         for offset, payload in enumerate(payloads)
     ]
-    return decode(Batch(messages), {"instrument": "X", "update_id": 1})
+    return decode(MessageBatch(messages), {"instrument": "X", "update_id": 1})
 
 
 def written_and_read(*groups):
     """Events as pyarrow reads them from the file that we encode."""
     with tempfile.TemporaryDirectory() as folder:
-        file = EventFile(Path(folder, "events.parquet"))
+        file = EventWriter(Path(folder, "events.parquet"))
         for pulses in groups:
             file.write(pulses, "owner")
         file.close()
@@ -54,7 +54,7 @@ def rows(contents, table, *columns):
 def located(structure="", folder=None, start_ms=SENT_MS, **fields):
     text = structure if isinstance(structure, str) else json.dumps(structure)
     (run,) = decoded(wire.pl72("1", start_ms, structure=text, **fields)).commands
-    return Locator(folder and str(folder), "TEST").locate(run)
+    return PixelLocator(folder and str(folder), "TEST").locate(run)
 
 
 def positions(found):

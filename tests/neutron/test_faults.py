@@ -20,7 +20,7 @@ from buslake.demo.neutron_tour import mock_cluster
 from buslake.jobs import runner
 from buslake.lake.lake import Lake
 from buslake.neutron.kafka import reader
-from buslake.neutron.records import CHECKPOINTS
+from buslake.neutron.records import STREAM_STATES
 from buslake.storage.local import LocalStore
 from tests.neutron.beamline import ended, events, hear, ns
 from tests.support import cli, free_port, wait_until
@@ -187,9 +187,9 @@ def recreate(beamline, *pixels):
 def forget_topic_ids(lake):
     """Leave the checkpoint as a broker from before topic ids would have."""
     with Lake(str(lake)).transaction("test") as transaction:
-        for key, checkpoint in transaction.snapshot.items(CHECKPOINTS).items():
-            topics = [msgspec.structs.replace(state, topic_id="") for state in checkpoint.topics]
-            transaction.put(CHECKPOINTS, key, msgspec.structs.replace(checkpoint, topics=topics))
+        for key, state in transaction.snapshot.items(STREAM_STATES).items():
+            topics = [msgspec.structs.replace(topic, topic_id="") for topic in state.topics]
+            transaction.put(STREAM_STATES, key, msgspec.structs.replace(state, topics=topics))
         transaction.commit()
 
 

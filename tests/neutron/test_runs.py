@@ -4,17 +4,17 @@ import itertools
 
 import pytest
 
-from buslake.neutron.records import Start, Stop
+from buslake.neutron.records import StartRecord, StopRecord
 from buslake.neutron.runs import resolve, windows
 from buslake.neutron.tables import LAST_TIME_NS
 
 
 def start(name, at, job="", stop=None):
-    return Start(name=name, job_id=job, start_ns=at, stop_ns=stop, sent_ns=at, grace_ns=5)
+    return StartRecord(name=name, job_id=job, start_ns=at, stop_ns=stop, sent_ns=at, grace_ns=5)
 
 
 def stop(name, at, job="", sent=None):
-    return Stop(name, job, at, at if sent is None else sent)
+    return StopRecord(name, job, at, at if sent is None else sent)
 
 
 def runs_of(starts, stops):

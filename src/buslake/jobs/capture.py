@@ -13,10 +13,10 @@ from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
 from buslake.jobs.summaries.capture import CaptureSummary, summarise
-from buslake.neutron.capture.loop import Capture, Outcome, Status
+from buslake.neutron.capture.loop import Capture, CaptureOutcome, CaptureStatus
 from buslake.neutron.capture.shutdown import stop_requests
 from buslake.neutron.settings import CaptureSettings
-from buslake.neutron.sql import picture_queries as live
+from buslake.neutron.sql import picture_queries
 
 FIRST_MAPPING_S = 5.0
 MAPPING_EVERY_S = 60.0
@@ -29,13 +29,14 @@ def run(
     runner: Runner,
     watch: Callable[[Capture], None] | None = None,
 ) -> CaptureSummary:
-    """`watch` is called each time the mapping was refreshed."""
+    """Join the stream, then follow it until the capture ends. `watch` is called after each new mapping."""
     started = time.monotonic()
     secrets = {
         key: runner.secret(name, name.partition(":")[2]) for key, name in settings.kafka_secrets.items()
     }
     with stop_requests() as stop, Capture(settings, secrets, stop) as capture:
-        seconds, display = FIRST_MAPPING_S, _Display(runner)
+        seconds = FIRST_MAPPING_S
+        display = _StatusDisplay(runner)
         runner.call(join_stream, capture)
         while not capture.outcome.ending:
             runner.call(follow_stream, capture, seconds, display)
@@ -51,7 +52,7 @@ def join_stream(capture: Capture) -> bool:
     return capture.join()
 
 
-def follow_stream(capture: Capture, seconds: float, show: Callable[[Status], None]) -> Outcome:
+def follow_stream(capture: Capture, seconds: float, show: Callable[[CaptureStatus], None]) -> CaptureOutcome:
     """Read and commit for a while. After a failure it goes on from the last commit."""
     capture.follow(seconds, show)
     return capture.outcome
@@ -63,7 +64,7 @@ def draw_pictures(capture: Capture) -> Iterator[tuple[str, str, bytes]]:
 
     run = capture.live_run
     subject = capture.instrument + (f", run {run.start.name}" if run else "")
-    for key, title, kind, queries in live.pictures(
+    for key, title, kind, queries in picture_queries.pictures(
         capture.instrument, run and run.run_id, capture.stream.listener
     ):
         for sql in queries:
@@ -78,21 +79,24 @@ def _fetch(sql: str, connection: DuckDBPyConnection) -> pa.Table:
     return connection.sql(sql).to_arrow_table()
 
 
-class _Display:
+class _StatusDisplay:
     """Shows each status. The log gets the first few, each change of state, and then one now and again."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._count, self._state = runner, 0, ""
+        self._runner = runner
+        self._count = 0
+        self._state = ""
 
-    def __call__(self, status: Status) -> None:
+    def __call__(self, status: CaptureStatus) -> None:
         run = f"run {status.run.start.name}" if status.run else "no run"
         if status.run and status.run.end_ns is not None and status.run.end_ns <= time.time_ns():
             run += " has ended"
         text = f"{status.events_per_s:,.0f} events/s, lag {counted(status.lag, 'message')}, {run}"
         # The text is shown as Markdown too, and parts of it come from the network.
-        text = re.sub(r"[^\w ,.:/-]", "?", status.trouble or text)
+        text = re.sub(r"[^\w ,.:/-]", "?", status.outage or text)
         self._runner.progress(status.messages_read, status.messages_read + status.lag, text)
-        state = "" if status.trouble else run
+        state = "" if status.outage else run
         if self._count < 10 or self._count % 30 == 0 or state != self._state:
             logger.info("%s", text)
-        self._count, self._state = self._count + 1, state
+        self._count += 1
+        self._state = state

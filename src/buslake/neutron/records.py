@@ -6,11 +6,11 @@ import msgspec
 
 from buslake.lake.log.snapshot import Section
 
-Listener = Literal["event", "histo"]
+ListenerKind = Literal["event", "histo"]
 Accumulation = Literal["add", "replace", "append"]
 
 
-class Position(msgspec.Struct, frozen=True, array_like=True):
+class PartitionPosition(msgspec.Struct, frozen=True, array_like=True):
     """How far one partition has been read."""
 
     next_offset: int
@@ -20,22 +20,28 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
 
 
 class TopicState(msgspec.Struct, frozen=True):
+    """How far each partition of one topic has been read, and which topic on which cluster that was."""
+
     cluster: str
     name: str
     topic_id: str
     """Empty if the broker is too old to give one."""
-    positions: dict[int, Position]
+    positions: dict[int, PartitionPosition]
 
 
-class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
-    """One stream: an instrument and a listener. It commits with the rows that it accounts for."""
+class StreamState(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the capture of a stream stands. A stream is one instrument and one listener.
+
+    The record is committed with the rows that it accounts for, so no message is stored twice.
+    """
 
     instrument: str
     writer: str
-    """The capture that may commit next. The newest takes over, so a killed one holds nothing up."""
+    """The id of the capture that may commit next. A new capture overwrites it, so there is no lock to free."""
     update_id: int
     """The last update. Each stream counts up from its own multiple of UPDATES_PER_STREAM."""
     chunk: int = 0
+    """The number of the current `update_every` interval. The updates within one interval share it."""
     since_ns: int = 0
     """Runs that closed before this time had ended when the stream was first joined."""
     topics: list[TopicState] = []
@@ -43,7 +49,9 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     ids_are_detectors: bool = False
 
 
-class Start(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+class StartRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """A run start (pl72), without its long texts, and what the capture has learnt of that run."""
+
     name: str
     job_id: str
     start_ns: int
@@ -58,7 +66,9 @@ class Start(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """For each listener that met this run, whether it has read past the run's end."""
 
 
-class Stop(msgspec.Struct, frozen=True, gc=False):
+class StopRecord(msgspec.Struct, frozen=True, gc=False):
+    """A run stop (6s4t). It is matched with its start when the runs are resolved."""
+
     name: str
     job_id: str
     stop_ns: int
@@ -69,7 +79,7 @@ class Workspace(msgspec.Struct, frozen=True):
     """What Mantid would hold under one name. With no run it is the data outside all runs."""
 
     instrument: str
-    listener: Listener
+    listener: ListenerKind
     accumulation: Accumulation
     run_id: str | None
     n_periods: int
@@ -77,15 +87,16 @@ class Workspace(msgspec.Struct, frozen=True):
 
 UPDATES_PER_STREAM = 10**12
 
-CHECKPOINTS = Section("neutron/checkpoints", Checkpoint)
+STREAM_STATES = Section("neutron/checkpoints", StreamState)
 WORKSPACES = Section("neutron/workspaces", Workspace)
 GEOMETRY_SIZES = Section("neutron/geometries", int)
 
 
-def starts_of(instrument: str) -> Section[Start]:
+def starts_of(instrument: str) -> Section[StartRecord]:
     """An instrument's run starts, by run id."""
-    return Section(f"neutron/starts/{instrument}", Start)
+    return Section(f"neutron/starts/{instrument}", StartRecord)
 
 
-def stops_of(instrument: str) -> Section[Stop]:
-    return Section(f"neutron/stops/{instrument}", Stop)
+def stops_of(instrument: str) -> Section[StopRecord]:
+    """An instrument's run stops, by job id, name and time."""
+    return Section(f"neutron/stops/{instrument}", StopRecord)

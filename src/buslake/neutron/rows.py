@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.parquet.types import arrow_type
-from buslake.neutron.tables import EVENTS, Stored
+from buslake.neutron.tables import EVENTS, StoredTable
 
 Columns = Mapping[str, object]
 """Arrays or lists by name. A str or an int stands for that value in every row."""
@@ -20,7 +20,7 @@ _REPEATED |= {"component", "shape", "shape_json", "geometry_id"}
 
 
 @cache
-def schema_of(table: Stored) -> pa.Schema:
+def schema_of(table: StoredTable) -> pa.Schema:
     """A table's rows in memory. There, events have a row per pulse."""
     kinds = {**table.columns, **({"tof_ns": "BIGINT[]", "pixel_id": "BIGINT[]"} if table is EVENTS else {})}
     return pa.schema(
@@ -29,7 +29,7 @@ def schema_of(table: Stored) -> pa.Schema:
     )
 
 
-def encoding_of(table: Stored) -> Encoding:
+def encoding_of(table: StoredTable) -> Encoding:
     names = tuple(column.name for column in schema_of(table) if column.type == _NAME)
     keys = tuple(name for name in ("update_id", "geometry_id", "run_id") if name in table.columns)
     return Encoding(names, statistics=keys, time_column=table.time_column)
@@ -40,13 +40,13 @@ def file_name() -> str:
     return time.strftime("%Y/%m/%d/%H%M%S", time.gmtime())
 
 
-def from_columns(table: Stored, count: int, columns: Columns) -> pa.Table:
+def from_columns(table: StoredTable, count: int, columns: Columns) -> pa.Table:
     """Rows of a table. A column that is not given is NULL."""
     schema = schema_of(table)
     return pa.Table.from_arrays([_array(columns.get(f.name), f.type, count) for f in schema], schema=schema)
 
 
-def from_dicts(table: Stored, rows: Sequence[Mapping[str, object]]) -> pa.Table:
+def from_dicts(table: StoredTable, rows: Sequence[Mapping[str, object]]) -> pa.Table:
     return pa.Table.from_pylist(rows, schema_of(table))
 
 

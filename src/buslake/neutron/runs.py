@@ -9,16 +9,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from buslake.lake.log.snapshot import Snapshot
-from buslake.neutron.records import Start, Stop, starts_of, stops_of
+from buslake.neutron.records import StartRecord, StopRecord, starts_of, stops_of
 from buslake.neutron.tables import LAST_TIME_NS
 
 LONGEST_NOTICE_NS = 30 * 86400 * 10**9
 """A stop time further than this beyond its sending stands for "until further notice"."""
 
 
-class Run(NamedTuple):
+class InstrumentRun(NamedTuple):
     run_id: str
-    start: Start
+    start: StartRecord
     stop_ns: int | None
     end_ns: int | None
     """The stop, or without one the next run's start."""
@@ -26,11 +26,11 @@ class Run(NamedTuple):
     """When the run had ended and that had been announced. The grace period counts from here."""
 
 
-def stored_runs(snapshot: Snapshot, instrument: str) -> list[Run]:
+def stored_runs(snapshot: Snapshot, instrument: str) -> list[InstrumentRun]:
     return resolve(snapshot.items(starts_of(instrument)), snapshot.items(stops_of(instrument)).values())
 
 
-def resolve(starts: Mapping[str, Start], stops: Iterable[Stop]) -> list[Run]:
+def resolve(starts: Mapping[str, StartRecord], stops: Iterable[StopRecord]) -> list[InstrumentRun]:
     """The runs in order of their start."""
     ordered = sorted(starts.items(), key=lambda item: (item[1].start_ns, item[1].sent_ns, item[0]))
     matched = _match([start for _, start in ordered], stops)
@@ -39,25 +39,29 @@ def resolve(starts: Mapping[str, Start], stops: Iterable[Stop]) -> list[Run]:
         stop = _binding_stop(start, matched[index])
         if stop:
             end = max(stop.stop_ns, start.start_ns)
-            runs.append(Run(run_id, start, end, end, max(end, stop.sent_ns)))
+            runs.append(InstrumentRun(run_id, start, end, end, max(end, stop.sent_ns)))
         elif index + 1 < len(ordered):
             following = ordered[index + 1][1]
             runs.append(
-                Run(run_id, start, None, following.start_ns, max(following.start_ns, following.sent_ns))
+                InstrumentRun(
+                    run_id, start, None, following.start_ns, max(following.start_ns, following.sent_ns)
+                )
             )
         else:
-            runs.append(Run(run_id, start, None, None, None))
+            runs.append(InstrumentRun(run_id, start, None, None, None))
     return runs
 
 
-def windows(runs: Sequence[Run], with_grace: bool) -> Iterator[tuple[int, int, Run | None]]:
+def windows(
+    runs: Sequence[InstrumentRun], with_grace: bool
+) -> Iterator[tuple[int, int, InstrumentRun | None]]:
     """Cut all of time into half-open spans, each with its run, if any. Of two runs, the later one wins."""
 
-    def end_of(run: Run) -> int:
+    def end_of(run: InstrumentRun) -> int:
         end = LAST_TIME_NS if run.end_ns is None else run.end_ns
         return min(end + run.start.grace_ns * (with_grace and run.stop_ns is not None), LAST_TIME_NS)
 
-    since, begun = 0, list[Run]()
+    since, begun = 0, list[InstrumentRun]()
     for following in [*runs, None]:
         limit = following.start.start_ns if following else LAST_TIME_NS
         while since < limit:
@@ -70,7 +74,7 @@ def windows(runs: Sequence[Run], with_grace: bool) -> Iterator[tuple[int, int, R
             begun.append(following)
 
 
-def _match(starts: Sequence[Start], stops: Iterable[Stop]) -> defaultdict[int, list[Stop]]:
+def _match(starts: Sequence[StartRecord], stops: Iterable[StopRecord]) -> defaultdict[int, list[StopRecord]]:
     """The stops of each start: by job id if both have one, else by name if both have one, else by time."""
     places: defaultdict[tuple[str | None, str | None], list[int]] = defaultdict(list)
     for index, start in enumerate(starts):
@@ -92,9 +96,9 @@ def _match(starts: Sequence[Start], stops: Iterable[Stop]) -> defaultdict[int, l
     return matched
 
 
-def _binding_stop(start: Start, stops: list[Stop]) -> Stop | None:
+def _binding_stop(start: StartRecord, stops: list[StopRecord]) -> StopRecord | None:
     """A later stop may always shorten a run, but lengthens it only if it was sent before the run ended."""
-    planned = [Stop(start.name, start.job_id, start.stop_ns, start.sent_ns)] if start.stop_ns else []
+    planned = [StopRecord(start.name, start.job_id, start.stop_ns, start.sent_ns)] if start.stop_ns else []
     binding = None
     for stop in planned + sorted(stops, key=lambda stop: (stop.sent_ns, -stop.stop_ns)):
         credible = stop.stop_ns - max(stop.sent_ns, start.start_ns) < LONGEST_NOTICE_NS

@@ -9,7 +9,7 @@ MINUTE_NS = 60 * 10**9
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTable:
     name: str
     columns: Mapping[str, str]
     """Names with their DuckDB types."""
@@ -28,7 +28,7 @@ def declared(text: str) -> dict[str, str]:
 _UPDATE = "instrument VARCHAR, update_id BIGINT"
 _MESSAGE = f"topic VARCHAR, kafka_partition INTEGER, kafka_offset BIGINT, schema_id VARCHAR, {_UPDATE}"
 
-EVENTS = Stored(
+EVENTS = StoredTable(
     "events",
     declared(
         "source VARCHAR, pulse_time TIMESTAMP_NS, tof_ns BIGINT, pixel_id BIGINT, is_monitor BOOLEAN,"
@@ -36,7 +36,7 @@ EVENTS = Stored(
     ),
     "pulse_time",
 )
-PULSE_MESSAGES = Stored(
+PULSE_MESSAGES = StoredTable(
     "pulse_messages",
     declared(
         "source VARCHAR, pulse_time TIMESTAMP_NS, events BIGINT, is_monitor BOOLEAN, period BIGINT,"
@@ -44,7 +44,7 @@ PULSE_MESSAGES = Stored(
     ),
     "pulse_time",
 )
-LOGS = Stored(
+LOGS = StoredTable(
     "logs",
     declared(
         "source VARCHAR, time TIMESTAMP_NS, value DOUBLE, value_array DOUBLE[], value_text VARCHAR,"
@@ -52,10 +52,10 @@ LOGS = Stored(
     ),
     "time",
 )
-CHOPPERS = Stored(
+CHOPPERS = StoredTable(
     "choppers", declared(f"source VARCHAR, time TIMESTAMP_NS, sequence_counter UBIGINT, {_MESSAGE}"), "time"
 )
-HISTOGRAM_MESSAGES = Stored(
+HISTOGRAM_MESSAGES = StoredTable(
     "histogram_messages",
     declared(
         "source VARCHAR, time TIMESTAMP_NS, sent_at TIMESTAMP_NS, shape BIGINT[], corner BIGINT[],"
@@ -64,22 +64,24 @@ HISTOGRAM_MESSAGES = Stored(
     ),
     "time",
 )
-RAW_MESSAGES = Stored("raw_messages", declared(f"sent_at TIMESTAMP_NS, payload BLOB, {_MESSAGE}"), "sent_at")
-GAPS = Stored(
+RAW_MESSAGES = StoredTable(
+    "raw_messages", declared(f"sent_at TIMESTAMP_NS, payload BLOB, {_MESSAGE}"), "sent_at"
+)
+GAPS = StoredTable(
     "gaps",
     declared(
         "topic VARCHAR, kafka_partition INTEGER, first_offset BIGINT, messages BIGINT, reason VARCHAR,"
         f"noticed_at TIMESTAMP_NS, {_UPDATE}"
     ),
 )
-UPDATES = Stored(
+UPDATES = StoredTable(
     "updates",
     declared(
         "chunk BIGINT, committed_at TIMESTAMP_NS, messages BIGINT, events BIGINT, pulse_minutes BIGINT[],"
         + _UPDATE
     ),
 )
-RUNS = Stored(
+RUNS = StoredTable(
     "runs",
     declared(
         "run_name VARCHAR, start_time TIMESTAMP_NS, stop_time TIMESTAMP_NS, end_time TIMESTAMP_NS,"
@@ -87,14 +89,14 @@ RUNS = Stored(
         "geometry_id VARCHAR, instrument VARCHAR, run_id VARCHAR"
     ),
 )
-RUN_STARTS = Stored(
+RUN_STARTS = StoredTable(
     "run_starts",
     declared(
         "instrument_name VARCHAR, filename VARCHAR, metadata VARCHAR, nexus_structure VARCHAR,"
         "instrument VARCHAR, run_id VARCHAR"
     ),
 )
-GEOMETRIES = Stored(
+GEOMETRIES = StoredTable(
     "geometries",
     declared(
         "pixel_id BIGINT, x DOUBLE, y DOUBLE, z DOUBLE, spectrum BIGINT, component VARCHAR,"

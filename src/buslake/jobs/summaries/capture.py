@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from buslake.jobs.summaries.base import Summary, counted, first_few
+from buslake.jobs.summaries.base import Summary, counted, titled
 from buslake.neutron import tables
-from buslake.neutron.capture.loop import Capture
+from buslake.neutron.capture.loop import Capture, Ending
 
 
 @dataclass
@@ -31,44 +31,48 @@ class CaptureSummary(Summary):
         return bool(self.rejected or self.gaps or self.cut_short)
 
     def lines(self) -> list[str]:
-        faults = [f"{self.rejected:,} rejected"] * bool(self.rejected)
-        faults += [counted(len(self.gaps), "gap")] * bool(self.gaps)
+        faults = []
+        if self.rejected:
+            faults.append(f"{self.rejected:,} rejected")
+        if self.gaps:
+            faults.append(counted(len(self.gaps), "gap"))
         read = f"{counted(self.events, 'event')} in {counted(self.messages, 'message')}"
         lines = [f"{self.instrument}: {', '.join([read, *faults])}; {self.ending}"]
         others = {"log value": self.logs, "chopper time": self.chopper_times, "histogram": self.histograms}
         if any(others.values()):
             lines.append("Also " + ", ".join(counted(n, noun) for noun, n in others.items() if n))
-        sections = {
-            "Runs:": self.runs,
-            "Kept in neutron.raw_messages:": [f"{n:,} of schema {name}" for name, n in self.kept_raw.items()],
-            "The first in meta.rejects:": self.first_rejects,
-            "In neutron.gaps:": self.gaps,
-            "Notices:": self.notices,
-        }
-        for title, details in sections.items():
-            lines += [title, *first_few(details)] if details else []
-        return lines
+        kept_raw = [f"{count:,} of schema {name}" for name, count in self.kept_raw.items()]
+        return [
+            *lines,
+            *titled("Runs:", self.runs),
+            *titled("Kept in neutron.raw_messages:", kept_raw),
+            *titled("The first in meta.rejects:", self.first_rejects),
+            *titled("In neutron.gaps:", self.gaps),
+            *titled("Notices:", self.notices),
+        ]
 
 
 def summarise(capture: Capture, seconds: float) -> CaptureSummary:
-    outcome, rows = capture.outcome, capture.outcome.tally.rows
+    outcome = capture.outcome
+    ending = outcome.ending or Ending("")
+    rows = outcome.counts.rows
     starts = [run.start for run in outcome.runs.values()]
     notices = capture.stream.notices + [f"run {s.name}: {s.geometry_note}" for s in starts if s.geometry_note]
     if outcome.resumed and "start_from" in capture.settings.model_fields_set:
         notices.insert(0, "this stream was captured before, so it resumed from its last commit")
     return CaptureSummary(
         instrument=capture.stream.instrument,
-        ending=outcome.ending or "",
-        cut_short=outcome.cut_short,
+        ending=ending.reason,
+        cut_short=ending.failed,
         resumed=outcome.resumed,
         seconds=round(seconds, 3),
-        messages=outcome.tally.messages,
+        messages=outcome.counts.messages,
         events=rows[tables.EVENTS.name],
         logs=rows[tables.LOGS.name],
         chopper_times=rows[tables.CHOPPERS.name],
         histograms=rows[tables.HISTOGRAM_MESSAGES.name],
-        kept_raw=dict(sorted(outcome.tally.raw.items())),
-        rejected=outcome.tally.rejected,
+        kept_raw=dict(sorted(outcome.counts.raw.items())),
+        rejected=outcome.counts.rejected,
         first_rejects=[
             f"{r.topic} partition {r.partition} offset {r.offset}: {r.reason}" for r in outcome.first_rejects
         ],

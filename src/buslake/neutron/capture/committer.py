@@ -1,5 +1,6 @@
 """Turns the messages that a reader gives into commits, with decoding and writing on other threads."""
 
+import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,47 +13,54 @@ from buslake.errors import BuslakeError, ConflictError
 from buslake.lake.lake import Lake
 from buslake.lake.log.snapshot import Snapshot
 from buslake.neutron.capture.event_writer import compile_kernels
-from buslake.neutron.capture.run_store import RunBook
+from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.capture.update import Update
 from buslake.neutron.kafka.resume import Gap
-from buslake.neutron.kafka.topics import Stream
-from buslake.neutron.records import CHECKPOINTS, WORKSPACES, Checkpoint, Stop, TopicState, Workspace
-from buslake.neutron.schemas.run_control import RunStart
+from buslake.neutron.kafka.topics import InstrumentStream
+from buslake.neutron.records import STREAM_STATES, WORKSPACES, StreamState, TopicState, Workspace
+from buslake.neutron.schemas.run_control import RunCommand
 
 WORKERS = 2
 
+logger = logging.getLogger("buslake.capture")
+
 
 class TakenOverError(BuslakeError):
-    """A newer capture of the same stream has claimed it."""
+    """A newer capture of the same stream has taken it over."""
 
 
 class Committer:
-    def __init__(self, lake: Lake, stream: Stream, checkpoint: Checkpoint, book: RunBook) -> None:
-        self._lake, self._stream, self._book = lake, stream, book
-        self.checkpoint = checkpoint
+    """Holds the open update, and the workers that fill it. Its methods are for one thread at a time."""
+
+    def __init__(self, lake: Lake, stream: InstrumentStream, state: StreamState, runs: RunStore) -> None:
+        self._lake = lake
+        self._stream = stream
+        self._runs = runs
+        self.state = state
         self.update: Update | None = None
         self._workspaces: Mapping[str, Workspace] = {}
         self._open = ExitStack()
         self._pool = ThreadPoolExecutor(WORKERS, thread_name_prefix="buslake-capture")
-        self._pending: deque[Future[list[RunStart | Stop]]] = deque()
+        self._pending: deque[Future[list[RunCommand]]] = deque()
         if stream.listener == "event":
-            self._pool.submit(compile_kernels)
+            self._pool.submit(compile_kernels).add_done_callback(_warn_if_not_compiled)
 
     def close(self) -> None:
         self.discard()
         self._pool.shutdown()
 
     def reload(self) -> None:
-        """Take up the stored checkpoint, which is ahead of ours if a commit landed but its reply was lost."""
-        self.checkpoint = self._own(self._lake.log.head())
+        """Read the stored state again. It is ahead of ours if a commit succeeded but its reply was lost."""
+        self.state = self._stored_state(self._lake.log.head())
 
     def take(self, messages: Sequence[Message]) -> None:
         """Hand messages to the workers, and wait if they are behind."""
         if messages:
-            self._pending.append(self._pool.submit(self._begin().take, messages))
+            self._pending.append(self._pool.submit(self._open_update().take, messages))
         self._collect(leave=WORKERS)
 
     def drain(self) -> None:
+        """Wait until the workers have stored every message that was taken."""
         self._collect(leave=0)
 
     def commit(
@@ -60,14 +68,15 @@ class Committer:
     ) -> Update | None:
         """Commit all that was taken, with the positions that it leads to. Returns None if nothing is new."""
         self.drain()
-        old = self.checkpoint
-        self.checkpoint = new = msgspec.structs.replace(old, topics=topics, chunk=old.chunk + ends_chunk)
+        old = self.state
+        chunk = old.chunk + 1 if ends_chunk else old.chunk
+        self.state = msgspec.structs.replace(old, topics=topics, chunk=chunk)
         if not self.update and not gaps and topics == old.topics and workspaces == self._workspaces:
             return None
-        update = self._begin()
+        update = self._open_update()
         update.close(old.chunk, gaps)
-        self.checkpoint = msgspec.structs.replace(new, update_id=update.update_id)
-        update.transaction.put(CHECKPOINTS, self._stream.key, self.checkpoint)
+        self.state = msgspec.structs.replace(self.state, update_id=update.update_id)
+        update.transaction.put(STREAM_STATES, self._stream.key, self.state)
         for name, workspace in workspaces.items():
             update.transaction.declare(WORKSPACES, name, workspace)
         try:
@@ -86,21 +95,34 @@ class Committer:
         self.update = None
         self._open.close()
 
-    def _begin(self) -> Update:
+    def _open_update(self) -> Update:
+        """The open update, which is begun if there is none."""
         if self.update is None:
             transaction = self._open.enter_context(self._lake.transaction("capture"))
-            stored = self._own(transaction.snapshot)
+            stored = self._stored_state(transaction.snapshot)
             update = Update(transaction, self._stream, stored.instrument, stored.update_id + 1)
             self.update = self._open.enter_context(update)
         return self.update
 
     def _collect(self, leave: int) -> None:
+        """Record the run commands of finished work in order, and wait until at most `leave` jobs remain."""
         while self._pending and (len(self._pending) > leave or self._pending[0].done()):
-            if commands := self._pending.popleft().result():
-                self._book.record(commands)
+            # A job stays listed while it is awaited. If the wait is interrupted, `discard` must still
+            # wait for it, or it would close the files under a worker that is writing them.
+            commands = self._pending[0].result()
+            self._pending.popleft()
+            if commands:
+                self._runs.record(commands)
 
-    def _own(self, snapshot: Snapshot) -> Checkpoint:
-        stored = snapshot.get(CHECKPOINTS, self._stream.key)
-        if stored is None or stored.writer != self.checkpoint.writer:
+    def _stored_state(self, snapshot: Snapshot) -> StreamState:
+        """The stream's state in a snapshot. Raises TakenOverError if it names another capture."""
+        stored = snapshot.get(STREAM_STATES, self._stream.key)
+        if stored is None or stored.writer != self.state.writer:
             raise TakenOverError("another capture of this stream took over, and goes on from our last commit")
         return stored
+
+
+def _warn_if_not_compiled(compilation: Future[None]) -> None:
+    """Log a failure to compile ahead. It is not fatal, since the first write of events compiles again."""
+    if error := compilation.exception():
+        logger.warning("the event writer could not be compiled in advance: %s", error)

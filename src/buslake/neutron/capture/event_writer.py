@@ -10,23 +10,34 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.kernels import Bytes, Integers, kernel, scratch
-from buslake.lake.parquet import encodings as pages
+from buslake.lake.log.records import DataFile
+from buslake.lake.parquet import encodings
 from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema, PageWriter
 from buslake.lake.parquet.types import arrow_type
 from buslake.neutron.tables import EVENTS
 
-_LAYOUT = FileSchema(
-    pa.schema(pa.field(name, arrow_type(kind), name == "pixel_id") for name, kind in EVENTS.columns.items()),
+_FILE_SCHEMA = FileSchema(
+    pa.schema(
+        pa.field(name, arrow_type(kind), nullable=name == "pixel_id") for name, kind in EVENTS.columns.items()
+    ),
     "pulse_time",
 )
 _NO_DELTAS = bytes([0x80, 0x02, 4, 0, 0])
 """Blocks of 256 in 4 parts, no values, and a first value of 0."""
 
 
-class EventFile:
+class EventWriter:
+    """Builds one file of events. Any thread may call it, but only one at a time."""
+
     def __init__(self, path: Path) -> None:
-        self._file = PageWriter(path, _LAYOUT)
-        self.path, self.close, self.abandon = path, self._file.close, self._file.abandon
+        self._file = PageWriter(path, _FILE_SCHEMA)
+        self.path = path
+
+    def close(self) -> DataFile:
+        return self._file.close()
+
+    def abandon(self) -> None:
+        self._file.abandon()
 
     def write(self, pulses: pa.Table, owners: str) -> None:
         """Add a row group. The table has one chunk, and none of its pulses is empty."""
@@ -37,11 +48,15 @@ class EventFile:
 
 
 def compile_kernels() -> None:
-    """The first call after an install compiles for a few seconds, which a last commit cannot spare."""
+    """Compile the kernels before they are needed.
+
+    After an install that takes a few seconds, which would delay the last commit of a stopped capture.
+    """
     _chunk("pixel_id", pa.array([[0]]), np.ones(1, np.int64))
 
 
 def _chunk(name: str, column: pa.Array, sizes: Integers) -> ColumnChunk:
+    """Encode one column. `sizes` is the number of events in each pulse."""
     if pa.types.is_list(column.type):
         levels = b""
         if name == "pixel_id":
@@ -65,31 +80,36 @@ def _chunk(name: str, column: pa.Array, sizes: Integers) -> ColumnChunk:
 
 
 def _indexes(codes: Integers, sizes: Integers, entries: int) -> bytes:
+    """A page of dictionary indexes, in which each code is repeated for the events of its pulse."""
     width = max(entries - 1, 1).bit_length()
     return bytes([width]) + _runs(codes, sizes, width)
 
 
 def _runs(values: Integers, sizes: Integers, width: int) -> bytes:
+    """Run-length encode values of `width` bits, each repeated by its size."""
     firsts = np.flatnonzero(np.diff(values, prepend=-1))
     out = np.empty(16 * len(firsts) + 8, np.uint8)
     return out[: _write_runs(out, values[firsts], np.add.reduceat(sizes, firsts), width)].tobytes()
 
 
 def _deltas(prefix: bytes, values: Integers) -> memoryview:
-    """Values of 32 bits, signed or not, differ by 34 bits at most."""
+    """Delta-encode values after a prefix.
+
+    Five bytes a value are enough, since 32-bit values, signed or not, differ by 34 bits at most.
+    """
     out = scratch(np.uint8, len(prefix) + 5 * len(values) + 4096)
     out[: len(prefix)] = np.frombuffer(prefix, np.uint8)
-    return out[: _write_deltas(out, len(prefix), values, np.empty(4 * pages.BLOCK, np.int64))].data
+    return out[: _write_deltas(out, len(prefix), values, np.empty(4 * encodings.BLOCK, np.int64))].data
 
 
 @kernel
 def _write_runs(out: Bytes, values: Integers, counts: Integers, width: int) -> int:
     at = 0
     for index in range(len(values)):
-        at = pages.run(out, at, values[index], counts[index], width)
+        at = encodings.run(out, at, values[index], counts[index], width)
     return at
 
 
 @kernel
 def _write_deltas(out: Bytes, at: int, values: Integers, steps: Integers) -> int:
-    return pages.deltas(out, at, values, len(values), steps)
+    return encodings.deltas(out, at, values, len(values), steps)

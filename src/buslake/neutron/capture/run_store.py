@@ -1,7 +1,7 @@
 """Keeps an instrument's runs in the lake.
 
-Starts and stops commit on their own, ahead of the offsets that they were read at. Storing one twice
-changes nothing, so both listeners of an instrument can share the book, and a run shows at once.
+Starts and stops are committed at once, ahead of the offsets that they were read at, so that a run shows
+without delay. Storing one twice changes nothing, so both listeners of an instrument can store the same ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,30 +13,41 @@ import pyarrow as pa
 from buslake.errors import ConflictError
 from buslake.lake.lake import Lake
 from buslake.lake.transaction import Transaction
-from buslake.neutron.geometry.pixels import Locator
-from buslake.neutron.records import GEOMETRY_SIZES, Start, Stop, starts_of, stops_of
+from buslake.neutron.geometry.pixels import PixelLocator
+from buslake.neutron.records import GEOMETRY_SIZES, StartRecord, StopRecord, starts_of, stops_of
 from buslake.neutron.rows import encoding_of, file_name, from_dicts
-from buslake.neutron.runs import Run, resolve, stored_runs
-from buslake.neutron.schemas.run_control import RunStart
-from buslake.neutron.tables import GEOMETRIES, RUN_STARTS, RUNS, Stored
+from buslake.neutron.runs import InstrumentRun, resolve, stored_runs
+from buslake.neutron.schemas.run_control import RunCommand, RunStart
+from buslake.neutron.tables import GEOMETRIES, RUN_STARTS, RUNS, StoredTable
 
-_Edit = Callable[[Transaction, dict[str, Start], dict[str, Stop]], None]
+_Edit = Callable[[Transaction, dict[str, StartRecord], dict[str, StopRecord]], None]
 
 
-class RunBook:
-    def __init__(self, lake: Lake, instrument: str, listener: str, grace_ns: int, locator: Locator) -> None:
-        self._lake, self.instrument, self._listener = lake, instrument, listener
-        self._grace_ns, self._locator = grace_ns, locator
-        self.runs: list[Run] = []
+class RunStore:
+    """One listener's access to the stored starts and stops of an instrument."""
+
+    def __init__(
+        self, lake: Lake, instrument: str, listener: str, grace_ns: int, locator: PixelLocator
+    ) -> None:
+        self._lake = lake
+        self.instrument = instrument
+        self._listener = listener
+        self._grace_ns = grace_ns
+        self._locator = locator
+        self.runs: list[InstrumentRun] = []
         """The runs that this listener has met, in order of their start."""
-        self.unfinished: list[Run] = []
-        self._keep(stored_runs(lake.snapshot(), instrument))
+        self.unfinished: list[InstrumentRun] = []
+        self._remember(stored_runs(lake.snapshot(), instrument))
 
-    def record(self, commands: Sequence[RunStart | Stop]) -> None:
-        def edit(transaction: Transaction, starts: dict[str, Start], stops: dict[str, Stop]) -> None:
+    def record(self, commands: Sequence[RunCommand]) -> None:
+        """Commit the starts and stops that are new, and note that this listener has met those runs."""
+
+        def edit(
+            transaction: Transaction, starts: dict[str, StartRecord], stops: dict[str, StopRecord]
+        ) -> None:
             texts = []
             for command in commands:
-                if isinstance(command, Stop):
+                if isinstance(command, StopRecord):
                     stops.setdefault(repr((command.job_id, command.name, command.stop_ns)), command)
                     continue
                 if command.run_id not in starts:
@@ -48,10 +59,12 @@ class RunBook:
 
         self._change(edit)
 
-    def finish(self, runs: Sequence[Run]) -> None:
+    def finish(self, runs: Sequence[InstrumentRun]) -> None:
         """Note that this listener has committed all the data of some runs."""
 
-        def edit(transaction: Transaction, starts: dict[str, Start], stops: dict[str, Stop]) -> None:
+        def edit(
+            transaction: Transaction, starts: dict[str, StartRecord], stops: dict[str, StopRecord]
+        ) -> None:
             for run in runs:
                 finished = starts[run.run_id].finished | {self._listener: True}
                 starts[run.run_id] = msgspec.structs.replace(starts[run.run_id], finished=finished)
@@ -59,6 +72,7 @@ class RunBook:
         self._change(edit)
 
     def _change(self, edit: _Edit) -> None:
+        """Apply an edit to the starts and stops, and commit it with the rows of the runs that it changes."""
         start_section, stop_section = starts_of(self.instrument), stops_of(self.instrument)
         while True:  # a conflict means that another capture made progress
             with suppress(ConflictError), self._lake.transaction("capture") as transaction:
@@ -74,10 +88,10 @@ class RunBook:
                 runs = resolve(starts, stops.values())
                 self._store(transaction, [run for run in runs if run != before.get(run.run_id)])
                 transaction.commit()
-                self._keep(runs)
+                self._remember(runs)
                 return
 
-    def _store(self, transaction: Transaction, runs: Sequence[Run]) -> None:
+    def _store(self, transaction: Transaction, runs: Sequence[InstrumentRun]) -> None:
         for run in runs:
             transaction.put(starts_of(self.instrument), run.run_id, run.start)
         owners = [f"{self.instrument}/{run.run_id}" for run in runs]
@@ -85,7 +99,7 @@ class RunBook:
         rows = from_dicts(RUNS, [self._row(run) for run in runs])
         transaction.write(RUNS.folder, file_name(), rows, [(owner, 1) for owner in owners], encoding_of(RUNS))
 
-    def _row(self, run: Run) -> dict[str, object]:
+    def _row(self, run: InstrumentRun) -> dict[str, object]:
         return msgspec.structs.asdict(run.start) | {
             "run_name": run.start.name,
             "start_time": run.start.start_ns,
@@ -96,8 +110,8 @@ class RunBook:
             "run_id": run.run_id,
         }
 
-    def _with_geometry(self, transaction: Transaction, command: RunStart) -> Start:
-        """Runs with the same pixels share one stored copy of them."""
+    def _with_geometry(self, transaction: Transaction, command: RunStart) -> StartRecord:
+        """The start's record, with its pixels located and stored. Runs with the same pixels share one copy."""
         found = self._locator.locate(command)
         if found.geometry_id and transaction.get(GEOMETRY_SIZES, found.geometry_id) is None:
             transaction.put(GEOMETRY_SIZES, found.geometry_id, found.rows.num_rows)
@@ -110,10 +124,10 @@ class RunBook:
             geometry_note=found.note,
         )
 
-    def _keep(self, runs: Sequence[Run]) -> None:
+    def _remember(self, runs: Sequence[InstrumentRun]) -> None:
         self.runs = [run for run in runs if self._listener in run.start.finished]
         self.unfinished = [run for run in self.runs if not run.start.finished[self._listener]]
 
 
-def _write(transaction: Transaction, table: Stored, rows: pa.Table, owner: str) -> None:
+def _write(transaction: Transaction, table: StoredTable, rows: pa.Table, owner: str) -> None:
     transaction.write(table.folder, file_name(), rows, owner, encoding_of(table))

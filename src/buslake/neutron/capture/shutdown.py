@@ -8,13 +8,12 @@ from contextlib import contextmanager
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """An event that the signals set. A handler that someone else had installed runs when the block ends.
+    """Give an event that SIGINT and SIGTERM set. A second Ctrl-C interrupts at once.
 
-    That is how Prefect still learns of a cancellation, after the last commit. A second Ctrl-C
-    interrupts at once.
+    An earlier handler of SIGTERM runs when the block ends, so that Prefect still learns of a
+    cancellation, after the last commit.
     """
     stop = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     received: set[int] = set()
 
     def request(number: int, frame: object) -> None:
@@ -24,7 +23,9 @@ def stop_requests() -> Iterator[threading.Event]:
         # The interrupted code may hold the event's lock, so another thread has to take it.
         threading.Thread(target=stop.set).start()
 
-    previous = {number: signal.signal(number, request) for number in numbers}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        previous = {number: signal.signal(number, request) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield stop
     finally:

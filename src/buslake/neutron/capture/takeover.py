@@ -1,64 +1,86 @@
 """Taking a stream over. From this commit on, any other capture of it fails at its next commit."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
-from buslake.neutron.capture.update import Tally, Update
-from buslake.neutron.kafka.cluster import Cluster
-from buslake.neutron.kafka.start_offsets import Beginning, find_beginning
-from buslake.neutron.kafka.topics import Stream
-from buslake.neutron.records import CHECKPOINTS, UPDATES_PER_STREAM, Checkpoint, Position, TopicState
+from buslake.lake.transaction import Transaction
+from buslake.neutron.capture.update import CaptureCounts, Update
+from buslake.neutron.kafka.cluster import KafkaCluster, TopicInfo
+from buslake.neutron.kafka.start_offsets import StartOffsets, find_start_offsets
+from buslake.neutron.kafka.topics import InstrumentStream
+from buslake.neutron.records import (
+    STREAM_STATES,
+    UPDATES_PER_STREAM,
+    PartitionPosition,
+    StreamState,
+    TopicState,
+)
 from buslake.neutron.settings import CaptureSettings
 
 FIRST_CONTACT_S = 10.0
 
 
-def claim(
-    lake: Lake, cluster: Cluster, stream: Stream, settings: CaptureSettings, writer: str
-) -> tuple[Checkpoint, Tally | None]:
-    """Commit the offsets to read from. The tally is of the earlier logs, or None if the stream resumes."""
-    cluster.patiently(cluster.connect, min(FIRST_CONTACT_S, settings.broker_timeout))
-    topics = cluster.patiently(lambda: cluster.topics(stream.names), settings.broker_timeout)
-    if lack := stream.lack(topics):
-        raise SettingsError(lack)
-    beginning = Beginning({})
-    if lake.log.head().get(CHECKPOINTS, stream.key) is None:
-        beginning = cluster.patiently(
-            lambda: find_beginning(cluster, stream, topics, settings), settings.broker_timeout
+def take_over(
+    lake: Lake, cluster: KafkaCluster, stream: InstrumentStream, settings: CaptureSettings, writer: str
+) -> tuple[StreamState, CaptureCounts | None]:
+    """Name `writer` as the stream's capture, and for a new stream commit the offsets to read from.
+
+    Returns the state, and the counts of the earlier logs that were stored, or None if the stream resumes.
+    """
+    cluster.retry(cluster.connect, min(FIRST_CONTACT_S, settings.broker_timeout))
+    topics = cluster.retry(lambda: cluster.topics(stream.names), settings.broker_timeout)
+    if missing := stream.missing_topics_error(topics):
+        raise SettingsError(missing)
+    beginning = StartOffsets({})
+    if lake.log.head().get(STREAM_STATES, stream.key) is None:
+        beginning = cluster.retry(
+            lambda: find_start_offsets(cluster, stream, topics, settings), settings.broker_timeout
         )
     with lake.transaction("capture") as transaction:
-        checkpoint, tally = transaction.get(CHECKPOINTS, stream.key), None
-        if checkpoint is None:
-            transaction.depend_on(CHECKPOINTS)
-            others = transaction.snapshot.items(CHECKPOINTS).values()
-            spellings = (
-                o.instrument for o in others if o.instrument.casefold() == stream.instrument.casefold()
-            )
-            states = {
-                name: TopicState(cluster.id, name, topic.topic_id, {}) for name, topic in topics.items()
-            }
-            for (name, number), offset in beginning.offsets.items():
-                states[name].positions[number] = Position(offset)
-            checkpoint = Checkpoint(
-                instrument=next(spellings, stream.instrument),
-                writer=writer,
-                update_id=(len(others) + 1) * UPDATES_PER_STREAM,
-                since_ns=beginning.since_ns,
-                topics=list(states.values()),
-            )
-            with Update(transaction, stream, checkpoint.instrument, checkpoint.update_id) as update:
+        state = transaction.get(STREAM_STATES, stream.key)
+        counts = None
+        if state is None:
+            states = _topic_states(cluster.id, topics, beginning)
+            state = _first_state(transaction, stream, writer, beginning.since_ns, states)
+            with Update(transaction, stream, state.instrument, state.update_id) as update:
                 if beginning.earlier_logs:
                     update.take(beginning.earlier_logs)
                 update.close(chunk=0, gaps=[])
-            tally = update.tally
-        checkpoint = msgspec.structs.replace(
-            checkpoint,
+            counts = update.counts
+        state = msgspec.structs.replace(
+            state,
             writer=writer,
-            chunk=checkpoint.chunk + 1,
+            chunk=state.chunk + 1,
             tof_bin_ns=round(settings.tof_bin_us * 1000),
             ids_are_detectors=settings.event_ids == "detectors",
         )
-        transaction.put(CHECKPOINTS, stream.key, checkpoint)
+        transaction.put(STREAM_STATES, stream.key, state)
         transaction.commit()
-    return checkpoint, tally
+    return state, counts
+
+
+def _topic_states(cluster_id: str, topics: Mapping[str, TopicInfo], start: StartOffsets) -> list[TopicState]:
+    states = {name: TopicState(cluster_id, name, topic.topic_id, {}) for name, topic in topics.items()}
+    for (name, number), offset in start.offsets.items():
+        states[name].positions[number] = PartitionPosition(offset)
+    return list(states.values())
+
+
+def _first_state(
+    transaction: Transaction, stream: InstrumentStream, writer: str, since_ns: int, topics: list[TopicState]
+) -> StreamState:
+    """The state of a new stream. It gets its own range of update ids, and the lake's spelling of its name."""
+    transaction.depend_on(STREAM_STATES)
+    others = transaction.snapshot.items(STREAM_STATES).values()
+    folded = stream.instrument.casefold()
+    spellings = (other.instrument for other in others if other.instrument.casefold() == folded)
+    return StreamState(
+        instrument=next(spellings, stream.instrument),
+        writer=writer,
+        update_id=(len(others) + 1) * UPDATES_PER_STREAM,
+        since_ns=since_ns,
+        topics=topics,
+    )

@@ -2,68 +2,91 @@
 
 import time
 
-from buslake.neutron.capture.run_store import RunBook
+from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.kafka.cluster import Partition
-from buslake.neutron.kafka.reader import Reader
-from buslake.neutron.kafka.topics import Stream
+from buslake.neutron.kafka.reader import StreamReader
+from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import Workspace
-from buslake.neutron.runs import Run
+from buslake.neutron.runs import InstrumentRun
 from buslake.neutron.settings import CaptureSettings
 
 
-class Transitions:
-    def __init__(self, book: RunBook, stream: Stream, settings: CaptureSettings, since_ns: int) -> None:
-        self._book, self._stream, self._since_ns = book, stream, since_ns
-        self._mode, self._grace_ns = settings.run_transition, round(settings.grace * 1e9)
-        self._marks: dict[tuple[str, int], dict[Partition, int]] = {}
-        self.stopped_after: Run | None = None
+class RunTransitions:
+    def __init__(
+        self, runs: RunStore, stream: InstrumentStream, settings: CaptureSettings, since_ns: int
+    ) -> None:
+        self._runs = runs
+        self._stream = stream
+        self._since_ns = since_ns
+        self._mode = settings.run_transition
+        self._grace_ns = round(settings.grace * 1e9)
+        self._end_offsets: dict[tuple[str, int], dict[Partition, int]] = {}
+        """By run id and end of grace: the partitions' ends, as the broker first gave them after that time."""
+        self.stopped_after: InstrumentRun | None = None
+        """In the mode "stop", the finished run that ends the capture."""
 
-    def live(self) -> Run | None:
-        """Under Stop the first run still to finish; otherwise the newest that has begun."""
-        if self._mode == "stop" and (awaited := self.stopped_after or next(iter(self._followed()), None)):
-            return awaited
-        now, runs = time.time_ns(), self._book.runs
-        return next((run for run in reversed(runs) if run.start.start_ns <= now), runs[0] if runs else None)
+    def live(self) -> InstrumentRun | None:
+        """The run to show: in the mode "stop" the first still to finish, else the newest that has begun."""
+        if self._mode == "stop":
+            if self.stopped_after:
+                return self.stopped_after
+            if followed := self._followed():
+                return followed[0]
+        now = time.time_ns()
+        runs = self._runs.runs
+        for run in reversed(runs):
+            if run.start.start_ns <= now:
+                return run
+        return runs[0] if runs else None
 
     def workspaces(self) -> dict[str, Workspace]:
-        name, now = self._stream.output_name, time.time_ns()
-        shown = {name: self.live()}
+        """The live workspace, and in the mode "rename" one more for each run that has just ended."""
+        name = self._stream.output_name
+        workspaces = {name: self._workspace(self.live())}
         if self._mode == "rename":
-            ended = [run for run in self._followed() if run.end_ns is not None and run.end_ns <= now]
-            shown |= {f"{name}_{run.start.name or run.run_id}": run for run in ended}
-        kind = (self._book.instrument, self._stream.listener, self._stream.accumulation)
-        return {
-            name: Workspace(*kind, run.run_id, run.start.n_periods) if run else Workspace(*kind, None, 1)
-            for name, run in shown.items()
-        }
+            now = time.time_ns()
+            for run in self._followed():
+                if run.end_ns is not None and run.end_ns <= now:
+                    workspaces[f"{name}_{run.start.name or run.run_id}"] = self._workspace(run)
+        return workspaces
 
-    def read_through(self, reader: Reader) -> list[Run]:
+    def fully_read(self, reader: StreamReader) -> list[InstrumentRun]:
         """The unfinished runs whose grace is over, and of which no partition holds more.
 
-        The marks are the partitions' ends as the broker gave them after the grace, so neither a dead
+        The reader must have reached the ends that the broker gave after the grace, so neither a dead
         broker nor a wrong time in a message can end a run early.
         """
-        done, awaited = [], self.live() if self._mode == "stop" else None
-        for run in self._book.unfinished:
+        done = []
+        awaited = self.live() if self._mode == "stop" else None
+        for run in self._runs.unfinished:
             if run.closed_ns is not None and (deadline := run.closed_ns + self._grace_ns) <= reader.ends_ns:
-                marks = self._marks.setdefault((run.run_id, deadline), reader.ends)
-                if reader.reached(marks, deadline):
+                end_offsets = self._end_offsets.setdefault((run.run_id, deadline), reader.ends)
+                if reader.reached(end_offsets, deadline):
                     done.append(run)
             if run is awaited:
                 break
         return done
 
-    def finish(self, runs: list[Run]) -> None:
-        """Call it once the data of these runs is committed."""
+    def finish(self, runs: list[InstrumentRun]) -> None:
+        """Record runs as finished. Their data must be committed first."""
         awaited = [run for run in self._followed() if run in runs]
-        self._book.finish(runs)
+        self._runs.finish(runs)
         finished = {run.run_id for run in runs}
-        self._marks = {key: marks for key, marks in self._marks.items() if key[0] not in finished}
+        self._end_offsets = {key: ends for key, ends in self._end_offsets.items() if key[0] not in finished}
         if self._mode == "stop" and awaited:
             self.stopped_after = awaited[0]
 
-    def _followed(self) -> list[Run]:
-        """The unfinished runs, but for one that was over before the stream was joined."""
+    def _workspace(self, run: InstrumentRun | None) -> Workspace:
+        return Workspace(
+            instrument=self._runs.instrument,
+            listener=self._stream.listener,
+            accumulation=self._stream.accumulation,
+            run_id=run.run_id if run else None,
+            n_periods=run.start.n_periods if run else 1,
+        )
+
+    def _followed(self) -> list[InstrumentRun]:
+        """The unfinished runs, except those that were over before the stream was joined."""
         return [
-            run for run in self._book.unfinished if run.closed_ns is None or run.closed_ns > self._since_ns
+            run for run in self._runs.unfinished if run.closed_ns is None or run.closed_ns > self._since_ns
         ]

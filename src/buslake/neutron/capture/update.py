@@ -1,4 +1,4 @@
-"""One commit in the making: messages are decoded and written as they come, so memory stays flat."""
+"""An update, which is one commit of a capture. Messages are written as they come, so memory stays flat."""
 
 import threading
 import time
@@ -16,15 +16,14 @@ from buslake.lake.log.records import Source, sources_of
 from buslake.lake.parquet.arrow_writer import ArrowWriter
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
-from buslake.neutron.capture.event_writer import EventFile
+from buslake.neutron.capture.event_writer import EventWriter
 from buslake.neutron.kafka.resume import Gap
-from buslake.neutron.kafka.topics import Stream
-from buslake.neutron.records import Stop
+from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.rows import encoding_of, file_name, from_dicts, schema_of
-from buslake.neutron.schemas.batch import Batch
+from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.registry import decode
-from buslake.neutron.schemas.run_control import RunStart
-from buslake.neutron.tables import EVENTS, GAPS, MINUTE_NS, PULSE_MESSAGES, UPDATES, Stored
+from buslake.neutron.schemas.run_control import RunCommand
+from buslake.neutron.tables import EVENTS, GAPS, MINUTE_NS, PULSE_MESSAGES, UPDATES, StoredTable
 
 ROW_GROUP_BYTES = 12 << 20
 FILE_BYTES = 256 << 20
@@ -36,14 +35,20 @@ _REJECT_OVERHEAD_BYTES = 500
 
 
 @dataclass
-class Tally:
+class CaptureCounts:
+    """What some messages amounted to. `rows` is by table, and `raw` by the schemas that were kept raw."""
+
     messages: int = 0
     payload_bytes: int = 0
     rejected: int = 0
     rows: Counter[str] = field(default_factory=Counter)
     raw: Counter[str] = field(default_factory=Counter)
 
-    def add(self, other: "Tally") -> None:
+    @property
+    def events(self) -> int:
+        return self.rows[EVENTS.name]
+
+    def add(self, other: "CaptureCounts") -> None:
         self.messages += other.messages
         self.payload_bytes += other.payload_bytes
         self.rejected += other.rejected
@@ -52,28 +57,38 @@ class Tally:
 
 
 @dataclass
-class _File:
+class _OpenFile:
     stack: ExitStack
-    writer: ArrowWriter | EventFile
+    writer: ArrowWriter | EventWriter
     size: int = 0
 
 
-class _Spool:
-    """Gathers one table's rows into row groups. Threads that write at once each get a file."""
+def _abandon(file: _OpenFile) -> None:
+    """Delete an unfinished file, by leaving its context as an error would."""
+    file.stack.__exit__(InterruptedError, InterruptedError(), None)
 
-    def __init__(self, transaction: Transaction, table: Stored, owner: str) -> None:
-        self._transaction, self._table, self._owner = transaction, table, owner
+
+class _TableWriter:
+    """Gathers one table's rows into row groups, from any number of threads.
+
+    A file's writer is not thread-safe, so a thread takes a file out of `_idle` for as long as it writes.
+    """
+
+    def __init__(self, transaction: Transaction, table: StoredTable, owner: str) -> None:
+        self._transaction = transaction
+        self._table = table
+        self._owner = owner
         self._lock = threading.Lock()
-        self._held: list[pa.Table] = []
-        self._held_bytes = 0
-        self._idle: list[_File] = []
+        self._buffered: list[pa.Table] = []
+        self._buffered_bytes = 0
+        self._idle: list[_OpenFile] = []
 
     def add(self, rows: pa.Table) -> None:
         with self._lock:
-            self._held.append(rows)
-            self._held_bytes += rows.nbytes
-            if len(self._held) > 64:  # a slow stream brings a few rows at a time
-                self._held = [pa.concat_tables(self._held).combine_chunks()]
+            self._buffered.append(rows)
+            self._buffered_bytes += rows.nbytes
+            if len(self._buffered) > 64:  # a slow stream brings a few rows at a time
+                self._buffered = [pa.concat_tables(self._buffered).combine_chunks()]
         self._write(ROW_GROUP_BYTES)
 
     def close(self) -> None:
@@ -83,45 +98,59 @@ class _Spool:
 
     def abandon(self) -> None:
         while self._idle:
-            self._idle.pop().stack.__exit__(InterruptedError, InterruptedError(), None)
+            _abandon(self._idle.pop())
 
     def _write(self, at_bytes: int) -> None:
+        """Write the buffered rows as a row group, if they amount to `at_bytes`."""
         with self._lock:
-            if not self._held or self._held_bytes < at_bytes:
+            if not self._buffered or self._buffered_bytes < at_bytes:
                 return
-            held, size, self._held, self._held_bytes = self._held, self._held_bytes, [], 0
+            buffered = self._buffered
+            size = self._buffered_bytes
+            self._buffered = []
+            self._buffered_bytes = 0
             file = self._idle.pop() if self._idle else self._create()
         try:
             # One chunk has one dictionary; a second would switch the column to plain encoding.
-            file.writer.write(pa.concat_tables(held).combine_chunks(), self._owner)
+            file.writer.write(pa.concat_tables(buffered).combine_chunks(), self._owner)
             file.size += size
-        finally:
-            if file.size < FILE_BYTES:
-                self._idle.append(file)
+        except BaseException:
+            _abandon(file)  # a failed write leaves its writer in no state to be used again
+            raise
         if file.size >= FILE_BYTES:
             file.stack.close()
+        else:
+            with self._lock:
+                self._idle.append(file)
 
-    def _create(self) -> _File:
-        stack, table = ExitStack(), self._table
+    def _create(self) -> _OpenFile:
+        stack = ExitStack()
+        table = self._table
         if table is EVENTS:
-            return _File(
-                stack,
-                stack.enter_context(self._transaction.create_with(table.folder, file_name(), EventFile)),
-            )
+            events = self._transaction.create_with(table.folder, file_name(), EventWriter)
+            return _OpenFile(stack, stack.enter_context(events))
         creation = self._transaction.create(table.folder, file_name(), schema_of(table), encoding_of(table))
-        return _File(stack, stack.enter_context(creation))
+        return _OpenFile(stack, stack.enter_context(creation))
 
 
 class Update:
-    """`take` may run on several threads at once. The caller commits the transaction after `close`."""
+    """The rows, rejects and counts of one commit.
 
-    def __init__(self, transaction: Transaction, stream: Stream, instrument: str, update_id: int) -> None:
-        self.transaction, self.update_id, self.tally = transaction, update_id, Tally()
+    `take` may run on several threads at once. The caller commits the transaction after `close`.
+    """
+
+    def __init__(
+        self, transaction: Transaction, stream: InstrumentStream, instrument: str, update_id: int
+    ) -> None:
+        self.transaction = transaction
+        self.update_id = update_id
+        self.counts = CaptureCounts()
         self.rejects: list[Reject] = []
-        self._owner, self._monitors = stream.key, stream.monitor_topics
+        self._owner = stream.key
+        self._monitors = stream.monitor_topics
         self._constants = {"instrument": instrument, "update_id": update_id}
         self._lock = threading.Lock()
-        self._spools: dict[Stored, _Spool] = {}
+        self._writers: dict[StoredTable, _TableWriter] = {}
         self._minutes: set[int] = set()
         self._reject_bytes = 0
 
@@ -129,25 +158,27 @@ class Update:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for spool in self._spools.values():
-            spool.abandon()
+        for writer in self._writers.values():
+            writer.abandon()
 
     @property
     def full(self) -> bool:
         """Whether to commit early: rejects are held in memory, and a kill should not cost much reading."""
-        return self.tally.payload_bytes > FULL_AT_BYTES or self._reject_bytes > FULL_AT_REJECT_BYTES
+        return self.counts.payload_bytes > FULL_AT_BYTES or self._reject_bytes > FULL_AT_REJECT_BYTES
 
-    def take(self, messages: Sequence[Message]) -> list[RunStart | Stop]:
+    def take(self, messages: Sequence[Message]) -> list[RunCommand]:
         """Store the messages' rows, and return their run commands."""
-        contents = decode(Batch(messages, self._monitors), self._constants)
-        tally = Tally(len(messages), sum(map(len, messages)), len(contents.rejects), raw=contents.raw)
+        contents = decode(MessageBatch(messages, self._monitors), self._constants)
+        counts = CaptureCounts(
+            len(messages), sum(map(len, messages)), len(contents.rejects), raw=contents.raw
+        )
         for table, rows in contents.rows:
-            tally.rows[table.name] += (
+            counts.rows[table.name] += (
                 len(rows["tof_ns"].chunk(0).values) if table is EVENTS else rows.num_rows
             )
-            self._spool(table).add(rows)
+            self._writer_of(table).add(rows)
         with self._lock:
-            self.tally.add(tally)
+            self.counts.add(counts)
             self.rejects += contents.rejects
             self._reject_bytes += sum(_REJECT_OVERHEAD_BYTES + (r.bytes_lost or 0) for r in contents.rejects)
             for rows in contents.of(PULSE_MESSAGES):
@@ -156,28 +187,35 @@ class Update:
         return contents.commands
 
     def close(self, chunk: int, gaps: Sequence[Gap]) -> None:
+        """Write what is still buffered, with the gaps, the rejects and the update's own row."""
         now = time.time_ns()
         if gaps:
             lost = [{**gap._asdict(), "noticed_at": now, **self._constants} for gap in gaps]
-            self._spool(GAPS).add(from_dicts(GAPS, lost))
-        if self.tally.messages:
-            counts = {"messages": self.tally.messages, "events": self.tally.rows[EVENTS.name]}
+            self._writer_of(GAPS).add(from_dicts(GAPS, lost))
+        if self.counts.messages:
+            counts = {"messages": self.counts.messages, "events": self.counts.events}
             row = {"chunk": chunk, "committed_at": now, "pulse_minutes": sorted(self._minutes), **counts}
-            self._spool(UPDATES).add(from_dicts(UPDATES, [row | self._constants]))
-        for spool in self._spools.values():
-            spool.close()
+            self._writer_of(UPDATES).add(from_dicts(UPDATES, [row | self._constants]))
+        for writer in self._writers.values():
+            writer.close()
         write_rejects(self.transaction, "neutron", [(self._owner, reject) for reject in self.rejects])
         self._count_in_sources()
 
     def _count_in_sources(self) -> None:
-        section, path, tally = sources_of("neutron"), f"kafka:{self._owner}", self.tally
+        """Add this update to the stream's totals in `meta.sources`."""
+        section = sources_of("neutron")
+        path = f"kafka:{self._owner}"
         old = self.transaction.get(section, path) or Source(0, "", "loaded")
-        added = {"messages": tally.messages, "events": tally.rows[EVENTS.name], "rejected": tally.rejected}
-        counts: dict[str, int | str] = {name: int(old.counts.get(name, 0)) + n for name, n in added.items()}
-        size = old.size + tally.payload_bytes
-        source = Source(size, "", "partial" if counts["rejected"] else "loaded", self._owner, counts=counts)
+        added = {
+            "messages": self.counts.messages,
+            "events": self.counts.events,
+            "rejected": self.counts.rejected,
+        }
+        totals: dict[str, int | str] = {name: int(old.counts.get(name, 0)) + n for name, n in added.items()}
+        size = old.size + self.counts.payload_bytes
+        source = Source(size, "", "partial" if totals["rejected"] else "loaded", self._owner, counts=totals)
         self.transaction.put(section, path, source)
 
-    def _spool(self, table: Stored) -> _Spool:
+    def _writer_of(self, table: StoredTable) -> _TableWriter:
         with self._lock:
-            return self._spools.setdefault(table, _Spool(self.transaction, table, self._owner))
+            return self._writers.setdefault(table, _TableWriter(self.transaction, table, self._owner))

@@ -23,7 +23,7 @@ _PROBLEMS_NAMED = 10
 
 
 @dataclass(frozen=True)
-class Located:
+class RunPixels:
     rows: pa.Table
     geometry_id: str | None
     """A digest of the rows, if there are any."""
@@ -31,14 +31,14 @@ class Located:
     note: str | None
 
 
-class Locator:
+class PixelLocator:
     def __init__(self, idf_folder: str | None, instrument: str) -> None:
         self._folder = Path(idf_folder).expanduser() if idf_folder else None
         self._instrument = instrument
         if self._folder and not self._folder.is_dir():
             raise SettingsError(f"idf_folder: {idf_folder} is not a folder")
 
-    def locate(self, run: RunStart) -> Located:
+    def locate(self, run: RunStart) -> RunPixels:
         """Whatever is wrong with the geometry ends in the note, and is never raised."""
         problems: list[str] = []
         banks, origin = list[Bank](), None
@@ -59,7 +59,7 @@ class Locator:
         rows, geometry_id = _rows(banks, _checked(run.spectrum_map, problems), problems)
         more = [f"and {len(problems) - _PROBLEMS_NAMED} more"] if len(problems) > _PROBLEMS_NAMED else []
         note = "; ".join(problem[:300] for problem in problems[:_PROBLEMS_NAMED] + more)
-        return Located(rows, geometry_id, origin, note or None)
+        return RunPixels(rows, geometry_id, origin, note or None)
 
 
 def _banks(read: Callable[[], Geometry], origin: str, problems: list[str]) -> list[Bank]:

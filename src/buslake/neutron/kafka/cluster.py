@@ -1,4 +1,4 @@
-"""A Kafka cluster as a capture sees it, and the one place that tells fatal errors from passing ones."""
+"""A Kafka cluster as a capture sees it, and the one place that tells fatal errors from transient ones."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from confluent_kafka.admin import AdminClient
 from buslake.errors import BuslakeError, SettingsError, TransientError
 
 REQUEST_S = 1.5
-"""No call blocks for longer, because the client is deaf to signals meanwhile."""
+"""The longest that a call may block. Python cannot handle a signal until the client returns."""
 POLL_S = 0.1
 
 Partition = tuple[str, int]
@@ -50,20 +50,25 @@ class StoppedError(BuslakeError):
     """A stop was requested while the broker was awaited."""
 
 
-class Topic(NamedTuple):
+class TopicInfo(NamedTuple):
     topic_id: str
     partitions: int
 
 
-class Cluster:
-    """Its methods make one attempt, and raise TransientError if the broker does not answer."""
+class KafkaCluster:
+    """Asks a cluster about its topics and offsets, and makes consumers of it.
+
+    Each method makes one attempt, and raises TransientError if the broker does not answer.
+    """
 
     def __init__(self, address: str, properties: Mapping[str, object], stop: threading.Event) -> None:
-        self.address, self.id, self.stop = address, "", stop
-        self._complaint = ""
-        self._refusal: str | None = None
+        self.address = address
+        self.id = ""
+        self.stop = stop
+        self._last_error = ""
+        self._security_error: str | None = None
         self._has_topic_ids = False
-        self._known: dict[str, Topic] | None = None
+        self._known: dict[str, TopicInfo] | None = None
         self._config: dict[str, Any] = {
             "client.id": "buslake",
             **properties,
@@ -72,26 +77,27 @@ class Cluster:
             "reconnect.backoff.max.ms": 1000,
             "socket.keepalive.enable": True,
             "log_level": 0,
-            "error_cb": self._hear,
+            "error_cb": self._on_client_error,
         }
         self._group = self._config.pop("group.id", "buslake")  # required, though no group is joined
         try:
             self._admin = AdminClient(self._config)
-            self._scout = self.consumer({})
+            self._offsets_client = self.consumer({})
         except KafkaException as error:
             raise SettingsError(f"the Kafka client refuses its settings: {error.args[0].str()}") from None
 
     def close(self) -> None:
-        self._scout.close()
+        self._offsets_client.close()
 
     def connect(self) -> None:
-        metadata = self._ask(lambda: self._admin.list_topics(timeout=REQUEST_S))
+        """Learn the cluster's id, and whether it gives ids to its topics."""
+        metadata = self._request(lambda: self._admin.list_topics(timeout=REQUEST_S))
         self.id = metadata.cluster_id or ""
         # Topics are described by the controller, which librdkafka's mock cluster lacks.
         self._has_topic_ids = metadata.controller_id in metadata.brokers
 
-    def patiently(self, attempt: Callable[[], T], seconds: float) -> T:
-        """Repeat an attempt until the broker answers. Running out of time is final."""
+    def retry(self, attempt: Callable[[], T], seconds: float) -> T:
+        """Repeat an attempt until the broker answers. After `seconds` it raises an error that is not retried."""
         deadline = time.monotonic() + seconds
         while True:
             try:
@@ -102,12 +108,14 @@ class Cluster:
                 if time.monotonic() > deadline:
                     raise BuslakeError(str(error)) from None
 
-    def topics(self, names: Collection[str]) -> dict[str, Topic]:
+    def topics(self, names: Collection[str]) -> dict[str, TopicInfo]:
         """Those of the named topics that exist."""
-        found = self._ask(lambda: dict(self._describe(names) if self._has_topic_ids else self._list(names)))
+        found = self._request(
+            lambda: dict(self._describe(names) if self._has_topic_ids else self._list(names))
+        )
         if self._known not in (None, found):  # a client keeps its idea of a topic's partitions for minutes
-            self._scout.close()
-            self._scout = self.consumer({})
+            self._offsets_client.close()
+            self._offsets_client = self.consumer({})
         self._known = found
         return found
 
@@ -129,32 +137,33 @@ class Cluster:
         return consumer
 
     def scan(self, ranges: Mapping[Partition, range]) -> Iterator[list[Message]]:
-        """The messages in some ranges of offsets, in lots, apart from what the capture itself reads."""
+        """Yield the messages in some ranges of offsets, in batches, through a consumer of its own."""
         ends = {key: offsets.stop for key, offsets in ranges.items() if offsets}
         if not ends:
             return
         with closing(self.consumer({key: ranges[key].start for key in ends})) as consumer:
-            heard = time.monotonic()
+            last_answer = time.monotonic()
             while ends:
                 if self.stop.is_set():
                     raise StoppedError("stopped while looking for the start")
-                if time.monotonic() - heard > 10 * REQUEST_S:
-                    raise self._silence()
-                lot = []
+                if time.monotonic() - last_answer > 10 * REQUEST_S:
+                    raise self._no_answer_error()
+                batch = []
                 for message in consumer.consume(10_000, POLL_S / 4):
-                    heard, key = time.monotonic(), partition_of(message)
+                    last_answer = time.monotonic()
+                    key = partition_of(message)
                     if fault := self.fault_of(message):
                         raise TransientError(fault)
                     if key in ends and not message.error() and offset_of(message) < ends[key]:
-                        lot.append(message)
+                        batch.append(message)
                     if key in ends and (message.error() or offset_of(message) + 1 >= ends[key]):
                         del ends[key]
                         consumer.pause([TopicPartition(*key)])
-                if lot:
-                    yield lot
+                if batch:
+                    yield batch
 
     def fault_of(self, message: Message) -> str | None:
-        """What went wrong, if a consumer gave an error in place of a message. A refusal is raised."""
+        """What went wrong, if a consumer gave an error in place of a message. A denied topic raises."""
         error = message.error()
         if error is None or error.code() in (
             KafkaError._PARTITION_EOF,
@@ -166,12 +175,12 @@ class Cluster:
             raise SettingsError(text)
         return text
 
-    def _list(self, names: Collection[str]) -> Iterator[tuple[str, Topic]]:
-        """All topics are listed, since asking for one by name may create it."""
+    def _list(self, names: Collection[str]) -> Iterator[tuple[str, TopicInfo]]:
+        """Find topics by listing all of them, since asking for one by name may create it."""
         listed = self._admin.list_topics(timeout=REQUEST_S).topics
-        return ((name, Topic("", len(listed[name].partitions))) for name in names if name in listed)
+        return ((name, TopicInfo("", len(listed[name].partitions))) for name in names if name in listed)
 
-    def _describe(self, names: Collection[str]) -> Iterator[tuple[str, Topic]]:
+    def _describe(self, names: Collection[str]) -> Iterator[tuple[str, TopicInfo]]:
         replies = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_S)
         for name, reply in replies.items():
             try:
@@ -181,14 +190,14 @@ class Cluster:
                     raise
             else:
                 known = topic.topic_id.get_most_significant_bits() != 0
-                yield name, Topic(str(topic.topic_id) if known else "", len(topic.partitions))
+                yield name, TopicInfo(str(topic.topic_id) if known else "", len(topic.partitions))
 
     def _offsets(self, partitions: Collection[Partition], when: int) -> dict[Partition, int]:
-        """Kafka takes two negative times to mean the end and the beginning, so one request serves all."""
+        """The offsets at a time in milliseconds, or at OFFSET_END or OFFSET_BEGINNING."""
         if not partitions:
             return {}
         asked = [TopicPartition(*key, when) for key in partitions]
-        found = self._ask(lambda: self._scout.offsets_for_times(asked, timeout=REQUEST_S))
+        found = self._request(lambda: self._offsets_client.offsets_for_times(asked, timeout=REQUEST_S))
         for entry in found:
             if entry.error or (when < 0 and entry.offset < 0):
                 raise TransientError(
@@ -196,35 +205,37 @@ class Cluster:
                 )
         return {(entry.topic, entry.partition): entry.offset for entry in found}
 
-    def _ask(self, request: Callable[[], T]) -> T:
+    def _request(self, request: Callable[[], T]) -> T:
+        """Make one request, and turn its failure into one of our errors."""
         try:
             answer = request()
         except KafkaException as error:
-            self._complaint = error.args[0].str()
-            raise self._silence() from None
-        self._listen()
-        self._refusal = None
+            self._last_error = error.args[0].str()
+            raise self._no_answer_error() from None
+        self._run_error_callbacks()
+        self._security_error = None
         return answer
 
-    def _listen(self) -> None:
-        """A client tells why it cannot connect only through its callback, which these calls run."""
-        self._scout.poll(0)
+    def _run_error_callbacks(self) -> None:
+        """Let the clients call `_on_client_error`, which is how they say why they cannot connect."""
+        self._offsets_client.poll(0)
         self._admin.poll(0)
 
-    def _silence(self) -> BuslakeError:
-        self._listen()
-        if self._refusal:
-            return SettingsError(f"no secure connection to {self.address}: {self._refusal}")
-        return TransientError(f"the broker at {self.address} does not answer: {self._complaint}")
+    def _no_answer_error(self) -> BuslakeError:
+        """The error for a failed request: fatal if TLS or the login was refused, else transient."""
+        self._run_error_callbacks()
+        if self._security_error:
+            return SettingsError(f"no secure connection to {self.address}: {self._security_error}")
+        return TransientError(f"the broker at {self.address} does not answer: {self._last_error}")
 
-    def _hear(self, error: KafkaError) -> None:
+    def _on_client_error(self, error: KafkaError) -> None:
         text = error.str()
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
-            self._complaint = text
+            self._last_error = text
         # Both codes also come when a broker goes down in the middle of a handshake.
         refused = error.code() == KafkaError._AUTHENTICATION and "transport failure" not in text.lower()
         if refused or (error.code() == KafkaError._SSL and "certificate" in text):
-            self._refusal = text
+            self._security_error = text
 
 
 def partition_of(message: Message) -> Partition:
@@ -235,5 +246,5 @@ def offset_of(message: Message) -> int:
     return message.offset()  # type: ignore[return-value]
 
 
-def partitions_of(topics: Mapping[str, Topic]) -> list[Partition]:
+def partitions_of(topics: Mapping[str, TopicInfo]) -> list[Partition]:
     return [(name, number) for name, topic in topics.items() for number in range(topic.partitions)]

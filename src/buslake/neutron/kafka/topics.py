@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from buslake.errors import BadInputError, SettingsError
-from buslake.neutron.records import Accumulation, Listener
+from buslake.neutron.records import Accumulation, ListenerKind
 from buslake.neutron.settings import ADDRESS, TOPIC_NAME, CaptureSettings
 from buslake.neutron.xmlfile import read_xml
 
@@ -22,13 +22,15 @@ _SUFFIXES = {
     "histogram": "_eventSum",
 }
 _TYPES = {"event": ("run", "event", "sample", "monitor", "chopper"), "histo": ("run", "histogram")}
-_LISTENERS: dict[str, Listener] = {"kafkaeventlistener": "event", "kafkahistolistener": "histo"}
+_LISTENERS: dict[str, ListenerKind] = {"kafkaeventlistener": "event", "kafkahistolistener": "histo"}
 
 
 @dataclass(frozen=True)
-class Stream:
+class InstrumentStream:
+    """The brokers and topics of one instrument and one listener, and how its workspace is shown."""
+
     instrument: str
-    listener: Listener
+    listener: ListenerKind
     address: str
     topics: dict[str, list[str]]
     """By type."""
@@ -50,29 +52,31 @@ class Stream:
     def monitor_topics(self) -> set[str]:
         return set(self.topics.get("monitor", ())) - set(self.topics.get("event", ()))
 
-    def lack(self, existing: Container[str]) -> str | None:
+    def missing_topics_error(self, existing: Container[str]) -> str | None:
         """A sentence that names each required topic which does not exist, if there is one."""
         missing = [f"the {kind} topic {name}" for name, kind in self.required.items() if name not in existing]
-        return (
-            f"the broker at {self.address} lacks, or will not show, {' and '.join(missing)}"
-            if missing
-            else None
-        )
+        if not missing:
+            return None
+        return f"the broker at {self.address} lacks, or will not show, {' and '.join(missing)}"
 
 
 @dataclass
-class _Entry:
+class _FacilityEntry:
     """What a facilities file says of one instrument."""
 
     name: str
-    addresses: dict[Listener, str] = field(default_factory=dict)
+    addresses: dict[ListenerKind, str] = field(default_factory=dict)
     """The default connection comes first."""
     topics: dict[str, list[str]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
 
-def stream_of(settings: CaptureSettings) -> Stream:
-    entry = _look_up(settings, settings.facilities) if settings.facilities else _Entry(settings.instrument)
+def stream_of(settings: CaptureSettings) -> InstrumentStream:
+    entry = (
+        _look_up(settings, settings.facilities)
+        if settings.facilities
+        else _FacilityEntry(settings.instrument)
+    )
     listener = settings.listener or next(iter(entry.addresses), "event")
     address = settings.address or entry.addresses.get(listener) or next(iter(entry.addresses.values()), "")
     if not re.match(ADDRESS, address):
@@ -82,19 +86,26 @@ def stream_of(settings: CaptureSettings) -> Stream:
         raise SettingsError(f"{lacks} for {entry.name}; give its address as HOST:PORT")
     if listener == "histo" and settings.accumulation == "add":
         raise SettingsError("histograms are cumulative, so adding them counts twice; use replace or append")
-    topics, required = {}, dict[str, str]()
+    topics: dict[str, list[str]] = {}
+    required: dict[str, str] = {}
     for kind in _TYPES[listener]:
         named = getattr(settings, f"{kind}_topics") or entry.topics.get(kind)
         topics[kind] = named or [entry.name + _SUFFIXES[kind]]
-        if kind != "chopper" and (named or kind != "monitor"):
+        optional = kind == "chopper" or (kind == "monitor" and not named)
+        if not optional:
             required |= dict.fromkeys(topics[kind], kind)
     accumulation = settings.accumulation or ("add" if listener == "event" else "replace")
     output = settings.output_name or entry.name + ("_histo" if listener == "histo" else "")
-    return Stream(entry.name, listener, address, topics, required, accumulation, output, entry.notices)
+    return InstrumentStream(
+        entry.name, listener, address, topics, required, accumulation, output, entry.notices
+    )
 
 
-def _look_up(settings: CaptureSettings, path: str) -> _Entry:
-    """A full name beats a short one, and an instrument with a Kafka connection beats one without."""
+def _look_up(settings: CaptureSettings, path: str) -> _FacilityEntry:
+    """Find the instrument in a facilities file.
+
+    A full name beats a short one, and an instrument with a Kafka connection beats one without.
+    """
     try:
         root = read_xml(Path(path).expanduser(), MAX_FACILITIES_MIB)
     except BadInputError as error:
@@ -123,8 +134,8 @@ def _look_up(settings: CaptureSettings, path: str) -> _Entry:
     raise SettingsError(f"{path} lists no instrument {settings.instrument}{within}")
 
 
-def _entry(instrument: Element, path: str) -> _Entry:
-    entry = _Entry(instrument.get("name") or instrument.get("shortname", ""))
+def _entry(instrument: Element, path: str) -> _FacilityEntry:
+    entry = _FacilityEntry(instrument.get("name") or instrument.get("shortname", ""))
     for block in instrument.findall("livedata"):
         default = block.get("default", "").casefold()
         for link in sorted(

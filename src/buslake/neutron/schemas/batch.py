@@ -31,7 +31,7 @@ def checked_times(tables: Tables, values: Values, owners: Integers | None = None
     return times
 
 
-class Batch:
+class MessageBatch:
     def __init__(self, messages: Sequence[Message], monitor_topics: Collection[str] = ()) -> None:
         self.messages = messages
         self.payloads = Payloads([message.value() or b"" for message in messages])

@@ -6,17 +6,17 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.neutron.rows import Columns
-from buslake.neutron.schemas.batch import Batch, checked_times
+from buslake.neutron.schemas.batch import MessageBatch, checked_times
 from buslake.neutron.schemas.flatbuffer import Integers, Tables, Values, Vectors
-from buslake.neutron.tables import EVENTS, PULSE_MESSAGES, Stored
+from buslake.neutron.tables import EVENTS, PULSE_MESSAGES, StoredTable
 
-Decoded = Iterator[tuple[Stored, int, Columns]]
+DecodedRows = Iterator[tuple[StoredTable, int, Columns]]
 """Rows for stored tables, each lot with its length."""
 
 _ISIS_DATA = 1
 
 
-def ev42(batch: Batch, tables: Tables) -> Decoded:
+def ev42(batch: MessageBatch, tables: Tables) -> DecodedRows:
     isis = tables.table(6, tables.scalar(5, "u1") == _ISIS_DATA)
     absent = isis.vtable_sizes == 0
     facts = {
@@ -29,7 +29,7 @@ def ev42(batch: Batch, tables: Tables) -> Decoded:
     yield from _rows(batch, tables, np.arange(len(times)), times, flight.counts, facts, (flight, pixels))
 
 
-def ev44(batch: Batch, tables: Tables) -> Decoded:
+def ev44(batch: MessageBatch, tables: Tables) -> DecodedRows:
     for slot, name in ((0, "source_name"), (2, "reference_time"), (3, "reference_time_index")):
         tables.require(slot, name)
     references, indexes = tables.vector(2, "i8"), tables.vector(3, "i4")
@@ -49,7 +49,7 @@ def ev44(batch: Batch, tables: Tables) -> Decoded:
     yield from _rows(batch, tables, owners, times, sizes, {}, (flight, pixels))
 
 
-def pu00(batch: Batch, tables: Tables) -> Decoded:
+def pu00(batch: MessageBatch, tables: Tables) -> DecodedRows:
     tables.require(0, "source_name")
     fields = {"vetos": (3, "u4"), "period": (4, "u4"), "proton_charge": (5, "f4")}
     facts = {
@@ -61,14 +61,14 @@ def pu00(batch: Batch, tables: Tables) -> Decoded:
 
 
 def _rows(
-    batch: Batch,
+    batch: MessageBatch,
     tables: Tables,
     owners: Integers,
     times: Integers,
     sizes: Integers,
     facts: dict[str, pa.Array],
     events: tuple[Vectors, Vectors] | None,
-) -> Decoded:
+) -> DecodedRows:
     """`owners`, `times` and `sizes` have an entry per pulse; `facts` and `events` one per table."""
     sources, message_ids = tables.string(0).texts(), tables.scalar(1, "i8")
     if events:

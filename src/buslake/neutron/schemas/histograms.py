@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from buslake.errors import BadInputError
-from buslake.neutron.schemas.batch import Batch
-from buslake.neutron.schemas.events import Decoded
+from buslake.neutron.schemas.batch import MessageBatch
+from buslake.neutron.schemas.events import DecodedRows
 from buslake.neutron.schemas.flatbuffer import Tables, Values
 from buslake.neutron.tables import HISTOGRAM_MESSAGES
 
@@ -42,15 +42,15 @@ class _Arrays:
             return self._by_tag[int(self._tags[index])].one(index).astype(np.float64)
 
 
-def hs00(batch: Batch, tables: Tables) -> Decoded:
+def hs00(batch: MessageBatch, tables: Tables) -> DecodedRows:
     return _histograms(batch, tables, "u")
 
 
-def hs01(batch: Batch, tables: Tables) -> Decoded:
+def hs01(batch: MessageBatch, tables: Tables) -> DecodedRows:
     return _histograms(batch, tables, "i")
 
 
-def _histograms(batch: Batch, tables: Tables, sign: str) -> Decoded:
+def _histograms(batch: MessageBatch, tables: Tables, sign: str) -> DecodedRows:
     shapes, corners, axes = tables.vector(4, f"{sign}4"), tables.vector(5, f"{sign}4"), tables.vector(2, "u4")
     ranks = shapes.counts
     tables.refuse(

@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from buslake.neutron.schemas.batch import Batch, checked_times
-from buslake.neutron.schemas.events import Decoded
+from buslake.neutron.schemas.batch import MessageBatch, checked_times
+from buslake.neutron.schemas.events import DecodedRows
 from buslake.neutron.schemas.flatbuffer import Integers, Mask, Tables, Values
 from buslake.neutron.tables import CHOPPERS, LOGS
 
@@ -20,7 +20,7 @@ _STATUSES = (
 _SEVERITIES = "MINOR MAJOR NO_ALARM INVALID"
 
 
-def f142(batch: Batch, tables: Tables) -> Decoded:
+def f142(batch: MessageBatch, tables: Tables) -> DecodedRows:
     alarms = {
         "alarm_status": _named(tables, 4, _STATUSES.split()),
         "alarm_severity": _named(tables, 5, _SEVERITIES.split()),
@@ -28,12 +28,12 @@ def f142(batch: Batch, tables: Tables) -> Decoded:
     yield from _logs(batch, tables, batch.times(tables, 3), alarms, tag_slot=1, last_tag=_STRINGS)
 
 
-def f144(batch: Batch, tables: Tables) -> Decoded:
+def f144(batch: MessageBatch, tables: Tables) -> DecodedRows:
     tables.require(0, "source_name")
     yield from _logs(batch, tables, batch.times(tables, 1), {}, tag_slot=2, last_tag=2 * len(_NUMBERS))
 
 
-def tdct(batch: Batch, tables: Tables) -> Decoded:
+def tdct(batch: MessageBatch, tables: Tables) -> DecodedRows:
     tables.require(0, "name")
     tables.require(1, "timestamps")
     names, stamps, counters = tables.string(0).texts(), tables.vector(1, "u8"), tables.scalar(2, "u8")
@@ -51,8 +51,13 @@ def _named(tables: Tables, slot: int, names: list[str]) -> pa.Array:
 
 
 def _logs(
-    batch: Batch, tables: Tables, times: Integers, alarms: dict[str, pa.Array], tag_slot: int, last_tag: int
-) -> Decoded:
+    batch: MessageBatch,
+    tables: Tables,
+    times: Integers,
+    alarms: dict[str, pa.Array],
+    tag_slot: int,
+    last_tag: int,
+) -> DecodedRows:
     shared = {"source": tables.string(0).texts(), "time": pa.array(times), **alarms}
     tags = tables.scalar(tag_slot, "u1")
     tables.require(tag_slot + 1, "value")

@@ -8,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.lake.rejects import Reject
-from buslake.neutron.records import Stop
+from buslake.neutron.records import StopRecord
 from buslake.neutron.rows import Columns, from_columns
 from buslake.neutron.schemas import events, histograms, logs
 from buslake.neutron.schemas import run_control as control
-from buslake.neutron.schemas.batch import Batch
+from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.flatbuffer import Tables
 from buslake.neutron.schemas.run_control import RunStart
-from buslake.neutron.tables import RAW_MESSAGES, Stored
+from buslake.neutron.tables import RAW_MESSAGES, StoredTable
 
-_DATA: dict[str, Callable[[Batch, Tables], events.Decoded]] = {
+_DATA: dict[str, Callable[[MessageBatch, Tables], events.DecodedRows]] = {
     "ev42": events.ev42,
     "ev44": events.ev44,
     "pu00": events.pu00,
@@ -27,27 +27,27 @@ _DATA: dict[str, Callable[[Batch, Tables], events.Decoded]] = {
     "hs00": histograms.hs00,
     "hs01": histograms.hs01,
 }
-_COMMANDS: dict[str, Callable[[Batch, Tables], Iterator[RunStart | Stop]]] = {
+_COMMANDS: dict[str, Callable[[MessageBatch, Tables], Iterator[RunStart | StopRecord]]] = {
     "pl72": control.pl72,
     "6s4t": control.run_stop,
 }
 
 
 @dataclass
-class Contents:
-    rows: list[tuple[Stored, pa.Table]] = field(default_factory=list)
-    commands: list[RunStart | Stop] = field(default_factory=list)
+class DecodedBatch:
+    rows: list[tuple[StoredTable, pa.Table]] = field(default_factory=list)
+    commands: list[RunStart | StopRecord] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
     raw: Counter[str] = field(default_factory=Counter)
     """How many messages of each other schema were kept as they are."""
 
-    def of(self, table: Stored) -> list[pa.Table]:
+    def of(self, table: StoredTable) -> list[pa.Table]:
         return [rows for stored, rows in self.rows if stored is table]
 
 
-def decode(batch: Batch, constants: Columns) -> Contents:
+def decode(batch: MessageBatch, constants: Columns) -> DecodedBatch:
     """`constants` are given to every row whose table has those columns."""
-    contents = Contents()
+    contents = DecodedBatch()
     roots, ids = batch.payloads.roots()
     for number in np.unique(ids[roots.sound]).tolist():
         tables, name = roots.where(roots.sound & (ids == number)), number.to_bytes(4, "little")
@@ -71,7 +71,7 @@ def decode(batch: Batch, constants: Columns) -> Contents:
     return contents
 
 
-def _raw(batch: Batch, tables: Tables) -> events.Decoded:
+def _raw(batch: MessageBatch, tables: Tables) -> events.DecodedRows:
     payloads = pa.array([batch.messages[row].value() for row in tables.rows.tolist()], pa.binary())
     columns = {"sent_at": batch.sent(tables.rows), "payload": payloads}
     yield RAW_MESSAGES, len(payloads), columns | batch.origin(tables.rows)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from buslake.neutron.records import Start, Stop
-from buslake.neutron.schemas.batch import Batch
+from buslake.neutron.records import StartRecord, StopRecord
+from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.flatbuffer import Tables, Values
 from buslake.neutron.tables import LAST_TIME_NS
 
@@ -26,7 +26,7 @@ class SpectrumMap:
 class RunStart:
     run_id: str
     """The same for a start that is sent or read twice."""
-    start: Start
+    start: StartRecord
     texts: dict[str, str]
     """instrument_name, nexus_structure, filename and metadata."""
     spectrum_map: SpectrumMap
@@ -34,7 +34,10 @@ class RunStart:
     """The message's place in its batch."""
 
 
-def pl72(batch: Batch, tables: Tables) -> Iterator[RunStart | Stop]:
+RunCommand = RunStart | StopRecord
+
+
+def pl72(batch: MessageBatch, tables: Tables) -> Iterator[RunCommand]:
     starts, stops, periods = tables.scalar(0, "u8"), tables.scalar(1, "u8"), tables.scalar(9, "u4", default=1)
     slots = {"instrument_name": 3, "nexus_structure": 4, "filename": 8, "metadata": 11}
     strings = {name: tables.string(slot) for name, slot in slots.items()}
@@ -43,7 +46,7 @@ def pl72(batch: Batch, tables: Tables) -> Iterator[RunStart | Stop]:
     for index, name, job_id, sent, start_ns in _commands(batch, tables, starts, name_slot=2, job_slot=5):
         row = int(tables.rows[index])
         texts = {field: vectors.text(index) for field, vectors in strings.items()}
-        start = Start(
+        start = StartRecord(
             name=name,
             job_id=job_id,
             start_ns=start_ns,
@@ -57,14 +60,14 @@ def pl72(batch: Batch, tables: Tables) -> Iterator[RunStart | Stop]:
             yield RunStart(xxhash.xxh3_64_hexdigest(repr(identity).encode()), start, texts, spectrum_map, row)
 
 
-def run_stop(batch: Batch, tables: Tables) -> Iterator[RunStart | Stop]:
+def run_stop(batch: MessageBatch, tables: Tables) -> Iterator[RunCommand]:
     times = tables.scalar(0, "u8")
     for _, name, job_id, sent, stop_ns in _commands(batch, tables, times, name_slot=1, job_slot=2):
-        yield Stop(name, job_id, stop_ns, sent)
+        yield StopRecord(name, job_id, stop_ns, sent)
 
 
 def _commands(
-    batch: Batch, tables: Tables, times: Values, name_slot: int, job_slot: int
+    batch: MessageBatch, tables: Tables, times: Values, name_slot: int, job_slot: int
 ) -> Iterator[tuple[int, str, str, int, int]]:
     """The index, run name, job id, sending time and own time of each sound message. Time 0 means now."""
     names, jobs = tables.string(name_slot), tables.string(job_slot)

@@ -10,10 +10,10 @@ from buslake.lake.log.records import FILES
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.sql.relations import Listing, Relation, Scanner
 from buslake.neutron import tables
-from buslake.neutron.records import CHECKPOINTS, UPDATES_PER_STREAM, WORKSPACES, starts_of, stops_of
+from buslake.neutron.records import STREAM_STATES, UPDATES_PER_STREAM, WORKSPACES, starts_of, stops_of
 from buslake.neutron.runs import stored_runs, windows
 from buslake.neutron.sql import queries
-from buslake.neutron.tables import Stored, declared
+from buslake.neutron.tables import StoredTable, declared
 
 SOURCE_COLUMNS = declared("messages BIGINT, events BIGINT, rejected BIGINT")
 
@@ -39,12 +39,12 @@ _AS_STORED = (
 
 
 def relations(snapshot: Snapshot) -> Iterator[Relation]:
-    instruments = sorted({checkpoint.instrument for checkpoint in snapshot.items(CHECKPOINTS).values()})
+    instruments = sorted({state.instrument for state in snapshot.items(STREAM_STATES).values()})
     if not instruments:
         return
-    books = [section(name).name for name in instruments for section in (starts_of, stops_of)]
-    yield Relation("neutron", "run_windows", partial(_windows, instruments), books)
-    yield Relation("neutron", "streams", _streams, [CHECKPOINTS.name])
+    sections = [section(name).name for name in instruments for section in (starts_of, stops_of)]
+    yield Relation("neutron", "run_windows", partial(_windows, instruments), sections)
+    yield Relation("neutron", "streams", _streams, [STREAM_STATES.name])
     yield Relation("neutron", "outputs", _outputs, [WORKSPACES.name])
     for table in _AS_STORED:
         yield _view(table.name, "{stored}", table)
@@ -61,7 +61,7 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
     yield _view("workspaces", queries.WORKSPACES, tables.HISTOGRAM_MESSAGES)
 
 
-def _view(name: str, sql: str, table: Stored | None = None) -> Relation:
+def _view(name: str, sql: str, table: StoredTable | None = None) -> Relation:
     def build(scanner: Scanner) -> str:
         return sql.replace("{stored}", scanner.scan(table.folder, empty=table.columns)) if table else sql
 
@@ -83,9 +83,9 @@ def _windows(instruments: list[str], scanner: Scanner) -> Listing:
 
 def _streams(scanner: Scanner) -> Listing:
     rows = [
-        msgspec.structs.asdict(checkpoint)
-        | {"listener": key.rpartition("/")[2], "number": checkpoint.update_id // UPDATES_PER_STREAM}
-        for key, checkpoint in scanner.snapshot.items(CHECKPOINTS).items()
+        msgspec.structs.asdict(state)
+        | {"listener": key.rpartition("/")[2], "number": state.update_id // UPDATES_PER_STREAM}
+        for key, state in scanner.snapshot.items(STREAM_STATES).items()
     ]
     return Listing(_STREAMS, rows)
 
