@@ -4,7 +4,7 @@ import pytest
 
 from buslake.mqtt.replay.pacing import Pacer, Timeline
 from buslake.mqtt.replay.playlist import Playlist
-from buslake.mqtt.replay.progress import Standing
+from buslake.mqtt.replay.progress import ReplayProgress
 from buslake.mqtt.settings import ReplaySettings
 from tests.mqtt.samples import message, write
 
@@ -66,5 +66,5 @@ def test_a_rate_limit_saves_up_nothing_during_a_stall():
 def test_a_file_is_paced_by_one_clock(tmp_path, stamps, sort, dues):
     path = write(tmp_path / "a", *(message(at=10 * n, **{"@timestamp": x}) for n, x in enumerate(stamps)))
     with path.open("rb") as file:
-        playlist = Playlist(file, ReplaySettings(input=path, real_time=True, sort=sort), Standing())
+        playlist = Playlist(file, ReplaySettings(input=path, real_time=True, sort=sort), ReplayProgress())
         assert [entry.due_s for entry in playlist] == dues

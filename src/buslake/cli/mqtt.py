@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
     ingest.add_argument("--workers", type=int, metavar="N", help=defaults.WORKERS_HELP)
 
     summary = "write messages of the lake back out as a .metadata file"
-    export = commands.add_parser("export", help=summary, description=f"W{summary[1:]}.")
+    export = commands.add_parser("export", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
     export.set_defaults(run=_export)
     export.add_argument("lake", metavar="LAKE")
     export.add_argument("--trial", metavar="ID", help=_TRIAL_HELP)
@@ -45,9 +45,16 @@ def _replay_flags(parser: argparse.ArgumentParser) -> None:
     )
 
     def flag(name: str, value: str, text: str, short: str = "", **options: Any) -> None:
+        """Add a flag to the current group. `value` names its argument, and is empty for a switch."""
         # elkless_replayer writes its flags with underscores, and the rest of buslake with hyphens.
-        names = dict.fromkeys(filter(None, [short, f"--{name.replace('_', '-')}", f"--{name}"]))
-        options |= {"metavar": value} if value else {"action": "store_true"}
+        names = [short] if short else []
+        names.append(f"--{name.replace('_', '-')}")
+        if "_" in name:
+            names.append(f"--{name}")
+        if value:
+            options["metavar"] = value
+        else:
+            options["action"] = "store_true"
         group.add_argument(*names, dest=name, default=None, help=text, **options)
 
     group = parser.add_argument_group("what to publish")
@@ -110,21 +117,24 @@ def _ingest(options: argparse.Namespace) -> int:
 
 def _export(options: argparse.Namespace) -> int:
     from buslake.jobs.export import export
+    from buslake.jobs.summaries.base import counted
 
     target = Path(options.output or "selection").expanduser()
-    # Beside a regular file the finished result can be renamed into place; anything else gets a copy.
-    renamed = bool(options.output) and (target.is_file() or not target.exists()) and not target.is_symlink()
-    if renamed and not target.parent.is_dir():
+    # Beside a regular file the finished result can be can_rename into place; anything else gets a copy.
+    can_rename = (
+        bool(options.output) and (target.is_file() or not target.exists()) and not target.is_symlink()
+    )
+    if can_rename and not target.parent.is_dir():
         raise SettingsError(f"{target.parent}: no such folder")
-    with tempfile.TemporaryDirectory(prefix=".buslake-", dir=target.parent if renamed else None) as folder:
+    with tempfile.TemporaryDirectory(prefix=".buslake-", dir=target.parent if can_rename else None) as folder:
         draft = Path(folder, f"draft{target.suffix}")
         count = export(options.lake, draft, options.trial, options.where)
-        if renamed:
+        if can_rename:
             os.replace(draft, target)
         else:
             with draft.open("rb") as lines, open(options.output or os.dup(1), "wb") as sink:
                 shutil.copyfileobj(lines, sink)
-    print(f"Exported {count:,} line{'s' * (count != 1)}.", file=sys.stderr)
+    print(f"Exported {counted(count, 'line')}.", file=sys.stderr)
     return 0
 
 
@@ -136,5 +146,5 @@ def _replay(options: argparse.Namespace) -> int:
         options.lake, options.input = options.input, None
     try:
         return run_job(options, ReplaySettings, replay.run, "metadata_replay")
-    except KeyboardInterrupt:  # the job has said how to go on, which is not by the same command
+    except KeyboardInterrupt:  # the job has printed how to resume; the usual advice to run it again is wrong
         return 130

@@ -38,10 +38,15 @@ def write_trial(folder: Path, messages: int, seed: int = 1, rate: float = 100, a
 
 
 class _Game:
+    """Three players who walk about, and the messages that the testbed would publish about them."""
+
     def __init__(self, seed: int, rate: float, agents: int) -> None:
         self.random = random.Random(seed)
-        self.seed, self.rate, self.agents = seed, rate, agents
-        self.trial_id, self.experiment_id = self._uuid(), self._uuid()
+        self.seed = seed
+        self.rate = rate
+        self.agents = agents
+        self.trial_id = self._uuid()
+        self.experiment_id = self._uuid()
         self.players = [f"P{seed * 3 + number:06d}" for number in range(3)]
         self.entity_ids = {player: self._uuid() for player in self.players}
         self.places = {player: [-2150.0, 20.0 + 10 * n] for n, player in enumerate(self.players)}
@@ -71,7 +76,8 @@ class _Game:
         clients = [
             {"callsign": c, "participant_id": p} for c, p in zip(_CALLSIGNS, self.players, strict=True)
         ]
-        for self.number in range(messages):
+        for number in range(messages):
+            self.number = number
             moment = START + timedelta(days=self.seed - 1, seconds=self.number / self.rate)
             self.now = moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
             if self.number in (0, messages - 1):
@@ -81,10 +87,12 @@ class _Game:
                 state = {"mission": "Saturn_A", "mission_state": "Start" if self.number == 1 else "Stop"}
                 yield self._line("observations/events/mission", "event", "Event:MissionState", state)
             else:
-                yield self._play()
+                yield self._random_message()
 
-    def _play(self) -> dict[str, Any]:
-        draw, player = self.random.random(), self.random.choice(self.players)
+    def _random_message(self) -> dict[str, Any]:
+        """Make one message of the mission. Each topic has about the share that it has in real trials."""
+        draw = self.random.random()
+        player = self.random.choice(self.players)
         elapsed_ms = int(self.number / self.rate * 1000)
         left_s = max(17 * 60 - elapsed_ms // 1000, 0)
         data: dict[str, Any] = {

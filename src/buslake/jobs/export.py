@@ -19,17 +19,18 @@ _SORTED_LINES = 100_000
 def export(lake: str, target: Path, trial: str | None = None, where: str | None = None) -> int:
     """Write the selected lines as they were read, file by file and in order, and return how many.
 
-    `where` is the user's own SQL; `trial` is only ever text. A target that ends in `.gz` is gzipped.
+    `where` is run as SQL, while `trial` is quoted. A target that ends in `.gz` is gzipped.
     """
     # The line break keeps a comment at the end of the condition from swallowing the bracket.
     condition = f"({where}\n)" if where else "true"
     if trial:
-        condition += f" AND {_belongs_to(trial)}"
-    counts = f"SELECT file, count(*) FROM mqtt.messages WHERE {condition} GROUP BY file ORDER BY file"
-    return query.run(lake, counts, partial(_write, target, trial, condition, counts))
+        condition += f" AND {_trial_condition(trial)}"
+    count_query = f"SELECT file, count(*) FROM mqtt.messages WHERE {condition} GROUP BY file ORDER BY file"
+    return query.run(lake, count_query, partial(_write, target, trial, condition, count_query))
 
 
-def _belongs_to(trial: str) -> str:
+def _trial_condition(trial: str) -> str:
+    """Return the SQL condition for a trial given by its id, its file's name or the number in that name."""
     name = literal(trial)
     by_name = (
         f"SELECT file FROM mqtt.trials WHERE trial = {name} UNION SELECT coalesce(copy_of, path) "
@@ -40,10 +41,11 @@ def _belongs_to(trial: str) -> str:
 
 
 def _write(
-    target: Path, trial: str | None, condition: str, counts: str, connection: DuckDBPyConnection
+    target: Path, trial: str | None, condition: str, count_query: str, connection: DuckDBPyConnection
 ) -> int:
+    """Write the lines that meet the condition, a few files at a time, and return how many."""
     connection.execute("SET parquet_metadata_cache = true")
-    files = connection.execute(counts).fetchall()
+    files = connection.execute(count_query).fetchall()
     if trial and not files:
         raise SettingsError(f"no message belongs to trial {trial!r}; mqtt.trials lists their ids and files")
     if trial and len(files) > 1:  # its replays and revisions keep its id, and must not be mixed in unasked
@@ -52,7 +54,8 @@ def _write(
             "\n".join([f"trial {trial!r} is in {len(files)} files; name one of them:", *names])
         )
     options = f"{_AS_LINES}, COMPRESSION {'gzip' if target.suffix.lower() == '.gz' else 'none'}"
-    piece, total = target.with_name(f"{target.name}.piece"), 0
+    piece = target.with_name(f"{target.name}.piece")  # COPY cannot append, so later ranges go through this
+    total = 0
     for number, some_files in enumerate(_file_ranges(files)):
         lines = f"SELECT raw FROM mqtt.messages WHERE {some_files} AND {condition} ORDER BY file, line"
         path = literal(str(piece if number else target))
@@ -65,12 +68,20 @@ def _write(
 
 
 def _file_ranges(files: list[tuple[str, int]]) -> Iterator[str]:
-    """Conditions that each take a few files. A sort holds all its lines, so a whole study is too much."""
-    first = held = 0
-    for index, (file, lines) in enumerate(files):
-        held += lines
-        if index + 1 == len(files) or held + files[index + 1][1] > _SORTED_LINES:
-            yield f"file BETWEEN {literal(files[first][0])} AND {literal(file)}"
-            first, held = index + 1, 0
+    """Yield SQL conditions that each select a few consecutive files, given each file's count of lines.
+
+    A sort holds all its lines in memory, so a whole study cannot be sorted at once.
+    """
     if not files:
-        yield "false"
+        yield "false"  # the target is still written, as an empty file
+        return
+    groups: list[list[str]] = []
+    lines_in_group = 0
+    for file, lines in files:
+        if not groups or lines_in_group + lines > _SORTED_LINES:
+            groups.append([])
+            lines_in_group = 0
+        groups[-1].append(file)
+        lines_in_group += lines
+    for group in groups:
+        yield f"file BETWEEN {literal(group[0])} AND {literal(group[-1])}"

@@ -20,7 +20,7 @@ from buslake.jobs.summaries.base import counted
 from buslake.jobs.summaries.replay import ReplaySummary
 from buslake.mqtt.replay.connection import Broker
 from buslake.mqtt.replay.playlist import Playlist
-from buslake.mqtt.replay.progress import Standing
+from buslake.mqtt.replay.progress import ReplayProgress
 from buslake.mqtt.replay.publisher import Publisher
 from buslake.mqtt.settings import ReplaySettings
 from buslake.storage import open_parent
@@ -43,7 +43,7 @@ def run(settings: ReplaySettings, runner: Runner) -> ReplaySummary:
         listened=bool(settings.verify or settings.output),
     )
     with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
-        location = _rereadable(settings, runner, Path(folder, "selection.metadata"))
+        location = _input_file(settings, runner, Path(folder, "selection.metadata"))
         started = time.monotonic()
         try:
             with _showing_progress(runner, summary):
@@ -53,7 +53,7 @@ def run(settings: ReplaySettings, runner: Runner) -> ReplaySummary:
                 raise
             summary.error = str(error)
         except BaseException:  # above all Ctrl-C, or a cancelled flow run
-            logger.warning("Stopped after %d messages. %s", summary.published, summary.how_to_go_on())
+            logger.warning("Stopped after %d messages. %s", summary.published, summary.resume_hint())
             raise
     summary.seconds = round(time.monotonic() - started, 3)
     return summary
@@ -69,36 +69,41 @@ def select_lines(settings: ReplaySettings, target: Path) -> int:
     raise SettingsError("no message of the lake meets the condition")
 
 
-def publish_trial(location: str, settings: ReplaySettings, password: str | None, standing: Standing) -> int:
+def publish_trial(
+    location: str, settings: ReplaySettings, password: str | None, progress: ReplayProgress
+) -> int:
     """Publish a file's messages, from the first that the broker has not acknowledged."""
     store, key = open_parent(location)
     with ExitStack() as stack:
         try:
-            playlist = Playlist(stack.enter_context(store.open(key)), settings, standing)
+            playlist = Playlist(stack.enter_context(store.open(key)), settings, progress)
         except (FileNotFoundError, IsADirectoryError):
             raise SettingsError(
                 f"{location}: no such file; to replay from a lake give trial or where"
             ) from None
         except BadInputError as error:
             raise BadInputError(f"{settings.input}: {error}") from None
-        resuming = bool(standing.published or standing.connections)
-        publisher = stack.enter_context(closing(Publisher(Broker(settings, password), settings, standing)))
+        resuming = bool(progress.published or progress.connections)
+        publisher = stack.enter_context(closing(Publisher(Broker(settings, password), settings, progress)))
         publisher.connect()
         if settings.output:
             mode = "a" if resuming else "w"
             recording = stack.enter_context(open(settings.output, mode, buffering=1, encoding="ascii"))
-            publisher.listener.recording = cast(TextIO, recording)
+            publisher.subscriber.recording = cast(TextIO, recording)
         try:
-            publisher.play(playlist)
+            publisher.publish(playlist)
         except BadInputError:
-            publisher.play([])  # see the readable part acknowledged
+            publisher.wait_for_acknowledgements()  # so that the part that could be read counts as published
             raise
-        publisher.linger()
-    return standing.published
+        publisher.wait_for_subscriber()
+    return progress.published
 
 
-def _rereadable(settings: ReplaySettings, runner: Runner, scratch: Path) -> str:
-    """The lines to replay, in a file that a retry can read again."""
+def _input_file(settings: ReplaySettings, runner: Runner, scratch: Path) -> str:
+    """Return the location of the lines to replay.
+
+    A retry has to read them again, so a pipe or a selection of the lake is first copied to `scratch`.
+    """
     if not settings.input:
         runner.call(select_lines, settings, scratch)
     elif Path(settings.input).is_fifo():
@@ -129,22 +134,26 @@ def _check_output(settings: ReplaySettings) -> None:
 
 
 @contextmanager
-def _showing_progress(runner: Runner, standing: Standing) -> Iterator[None]:
-    """From a thread of its own, since a call to Prefect's API would make the next message late."""
-    over = threading.Event()
+def _showing_progress(runner: Runner, progress: ReplayProgress) -> Iterator[None]:
+    """Report the progress while the block runs.
+
+    A thread of its own does that, since a call to Prefect's API would make the next message late. It only
+    reads two numbers of `progress`, so it needs no lock.
+    """
+    finished = threading.Event()
 
     def show(fraction: float) -> None:
-        runner.progress(fraction, 1, counted(standing.published, "message"))
+        runner.progress(fraction, 1, counted(progress.published, "message"))
 
     def keep_showing() -> None:
-        while not over.wait(_PROGRESS_EVERY_S):
-            show(min(standing.fraction, 0.99))
+        while not finished.wait(_PROGRESS_EVERY_S):
+            show(min(progress.fraction, 0.99))
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[keep_showing], daemon=True)
     thread.start()
     try:
         yield
     finally:
-        over.set()
+        finished.set()
         thread.join()
     show(1)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from buslake.jobs.summaries.base import Summary, counted, first_few
 from buslake.mqtt.replay.playlist import NO_TOPIC
-from buslake.mqtt.replay.progress import Standing
+from buslake.mqtt.replay.progress import ReplayProgress
 
 
 @dataclass
-class ReplaySummary(Standing, Summary):
+class ReplaySummary(ReplayProgress, Summary):
     skipped: int = 0
     seconds: float = 0
     listened: bool = False
@@ -24,7 +24,7 @@ class ReplaySummary(Standing, Summary):
         under_id = f" as replay {self.replay_id}" if self.replay_id else ""
         lines = [f"Published {sent} in {self.seconds:.1f} s{under_id}"]
         if self.error:
-            lines = [f"Stopped after {sent}: {self.error}", self.how_to_go_on()]
+            lines = [f"Stopped after {sent}: {self.error}", self.resume_hint()]
         faults = [
             (self.dropped, f"the broker dropped {counted(self.dropped, 'message')} for a slow subscriber"),
             (self.missed, f"{counted(self.missed, 'message')} did not reach our own subscriber"),
@@ -38,7 +38,7 @@ class ReplaySummary(Standing, Summary):
             lines.append("A broker loses what it holds when it restarts, and discards what its ACL forbids.")
         return lines + list(self._notices())
 
-    def how_to_go_on(self) -> str:
+    def resume_hint(self) -> str:
         same_id = f" --replay-id {self.replay_id}" if self.replay_id else ""
         return f"To go on from there, add: --skip {self.published}{same_id}"
 

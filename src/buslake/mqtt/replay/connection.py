@@ -30,29 +30,36 @@ class Broker:
     def __init__(self, settings: ReplaySettings, password: str | None) -> None:
         self.host = settings.host
         self.port = settings.port or (defaults.MQTT_TLS_PORT if settings.uses_tls else defaults.MQTT_PORT)
-        self.username, self.password = settings.username, password
+        self.username = settings.username
+        self.password = password
         self.tls = _tls_context(settings) if settings.uses_tls else None
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
     def receive_maximum(self) -> int | None:
-        """How many messages the broker takes in flight. Only MQTT 5 tells, and not all brokers speak it."""
+        """Ask how many messages the broker takes in flight. Returns None unless it says so over MQTT 5."""
         with suppress(OSError, SettingsError):
-            link = Link(self, MQTTv5, _PROBE_S)
-            link.close()
-            return getattr(link.properties, "ReceiveMaximum", None)
+            connection = Connection(self, MQTTv5, _PROBE_S)
+            connection.close()
+            return getattr(connection.properties, "ReceiveMaximum", None)
         return None
 
 
 class _BufferedSocket:
-    """paho makes a system call for each packet that it writes and three for each that it reads."""
+    """A socket for paho that reads and writes memory, until `fill` and `flush` move the bytes in bulk.
+
+    On a real socket paho makes a system call for each packet that it writes, and three for each that it
+    reads.
+    """
 
     def __init__(self, raw: socket.socket) -> None:
         raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.fileno, self.setblocking = raw.fileno, raw.setblocking
+        self.fileno = raw.fileno
+        self.setblocking = raw.setblocking
         self._raw = raw
-        self._received, self._position = b"", 0
+        self._received = b""
+        self._position = 0
         self.unsent = bytearray()
         self.active_at = time.monotonic()
 
@@ -72,7 +79,8 @@ class _BufferedSocket:
 
     def fill(self) -> None:
         with suppress(*_WOULD_BLOCK):
-            self._received, self._position = self._raw.recv(1 << 16), 0
+            self._received = self._raw.recv(1 << 16)
+            self._position = 0
             if not self._received:
                 raise ConnectionError("the broker closed the connection")
             self.active_at = time.monotonic()
@@ -90,23 +98,28 @@ class _BufferedSocket:
             self.flush()
 
 
-class _Client(Client):
-    wire: _BufferedSocket
+class _BufferedClient(Client):
+    """A paho client that talks through a `_BufferedSocket`."""
+
+    buffered_socket: _BufferedSocket
 
     def _create_socket(self) -> Any:
         raw: Any = super()._create_socket()
-        self.wire = _BufferedSocket(raw)
-        return self.wire
+        self.buffered_socket = _BufferedSocket(raw)
+        return self.buffered_socket
 
 
-class Link:
-    """A clean session, open once this is made. Losing it raises OSError, and it cannot be used again."""
+class Connection:
+    """A clean MQTT session, which the constructor opens.
+
+    When it is lost its methods raise OSError, and a new one has to be made.
+    """
 
     def __init__(
         self, broker: Broker, protocol: MQTTProtocolVersion = MQTTv311, timeout_s: float = CONNECT_S
     ) -> None:
         client_id = f"buslake{secrets.token_hex(8)}"
-        self.client = _Client(
+        self.client = _BufferedClient(
             CallbackAPIVersion.VERSION2, client_id, protocol=protocol, reconnect_on_failure=False
         )
         self.client.max_inflight_messages = 0  # the caller keeps the window, so nothing queues in paho
@@ -118,9 +131,9 @@ class Link:
         if broker.tls:
             self.client.tls_set_context(broker.tls)
         self.properties: Properties | None = None
-        self.in_step = True
-        """Whether the broker has answered the last `ask_for_echo`."""
-        self._answer: ReasonCode | None = None
+        self.confirmed = True
+        """Whether the broker has answered the last `request_confirmation`."""
+        self._connect_result: ReasonCode | None = None
         try:
             self.client.connect(broker.host, broker.port)
         except ssl.SSLCertVerificationError as error:
@@ -129,20 +142,24 @@ class Link:
             ) from None
         except UnicodeError:
             raise SettingsError(f"{broker.host!r} is not a host name") from None
-        self.wire = self.client.wire
+        self.socket = self.client.buffered_socket
         try:
-            self.wait_for(lambda: self._answer is not None, timeout_s)
+            self.wait_for(lambda: self._connect_result is not None, timeout_s)
         except OSError:
-            self.wire.close()
-            if self._answer in ("Bad user name or password", "Not authorized"):
+            self.socket.close()
+            if self._connect_result in ("Bad user name or password", "Not authorized"):
                 raise SettingsError(
-                    f"{broker} refused the login ({self._answer}); check username and the password"
+                    f"{broker} refused the login ({self._connect_result}); check username and the password"
                 ) from None
             raise
 
-    def ask_for_echo(self) -> None:
-        """A broker handles packets in order, so its answer to this one vouches for all before it."""
-        self.in_step = False
+    def request_confirmation(self) -> None:
+        """Ask the broker to confirm that it has handled all packets so far. Its answer sets `confirmed`.
+
+        The request unsubscribes from an unused topic. A broker handles packets in order, so its answer
+        proves that it has handled the earlier ones.
+        """
+        self.confirmed = False
         self.client.unsubscribe("buslake/echo")
 
     def wait_for(self, condition: Callable[[], bool], timeout_s: float = CONNECT_S) -> None:
@@ -150,17 +167,17 @@ class Link:
         while not condition():
             if (left_s := deadline - time.monotonic()) < 0:
                 raise TimeoutError(f"the broker did not answer within {timeout_s:g} s")
-            self.wire.flush()
-            if readable([self], left_s):
+            self.socket.flush()
+            if wait_for_readable([self], left_s):
                 self.read()
 
     def read(self) -> None:
-        self.wire.fill()
-        while self.wire.pending():
+        self.socket.fill()
+        while self.socket.pending():
             if self.client.loop_read():
                 raise ConnectionError(
-                    f"the broker refused the connection ({self._answer})"
-                    if self._answer is not None and self._answer.is_failure
+                    f"the broker refused the connection ({self._connect_result})"
+                    if self._connect_result is not None and self._connect_result.is_failure
                     else "the answer is not MQTT; check port and tls"
                 )
 
@@ -170,22 +187,24 @@ class Link:
 
     def close(self) -> None:
         self.client.disconnect()
-        self.wire.close()
+        self.socket.close()
 
     def _on_connect(
         self, client: Client, data: Any, flags: Any, answer: ReasonCode, properties: Properties | None
     ) -> None:
-        self._answer, self.properties = answer, properties
+        self._connect_result = answer
+        self.properties = properties
 
     def _on_unsubscribe(self, *_: object) -> None:
-        self.in_step = True
+        self.confirmed = True
 
 
-def readable(links: Sequence[Link], timeout_s: float) -> list[Link]:
-    """Wait until some links have something to read, or one with a backlog can write."""
-    wires = [link.wire for link in links]
-    ready = select.select(wires, [wire for wire in wires if wire.unsent], [], timeout_s)[0]
-    return [link for link in links if link.wire in ready]
+def wait_for_readable(connections: Sequence[Connection], timeout_s: float) -> list[Connection]:
+    """Return the connections that have something to read. The wait also ends when unsent bytes can go."""
+    sockets = [connection.socket for connection in connections]
+    writing = [each for each in sockets if each.unsent]
+    ready, _, _ = select.select(sockets, writing, [], timeout_s)
+    return [connection for connection in connections if connection.socket in ready]
 
 
 def _tls_context(settings: ReplaySettings) -> ssl.SSLContext:

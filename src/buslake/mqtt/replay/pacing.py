@@ -1,11 +1,19 @@
 """When each message is due: on the trial's own timeline, and then on the clock."""
 
 import math
+from typing import NamedTuple
 
 STALL_S = 0.1
-"""Lateness up to this is made up. Any more moves the schedule, since making it up would be a flood."""
-_JITTER_S = 5.0
+"""A delay up to this is caught up. A longer one moves the schedule, since catching up would send a burst."""
+_JITTER_US = 5_000_000
 _RATE_SLACK_S = 0.002
+
+
+class _Anchor(NamedTuple):
+    """The latest recorded time on one clock, and when its message was due."""
+
+    time_us: int
+    due_s: float
 
 
 class Timeline:
@@ -16,42 +24,63 @@ class Timeline:
     """
 
     def __init__(self, speed: float = 1, max_gap_s: float = math.inf) -> None:
-        self._speed, self._max_gap_s = speed, max_gap_s
-        self._clocks: list[tuple[int, float]] = []  # the main one and a side one: a time and when it was due
+        self._speed = speed
+        self._max_gap_s = max_gap_s
+        self._main: _Anchor | None = None
+        self._side: _Anchor | None = None
         self._due_s = 0.0
 
     def due_s(self, time_us: int | None) -> float:
+        """Return when the next message is due. One with no time is due with the message before it."""
         if time_us is None:
             return self._due_s
-        for index, (latest_us, latest_due_s) in enumerate(self._clocks):
-            gap_s = (time_us - latest_us) / 1e6
-            if gap_s >= 0:
-                self._due_s = max(self._due_s, latest_due_s + min(gap_s / self._speed, self._max_gap_s))
-                self._clocks[index:] = [(time_us, self._due_s)]
-            if gap_s >= -_JITTER_S:
-                return self._due_s
-        self._clocks[1:] = [(time_us, self._due_s)]
+        if self._main is None:
+            self._main = _Anchor(time_us, self._due_s)
+        elif time_us >= self._main.time_us:
+            self._main = self._advance(self._main, time_us)
+            self._side = None
+        elif self._main.time_us - time_us > _JITTER_US:
+            self._follow_side_clock(time_us)
         return self._due_s
+
+    def _follow_side_clock(self, time_us: int) -> None:
+        if self._side is None or self._side.time_us - time_us > _JITTER_US:
+            self._side = _Anchor(time_us, self._due_s)
+        elif time_us >= self._side.time_us:
+            self._side = self._advance(self._side, time_us)
+
+    def _advance(self, anchor: _Anchor, time_us: int) -> _Anchor:
+        """Move the due time on by the gap since a clock's anchor, and return the clock's new anchor."""
+        gap_s = (time_us - anchor.time_us) / 1e6
+        wait_s = min(gap_s / self._speed, self._max_gap_s)
+        self._due_s = max(self._due_s, anchor.due_s + wait_s)
+        return _Anchor(time_us, self._due_s)
 
 
 class Pacer:
-    """Deadlines are absolute, so the cost of publishing does not add up as it would with sleeps."""
+    """Turns due times into deadlines on the clock, and keeps to a rate limit.
+
+    Deadlines count from the start, so the time spent on publishing does not add up as it would with sleeps.
+    """
 
     def __init__(self, paced: bool, rate: float | None) -> None:
         self._paced = paced
         self._interval_s = 1 / rate if rate else 0.0
         self._origin: float | None = None
-        self._allowed = -math.inf
+        self._next_allowed_by_rate = -math.inf
 
     def deadline(self, due_s: float, now: float) -> float:
         if self._origin is None:
             self._origin = now - due_s
-        return max(self._origin + due_s, self._allowed)
+        return max(self._origin + due_s, self._next_allowed_by_rate)
 
     def sent(self, due_s: float, now: float) -> float:
         """Note that a message has left, and return by how much that moved the schedule."""
-        self._allowed = max(self._allowed, now - _RATE_SLACK_S) + self._interval_s
-        if not self._paced or self._origin is None or (late_s := now - self._origin - due_s) <= STALL_S:
+        self._next_allowed_by_rate = max(self._next_allowed_by_rate, now - _RATE_SLACK_S) + self._interval_s
+        if not self._paced or self._origin is None:
+            return 0
+        late_s = now - self._origin - due_s
+        if late_s <= STALL_S:
             return 0
         self._origin += late_s
         return late_s

@@ -1,207 +1,244 @@
-"""Publishing until the broker has acknowledged every message."""
+"""A replay's session with the broker: publish on time, reconnect, and wait for the last acknowledgement."""
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
 
-from paho.mqtt.client import MQTTMessageInfo
-
 from buslake.errors import TransientError
-from buslake.mqtt.replay.connection import Broker, Link, readable
+from buslake.mqtt.replay.connection import Broker, Connection, wait_for_readable
 from buslake.mqtt.replay.pacing import Pacer
-from buslake.mqtt.replay.playlist import Message
-from buslake.mqtt.replay.progress import Standing
-from buslake.mqtt.replay.subscriber import Listener
+from buslake.mqtt.replay.playlist import OutgoingMessage
+from buslake.mqtt.replay.progress import ReplayProgress
+from buslake.mqtt.replay.subscriber import ReplaySubscriber
+from buslake.mqtt.replay.window import SendWindow
 from buslake.mqtt.settings import ReplaySettings
 
-_WINDOWS = {0: 400, 1: 200, 2: 20}
-"""Unacknowledged messages by QoS. Far below 65,535, so a message id is never still in use when it recurs.
-
-Past its own limit, 20 by default, Mosquitto acknowledges QoS 2 messages and then discards them.
-"""
-_WINDOW_BYTES = 4 << 20
-_LISTENER_LAG = 400
-"""How far we run ahead of our own subscriber. Mosquitto queues 1,000 messages for it."""
+_SUBSCRIBER_LAG = 400
+"""How many messages we run ahead of our own subscriber. Mosquitto queues 1,000 for it."""
 _SILENCE_S = 10.0
+"""A broker that owes an answer and sends nothing for this long counts as lost."""
 _QUIET_S = 3.0
+"""When our subscriber has received nothing for this long, we stop waiting for what it lacks."""
 _REJOIN_S = 2.0
-_COUNTER_S = 65.0
+"""The pause after reconnecting, in which the subscribers of a restarted broker can come back too."""
+_DROP_COUNT_S = 65.0
+"""The longest wait for the broker to renew its count of dropped messages."""
 _LONG_GAP_S = 60.0
+"""A longer wait for the next message is logged, so that the replay does not seem to hang."""
 _TICK_S = 0.2
 
 logger = logging.getLogger("buslake")
 
 
 class Publisher:
-    """Everything happens on the calling thread, which serves both connections whenever it has to wait."""
+    """Publishes messages on one connection, while a subscriber watches the broker on a second.
 
-    def __init__(self, broker: Broker, settings: ReplaySettings, standing: Standing) -> None:
-        self._broker, self._settings, self._standing = broker, settings, standing
-        self.listener = Listener(standing, hears_all=bool(settings.output or settings.verify))
-        self._unacknowledged: deque[tuple[Message, MQTTMessageInfo]] = deque()
-        self._bytes = self._echo_covers = 0
-        self._window = _WINDOWS[2 if settings.paced else settings.qos]  # a stalled broker gets no backlog
-        self._lag = _LISTENER_LAG
+    There is no network thread. Whenever the calling thread has to wait, it polls both connections.
+    """
+
+    def __init__(self, broker: Broker, settings: ReplaySettings, progress: ReplayProgress) -> None:
+        self.subscriber = ReplaySubscriber(progress, all_topics=bool(settings.output or settings.verify))
+        self._broker = broker
+        self._settings = settings
+        self._progress = progress
+        self._window = SendWindow(settings.qos, settings.paced)
+        self._connection: Connection | None = None
+        self._allowed_lag = _SUBSCRIBER_LAG
         self._failing_since: float | None = None
-        self._link: Link | None = None
 
     def connect(self) -> None:
         try:
-            self._open()
+            self._open_connections()
         except OSError as error:
             raise TransientError(f"cannot connect to {self._broker}: {error}") from None
 
-    def close(self) -> None:
-        """Leave. What was not acknowledged is for the next attempt, so it does not count as missed."""
-        self._disconnect()
-        for message, _ in self._unacknowledged:
-            self.listener.tick_off(message.topic, message.payload)
-        self._standing.missed += self.listener.awaited
-        self._standing.resent += len(self._unacknowledged)
-
-    def play(self, messages: Iterable[Message]) -> None:
-        settings, clock = self._settings, time.monotonic
+    def publish(self, messages: Iterable[OutgoingMessage]) -> None:
+        """Send each message when it is due, and return when the broker has acknowledged all."""
+        settings = self._settings
         pacer = Pacer(settings.paced, settings.rate) if settings.paced or settings.rate else None
         for count, message in enumerate(messages, 1):
             if pacer:
-                self._idle_until(pacer.deadline(message.due_s, clock()), message)
+                self._wait_until_due(message, pacer)
             while not self._has_room():
-                self._serve(_TICK_S)
-            self.listener.expect(message)
-            self._publish(message)
+                self._poll(_TICK_S)
+            self.subscriber.expect(message)
+            self._send(message)
             if pacer:
-                self._standing.behind_s += pacer.sent(message.due_s, clock())
-            if pacer or not count % max(self._window // 2, 1):  # the broker works while we read on
-                self._serve(0)
-        self._serve_until(lambda: not self._unacknowledged)
+                self._progress.behind_s += pacer.sent(message.due_s, time.monotonic())
+            # Polling writes out what is buffered, so the broker can work on it while we read more lines.
+            if pacer or count % max(self._window.size // 2, 1) == 0:
+                self._poll(0)
+        self.wait_for_acknowledgements()
 
-    def linger(self) -> None:
-        """Let the listener hear the end of it."""
-        listener, ended = self.listener, time.monotonic()
-        self._serve_until(
-            lambda: not listener.awaited or time.monotonic() - max(ended, listener.heard_at) > _QUIET_S
-        )
-        self._idle_until(ended + self._settings.wait)
-        self._catch_up_listener()
-        if self._settings.verify and self._standing.drop_counter is not None:
-            # The count is sent only when it changes, but in the same round as the uptime, which always does.
-            asked = time.monotonic()
-            self._serve_until(lambda: listener.counted_at > asked or time.monotonic() - asked > _COUNTER_S)
-            self._catch_up_listener()
-            self._standing.drops_are_final = listener.counted_at > asked
+    def wait_for_acknowledgements(self) -> None:
+        self._poll_until(self._window.is_empty)
+
+    def wait_for_subscriber(self) -> None:
+        """Stay connected after the last message, until our subscriber has received what it is going to."""
+        subscriber = self.subscriber
+        ended = time.monotonic()
+
+        def has_all_or_is_quiet() -> bool:
+            quiet_s = time.monotonic() - max(ended, subscriber.received_at)
+            return not subscriber.outstanding or quiet_s > _QUIET_S
+
+        self._poll_until(has_all_or_is_quiet)
+        self._poll_until_time(ended + self._settings.wait)
+        self._drain_subscriber()
+        if self._settings.verify and self._progress.drop_counter is not None:
+            self._wait_for_drop_count()
+
+    def close(self) -> None:
+        """Disconnect, and count the messages that our subscriber missed.
+
+        Unacknowledged messages do not count as missed, since the next attempt sends them again.
+        """
+        self._close_connections()
+        unacknowledged = self._window.remove_all()
+        for message in unacknowledged:
+            self.subscriber.stop_expecting(message.topic, message.payload)
+        self._progress.missed += self.subscriber.outstanding
+        self._progress.resent += len(unacknowledged)
+
+    def _send(self, message: OutgoingMessage) -> None:
+        assert self._connection
+        self._window.send(self._connection, message)
 
     def _has_room(self) -> bool:
-        listener = self.listener
-        if len(self._unacknowledged) >= self._window or self._bytes > _WINDOW_BYTES:
+        """Tell whether another message may be sent without overrunning the broker or our own subscriber."""
+        subscriber = self.subscriber
+        if self._window.is_full():
             return False
-        if listener.awaited < self._lag:
+        if subscriber.outstanding < self._allowed_lag:
             return True
-        if self._link and time.monotonic() - max(listener.heard_at, self._link.wire.active_at) > _QUIET_S:
-            self._lag = 2 * listener.awaited  # those will never come, and must not hold up the rest
+        if self._connection:
+            quiet_s = time.monotonic() - max(subscriber.received_at, self._connection.socket.active_at)
+            if quiet_s > _QUIET_S:  # the outstanding messages will never come, and must not hold up the rest
+                self._allowed_lag = 2 * subscriber.outstanding
         return False
 
-    def _publish(self, message: Message) -> None:
-        assert self._link
-        info = self._link.client.publish(message.topic, message.payload, self._settings.qos)
-        self._unacknowledged.append((message, info))
-        self._bytes += len(message.payload)
-
-    def _idle_until(self, deadline: float, message: Message | None = None) -> None:
-        if message and (gap_s := deadline - time.monotonic()) > _LONG_GAP_S:
+    def _wait_until_due(self, message: OutgoingMessage, pacer: Pacer) -> None:
+        now = time.monotonic()
+        deadline = pacer.deadline(message.due_s, now)
+        if (gap_s := deadline - now) > _LONG_GAP_S:
             logger.warning("line %d is due in %.0f s; max_gap shortens such waits", message.line, gap_s)
-        while (left_s := deadline - time.monotonic()) > 0:
-            self._serve(min(left_s, _TICK_S))
+        self._poll_until_time(deadline)
 
-    def _catch_up_listener(self) -> None:
-        if link := self.listener.link:
-            link.ask_for_echo()
-            deadline = time.monotonic() + _SILENCE_S
-            self._serve_until(
-                lambda: link.in_step or link is not self.listener.link or time.monotonic() > deadline
-            )
+    def _wait_for_drop_count(self) -> None:
+        """Wait until the broker has next counted its dropped messages.
 
-    def _serve_until(self, done: Callable[[], bool]) -> None:
+        It sends the count only if it has changed. So we wait for the uptime, which is sent in the
+        same round and always changes.
+        """
+        started = time.monotonic()
+
+        def renewed() -> bool:
+            return self.subscriber.counters_renewed_at > started
+
+        self._poll_until(lambda: renewed() or time.monotonic() - started > _DROP_COUNT_S)
+        self._drain_subscriber()
+        self._progress.drops_are_final = renewed()
+
+    def _drain_subscriber(self) -> None:
+        """Read all that the broker has sent to our subscriber so far."""
+        connection = self.subscriber.connection
+        if connection is None:
+            return
+        connection.request_confirmation()
+        deadline = time.monotonic() + _SILENCE_S
+        while not connection.confirmed and time.monotonic() <= deadline:
+            self._poll(_TICK_S)
+            if connection is not self.subscriber.connection:  # it was lost, and the request with it
+                return
+
+    def _poll_until(self, done: Callable[[], bool]) -> None:
         while not done():
-            self._serve(_TICK_S)
+            self._poll(_TICK_S)
 
-    def _serve(self, timeout_s: float) -> None:
+    def _poll_until_time(self, deadline: float) -> None:
+        while (left_s := deadline - time.monotonic()) > 0:
+            self._poll(min(left_s, _TICK_S))
+
+    def _poll(self, timeout_s: float) -> None:
+        """Write and read once on both connections, and reconnect if either is lost."""
         try:
-            self._exchange(timeout_s)
+            self._write_and_read(timeout_s)
         except OSError as error:
             self._reconnect(error)
 
-    def _exchange(self, timeout_s: float) -> None:
-        link, waiting = self._link, self._unacknowledged
-        assert link
-        if not self._settings.qos and waiting and link.in_step:  # QoS 0 has no acknowledgement of its own
-            self._echo_covers = len(waiting)
-            link.ask_for_echo()
-        links = [link, self.listener.link] if self.listener.link else [link]
-        for each in links:
-            each.wire.flush()
-        ready = readable(links, timeout_s)
+    def _write_and_read(self, timeout_s: float) -> None:
+        publishing = self._connection
+        assert publishing
+        connections = [publishing]
+        if self.subscriber.connection:
+            connections.append(self.subscriber.connection)
+
+        self._window.request_confirmation_if_needed(publishing)
+        for connection in connections:
+            connection.socket.flush()
+        ready = wait_for_readable(connections, timeout_s)
         try:
-            for each in ready:
-                each.read()
-        finally:
-            self._count_acknowledged(link)
-        link.wire.flush()
-        if link not in ready and waiting and time.monotonic() - link.wire.active_at > _SILENCE_S:
+            for connection in ready:
+                connection.read()
+        finally:  # acknowledgements that came just before a connection broke still count
+            if acknowledged := self._window.remove_acknowledged(publishing):
+                self._progress.published += acknowledged
+                self._failing_since = None
+        publishing.socket.flush()
+
+        owes_answer = publishing not in ready and not self._window.is_empty()
+        if owes_answer and time.monotonic() - publishing.socket.active_at > _SILENCE_S:
             raise TimeoutError(f"the broker was silent for {_SILENCE_S:g} s")
-        for each in links:
-            each.keep_alive()
-
-    def _count_acknowledged(self, link: Link) -> None:
-        waiting, qos = self._unacknowledged, self._settings.qos
-        while waiting and (waiting[0][1].is_published() if qos else link.in_step and self._echo_covers):
-            self._bytes -= len(waiting.popleft()[0].payload)
-            self._echo_covers -= not qos
-            self._standing.published += 1
-            self._failing_since = None
-
-    def _open(self) -> None:
-        if self._settings.qos == 2:
-            self._window = min(self._window, self._broker.receive_maximum() or self._window)
-        self._link = Link(self._broker)
-        try:
-            self.listener.connect(self._broker)
-        except OSError:
-            if self.listener.hears_all:
-                raise
-            self.listener.disconnect()  # some brokers hang up on a subscription to $SYS
-        self._standing.connections += 1
-        if self._standing.connections > 1:
-            time.sleep(_REJOIN_S)  # after a restart the subscribers have to come back too
-
-    def _disconnect(self) -> None:
-        self.listener.disconnect()
-        if self._link:
-            self._link.close()
-            self._link = None
+        for connection in connections:
+            connection.keep_alive()
 
     def _reconnect(self, error: OSError) -> None:
-        """The time allowed runs until the next acknowledgement, as a broker may keep hanging up."""
+        """Connect again and resend the unacknowledged messages, or raise once `reconnect_for` has passed.
+
+        That time runs until the next acknowledgement, since a broker may accept every connection
+        and then hang up again.
+        """
         if self._failing_since is None:
             self._failing_since = time.monotonic()
-            logger.warning("lost %s after %d messages: %s", self._broker, self._standing.published, error)
+            logger.warning("lost %s after %d messages: %s", self._broker, self._progress.published, error)
+        self._reopen_connections(error, deadline=self._failing_since + self._settings.reconnect_for)
+        unacknowledged = self._window.remove_all()
+        self._progress.resent += len(unacknowledged)
+        for message in unacknowledged:
+            self._send(message)
+        if not unacknowledged:
+            self._failing_since = None
+
+    def _reopen_connections(self, error: OSError, deadline: float) -> None:
         while True:
-            self._disconnect()
-            if time.monotonic() - self._failing_since >= self._settings.reconnect_for:
-                stuck = self._unacknowledged[0][0] if self._unacknowledged else None
+            self._close_connections()
+            if time.monotonic() >= deadline:
+                stuck = self._window.oldest()
                 at = f" at line {stuck.line} ({len(stuck.payload):,} bytes)" if stuck else ""
                 raise TransientError(f"lost the connection to {self._broker}{at}: {error}")
             time.sleep(_TICK_S)
             try:
-                self._open()
-                break
+                self._open_connections()
+                return
             except OSError as latest:
                 error = latest
-        again = [message for message, _ in self._unacknowledged]
-        self._unacknowledged.clear()
-        self._bytes = self._echo_covers = 0
-        self._standing.resent += len(again)
-        for message in again:
-            self._publish(message)
-        if not again:
-            self._failing_since = None
+
+    def _open_connections(self) -> None:
+        if self._settings.qos == 2 and (maximum := self._broker.receive_maximum()):
+            self._window.size = min(self._window.size, maximum)
+        self._connection = Connection(self._broker)
+        try:
+            self.subscriber.connect(self._broker)
+        except OSError:
+            if self.subscriber.all_topics:
+                raise
+            self.subscriber.disconnect()  # some brokers hang up on a subscription to $SYS
+        self._progress.connections += 1
+        if self._progress.connections > 1:
+            time.sleep(_REJOIN_S)
+
+    def _close_connections(self) -> None:
+        self.subscriber.disconnect()
+        if self._connection:
+            self._connection.close()
+            self._connection = None

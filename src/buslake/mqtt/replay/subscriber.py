@@ -1,4 +1,4 @@
-"""A second connection, which hears what the publisher cannot: drops, deliveries and the rest of the bus."""
+"""A replay's own subscriber, which learns what a publisher is not told: what was dropped or delivered."""
 
 import json
 import logging
@@ -12,10 +12,10 @@ from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.reasoncodes import ReasonCode
 
 from buslake.errors import BadInputError, BuslakeError, SettingsError
-from buslake.mqtt import metadata_file as format
-from buslake.mqtt.replay.connection import Broker, Link
-from buslake.mqtt.replay.playlist import Message
-from buslake.mqtt.replay.progress import Standing
+from buslake.mqtt import metadata_file
+from buslake.mqtt.replay.connection import Broker, Connection
+from buslake.mqtt.replay.playlist import OutgoingMessage
+from buslake.mqtt.replay.progress import ReplayProgress
 
 _DROPPED = "$SYS/broker/publish/messages/dropped"
 _UPTIME = "$SYS/broker/uptime"
@@ -23,82 +23,96 @@ _UPTIME = "$SYS/broker/uptime"
 logger = logging.getLogger("buslake")
 
 
-class Listener:
-    """It always watches the count of drops. With `hears_all` it also subscribes to the whole bus."""
+class ReplaySubscriber:
+    """Watches the broker's count of dropped messages, on a connection of its own.
 
-    def __init__(self, standing: Standing, hears_all: bool) -> None:
-        self._standing, self.hears_all = standing, hears_all
+    With `all_topics` it also subscribes to the whole bus, to check that each published message comes back
+    and to record the bus.
+    """
+
+    def __init__(self, progress: ReplayProgress, all_topics: bool) -> None:
+        self.all_topics = all_topics
+        self._progress = progress
         self._expected: Counter[int] = Counter()
-        self.link: Link | None = None
+        self.connection: Connection | None = None
         self.recording: TextIO | None = None
-        self.awaited = 0
+        self.outstanding = 0
         """Published messages that have not come back."""
-        self.heard_at = self.counted_at = 0.0
-        """When one last came back, and when the broker last renewed its counters."""
+        self.received_at = 0.0
+        """When a published message last came back."""
+        self.counters_renewed_at = 0.0
+        """When the broker last renewed its counters."""
 
     def connect(self, broker: Broker) -> None:
-        """Return once the subscriptions hold, so that the first message is not missed."""
+        """Connect and subscribe. It waits for the broker's answer, so that the first message is not missed."""
         granted: list[ReasonCode] = []
-        self.link = link = Link(broker)
-        link.client.on_message = self._on_message
-        link.client.on_subscribe = lambda _client, _data, _id, codes, _properties: granted.extend(codes)
-        link.client.subscribe([(topic, 0) for topic in [_DROPPED, _UPTIME, *["#"] * self.hears_all]])
-        link.ask_for_echo()  # the retained count comes before it
-        link.wait_for(lambda: bool(granted) and link.in_step)
-        if self.hears_all and granted[-1].is_failure:
+        topics = [_DROPPED, _UPTIME]
+        if self.all_topics:
+            topics.append("#")
+        connection = Connection(broker)
+        self.connection = connection
+        connection.client.on_message = self._on_message
+        connection.client.on_subscribe = lambda _client, _data, _id, codes, _properties: granted.extend(codes)
+        connection.client.subscribe([(topic, 0) for topic in topics])
+        connection.request_confirmation()  # the retained count of drops arrives before the answer
+        connection.wait_for(lambda: bool(granted) and connection.confirmed)
+        if self.all_topics and granted[-1].is_failure:
             raise SettingsError(
                 f"{broker} does not let this user subscribe to #, which output and verify need"
             )
 
     def disconnect(self) -> None:
-        if self.link:
-            self.link.close()
-            self.link = None
+        if self.connection:
+            self.connection.close()
+            self.connection = None
 
-    def expect(self, message: Message) -> None:
-        if self.hears_all:
+    def expect(self, message: OutgoingMessage) -> None:
+        """Note that a message is being published, and should come back."""
+        if self.all_topics:
             self._expected[hash((message.topic, message.payload))] += 1
-            self.awaited += 1
+            self.outstanding += 1
 
-    def tick_off(self, topic: str, payload: bytes) -> None:
+    def stop_expecting(self, topic: str, payload: bytes) -> None:
+        """Take one such message off the outstanding ones, if it is among them."""
         key = hash((topic, payload))
         if count := self._expected.pop(key, 0):
             if count > 1:
                 self._expected[key] = count - 1
-            self.awaited -= 1
-            self.heard_at = time.monotonic()
+            self.outstanding -= 1
+            self.received_at = time.monotonic()
 
     def _on_message(self, client: Client, data: Any, message: MQTTMessage) -> None:
-        topic, payload = message.topic, bytes(message.payload)
+        topic = message.topic
+        payload = bytes(message.payload)
         if topic == _UPTIME:
-            self.counted_at = time.monotonic()
+            self.counters_renewed_at = time.monotonic()
         elif topic == _DROPPED:
             with suppress(ValueError):
                 self._note_drops(int(payload))
         elif not topic.startswith("$"):
             if not message.retain:
-                self.tick_off(topic, payload)
+                self.stop_expecting(topic, payload)
             if self.recording:
                 self._record(self.recording, topic, payload)
 
     def _note_drops(self, count: int) -> None:
-        standing = self._standing
-        before = count if standing.drop_counter is None else standing.drop_counter
+        progress = self._progress
+        before = count if progress.drop_counter is None else progress.drop_counter
         rise = count - before if count >= before else count  # a restarted broker counts from nought
-        if rise and not standing.dropped:
+        if rise and not progress.dropped:
             logger.warning("the broker is dropping messages for a subscriber that is too slow")
-        standing.dropped += rise
-        standing.drop_counter = count
+        progress.dropped += rise
+        progress.drop_counter = count
 
     def _record(self, recording: TextIO, topic: str, payload: bytes) -> None:
         document = None
         with suppress(BadInputError):
-            document = format.parse(payload)
+            document = metadata_file.parse(payload)
         if not isinstance(document, dict):
             document = {"message": payload.decode(errors="backslashreplace")}
         now = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
         try:
             recording.write(json.dumps(document | {"topic": topic, "@timestamp": now}) + "\n")
-        except OSError as error:  # it must not pass for a lost connection
+        except OSError as error:  # the publisher would take an OSError for a lost connection
             raise BuslakeError(f"{recording.name}: the recording cannot be written: {error}") from error
-        self._standing.recorded += 1
+        self._progress.recorded += 1
