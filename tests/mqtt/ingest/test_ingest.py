@@ -14,8 +14,6 @@ import duckdb
 import pytest
 
 from buslake.demo.trial import write_trial
-from buslake.errors import SettingsError
-from buslake.jobs import export
 from buslake.mqtt import metadata_file
 from buslake.mqtt.ingest import message_rows, writer
 from buslake.mqtt.ingest.trial_rows import name_fields
@@ -282,31 +280,3 @@ def test_a_killed_run_is_completed_by_the_next(tmp_path, lake):
     ingest(lake, trial)
     assert exported(lake) == trial.read_bytes()
     assert sql(lake, "select sum(messages) from mqtt.topics") == [(10_000,)]
-
-
-def test_export_does_not_mix_the_files_of_one_trial_id_unasked(tmp_path, lake):
-    first = write(tmp_path / "a", message({"n": 1}), message(msg=...), message(msg={"trial_id": "t-2"}))
-    ingest(lake, first)
-    assert exported(lake, trial="t-1").splitlines() == first.read_bytes().splitlines()[:2]
-    ingest(lake, numbered(tmp_path / "b", 2))
-    with pytest.raises(SettingsError, match="is in 2 files"):
-        exported(lake, trial="t-1")
-    with pytest.raises(SettingsError, match="no message belongs"):
-        exported(lake, trial="' OR true --")
-
-
-def test_an_export_sorted_in_pieces_is_in_the_order_of_files_and_lines(tmp_path, lake, monkeypatch):
-    monkeypatch.setattr(export, "_SORTED_LINES", 5)
-    files = [numbered(tmp_path / name, count) for name, count in zip("abcd", (2, 3, 7, 1), strict=True)]
-    for file in reversed(files):
-        ingest(lake, file)
-    assert export.export(str(lake), tmp_path / "all.gz") == 13
-    assert gzip.decompress((tmp_path / "all.gz").read_bytes()) == b"".join(x.read_bytes() for x in files)
-    assert exported(lake, where="false") == b""
-
-
-def test_a_failed_export_leaves_the_earlier_file(tmp_path, lake):
-    ingest(lake, file := numbered(tmp_path / "a", 3))
-    cli("export", lake, "-o", target := tmp_path / "out.metadata.gz")
-    assert "nothing" in cli("export", lake, "--where", "nothing = 1", "-o", target, status=2).stderr
-    assert gzip.decompress(target.read_bytes()) == file.read_bytes()

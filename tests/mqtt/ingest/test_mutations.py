@@ -1,6 +1,6 @@
 """Damaged lines: the compiled kernels agree with Python's JSON reader and stay inside their buffers.
 
-For a longer run: python -m tests.mqtt.test_mutations ROUNDS
+For a longer run: python -m tests.mqtt.ingest.test_mutations ROUNDS
 """
 
 import io
@@ -96,7 +96,7 @@ def check(seed):
 def test_mutated_lines_are_read_as_the_standard_library_reads_them(tmp_path):
     """In a process of its own, where the kernels are compiled with a check on every index."""
     result = subprocess.run(
-        [sys.executable, "-m", "tests.mqtt.test_mutations", "60"],
+        [sys.executable, "-m", "tests.mqtt.ingest.test_mutations", "60"],
         env=os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)},
         cwd=ROOT,
         capture_output=True,
