@@ -7,7 +7,7 @@ from buslake.jobs.summaries.base import counted
 from buslake.tasks.runner import step_task
 
 
-def _describe_plan(plan: planning.Plan) -> str:
+def _describe_plan(plan: planning.DecodePlan) -> str:
     batches = counted(len(plan.batches), "batch", "batches")
     return f"{counted(plan.selected, 'log')} selected; {batches} to decode"
 

@@ -18,12 +18,12 @@ from asammdf import MDF
 from buslake import catalog
 from buslake.can.databases.dbc import read_dbc
 from buslake.can.decode.multiplexing import Rows, branches
-from buslake.can.decode.routing import Codebook
-from buslake.can.decode.signals import SignalDecoder, layout_of
+from buslake.can.decode.routing import Router
+from buslake.can.decode.signals import SignalDecoder, schema_of
 from buslake.can.decode.sorting import sort_frames
 from buslake.can.identifiers import LIN
 from buslake.can.logs.containers import unwrap
-from buslake.can.logs.mdf.reader import read_mdf
+from buslake.can.logs.formats import read_log
 from buslake.errors import BuslakeError
 from buslake.lake.lake import Lake
 from buslake.lake.log.commits import commit_key
@@ -88,12 +88,14 @@ def mutate(data, rng, text=False):
 
 
 def decode_all(data, dbc):
-    recording = read_mdf(unwrap(data, lambda _: SECRET), "UTC")
-    ordered = sort_frames(recording.frames, Codebook([read_dbc("a.dbc", dbc)], False))
-    for stream, frames in ordered.streams.items():
-        for _, signals, rows in branches(stream.message, Rows(frames, np.array([len(frames)])), ordered.heap):
+    recording = read_log(unwrap(data, lambda _: SECRET), "UTC")
+    ordered = sort_frames(recording.frames, Router([read_dbc("a.dbc", dbc)], False))
+    for destination, frames in ordered.destinations.items():
+        for _, signals, rows in branches(
+            destination.message, Rows(frames, np.array([len(frames)])), ordered.heap
+        ):
             if signals:
-                layout_of(signals)
+                schema_of(signals)
                 SignalDecoder(signals, True).decode(rows.frames, rows.ends, ordered.heap)
 
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from buslake.can.backlog import batch
-from buslake.can.inputs import backlog_file as selection
+from buslake.can.inputs import backlog_file
 from buslake.errors import SettingsError
 from buslake.storage.base import Entry
 from tests.can.builders import (
@@ -30,7 +30,7 @@ def kph(lake):
     return [value for (value,) in sql(lake, "select Kph from can.can1_speed order by t, Kph")]
 
 
-def backlog_file(*files, least=1, most=10):
+def selecting(*files, least=1, most=10):
     return {"config": {"batch_size": {"min": least, "max": most}}, "files": list(files)}
 
 
@@ -50,7 +50,7 @@ def test_batches_are_the_vendors(sessions, expected):
         for n in range(count)
     ]
     logs.append(Entry("11223344/00000001/00000001.MF4", 1, ""))
-    batches = selection.batches("/input", logs, selection.BatchSize(min=10, max=256), 10**9)
+    batches = backlog_file.batches("/input", logs, backlog_file.BatchSize(min=10, max=256), 10**9)
     assert [len(found) for found in batches] == [*expected, 1]
 
 
@@ -63,7 +63,7 @@ def test_entries_select_devices_sessions_and_files_however_they_are_spelt(folder
     ]
     keys += [f"{DEVICE}/00000003/00000001.MF4", f"{DEVICE}/00000003/00000002.MF4"]
     put(folder, {prefix + key: speeds([n], split=n) for n, key in enumerate(keys)})
-    entries = backlog_file(
+    entries = selecting(
         " /11111111/ ", "aabbccdd\\00000001\\", f"E:\\LOG\\{DEVICE}\\00000003\\00000002.mf4", "11111111"
     )
     put(folder, {"backlog.json": json.dumps(entries).encode("utf-8-sig")})
@@ -77,15 +77,15 @@ def test_entries_select_devices_sessions_and_files_however_they_are_spelt(folder
     ("files", "message"),
     [
         (
-            {"backlog.json": backlog_file(DEVICE, "12345678/")},
+            {"backlog.json": selecting(DEVICE, "12345678/")},
             "backlog.json: files[1]: '12345678/' matches no log",
         ),
         (
-            {"backlog.json": backlog_file(DEVICE, least=5, most=2)},
+            {"backlog.json": selecting(DEVICE, least=5, most=2)},
             "backlog.json: config.batch_size: min must not",
         ),
         (
-            {"backlog.json": backlog_file(DEVICE, least="5")},
+            {"backlog.json": selecting(DEVICE, least="5")},
             "backlog.json: config.batch_size.min: Input should be",
         ),
         ({"backlog.json": '{\n"files": [,]}'}, "backlog.json: line 2 column 11"),

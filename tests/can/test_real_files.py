@@ -14,7 +14,7 @@ import pytest
 import buslake
 from buslake.can.databases.dbc import read_dbc
 from buslake.can.logs.containers import unwrap
-from buslake.can.logs.mdf.reader import read_mdf
+from buslake.can.logs.formats import read_log
 from buslake.errors import SettingsError
 from tests.can.builders import J1939, decode, put
 from tests.support import cli, sql
@@ -53,7 +53,7 @@ def test_every_frame_equals_the_vendors_reading(shared):
                 strict=True,
             )
         )
-        rows = read_mdf(path.read_bytes(), "UTC").frames.rows.tolist()
+        rows = read_log(path.read_bytes(), "UTC").frames.rows.tolist()
         ours = sorted(
             (t, head >> 16, word.to_bytes(8, "little", signed=True)[: head & 0xFFFF])
             for t, head, word in rows
@@ -123,7 +123,7 @@ def test_containers_give_the_vendors_frames(shared):
         seconds, micros, channel, identifier, payload = re.match(
             r"\((\d+)\.(\d+)\) \D+(\d) (\w+)#(\w+)", line
         ).groups()
-        ((time, head, word),) = read_mdf(
+        ((time, head, word),) = read_log(
             unwrap(path.read_bytes(), lambda _: password), "UTC"
         ).frames.rows.tolist()
         assert (time, head >> 48 & 0xFF, head >> 16 & 0xFFFF) == (
@@ -134,7 +134,7 @@ def test_containers_give_the_vendors_frames(shared):
         assert word.to_bytes(head & 0xFF, "little") == bytes.fromhex(payload)
     large = unwrap((source / "00000005-643E503A.MFC").read_bytes(), None)
     assert (len(large), hashlib.sha256(large).hexdigest()[:16]) == (2_147_055, "9772f4d5aa66bf50")
-    assert len(read_mdf(large, "UTC").frames.rows) == 120_015
+    assert len(read_log(large, "UTC").frames.rows) == 120_015
 
 
 def test_a_real_fast_packet_gives_its_position(shared, folder, lake):

@@ -9,11 +9,11 @@ import signal
 
 from buslake.can.backlog import batch  # noqa: F401 (slow imports, done once)
 from buslake.can.databases.dbc import read_dbc
-from buslake.can.decode.routing import Codebook
+from buslake.can.decode.routing import Router
 from buslake.can.decode.signals import SignalDecoder
 from buslake.can.decode.sorting import sort_frames
 from buslake.can.derived import events  # noqa: F401 (slow imports, done once)
-from buslake.can.logs.mdf.reader import read_mdf
+from buslake.can.logs.formats import read_log
 from buslake.can.settings import BacklogSettings
 from buslake.jobs import backlog, upkeep
 from buslake.jobs.runner import Runner
@@ -24,8 +24,8 @@ from tests.can.builders import SPEED_DBC, speeds
 
 # Loading the kernels is slow too.
 _database = read_dbc("a.dbc", SPEED_DBC.encode())
-_log = sort_frames(read_mdf(speeds([1]), "UTC").frames, Codebook([_database], False))
-for _rows in _log.streams.values():
+_log = sort_frames(read_log(speeds([1]), "UTC").frames, Router([_database], False))
+for _rows in _log.destinations.values():
     SignalDecoder(_database.messages[0].signals, False).decode(_rows, _rows[:, 0] * 0 + 1, _log.heap)
 
 

@@ -12,8 +12,11 @@ KIND = "can"
 INPUTS = sources_of(KIND)
 LISTS = "messages"
 """The folder in which the vendor's lakes list a device's messages."""
-DEVICE_META, EVENTS, TRIPS = "aggregations/devicemeta", "aggregations/events", "aggregations/tripsummary"
-LOGS, UNANNOUNCED = "can/logs/", "can/unannounced/"
+DEVICE_META = "aggregations/devicemeta"
+EVENTS = "aggregations/events"
+TRIPS = "aggregations/tripsummary"
+LOGS = "can/logs/"
+UNANNOUNCED = "can/unannounced/"
 RESERVED_COLUMNS = ("t", "device", "date_created", "__buslake_path")
 """Names that no signal's column may take."""
 COUNTS = (
@@ -34,36 +37,51 @@ ADOPTED = "adopted"
 _LOGGER_ID = re.compile(r"[0-9A-F]{8}")
 
 
-class Use(msgspec.Struct, frozen=True):
-    """What one DBC made of a log."""
+# The names given to `msgspec.field` and to `Section` are part of the stored format.
 
-    effect: str
+
+class DbcDecoding(msgspec.Struct, frozen=True):
+    """How one DBC decoded a log."""
+
+    digest: str = msgspec.field(name="effect")
+    """Covers all that the DBC does with the log's frames, so it changes when their rows would."""
     tables: list[str]
 
 
-class Profile(msgspec.Struct, frozen=True):
-    """The frame keys of a log and their decoding: enough to tell whether a changed DBC affects it."""
+class Decoding(msgspec.Struct, frozen=True):
+    """The frame keys of a log, and how each DBC decoded them.
+
+    It tells whether a changed DBC affects the log, without reading the log again.
+    """
 
     keys: list[int]
-    uses: dict[str, Use]
+    by_dbc: dict[str, DbcDecoding] = msgspec.field(name="uses")
+
+    def tables(self) -> list[str]:
+        """The tables that any of the DBCs wrote."""
+        return [table for dbc in self.by_dbc.values() for table in dbc.tables]
 
 
-class Log(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """One recording, however many files hold it. Its id owns its rows, and outlives a replacement."""
+class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """What the lake knows of one recording, however many files hold it."""
 
     id: str
+    """The owner of its rows. It stays the same when a longer upload replaces the log."""
     path: str
     stem: str
+    """What a Parquet file that begins with its rows is called."""
     content: str
     """A digest of its header and frames."""
-    extent: int
+    whole_bytes: int = msgspec.field(name="extent")
     """Where its file's last whole record ends."""
-    length: int
+    trusted_bytes: int = msgspec.field(name="length")
+    """How many bytes at the start of its file no damage can have touched."""
     digest: str
-    """Of the first `length` bytes, which are all but those that damage may have touched."""
-    rungs: str
+    """A digest of the trusted bytes."""
+    prefix_digests: str = msgspec.field(name="rungs")
     """Short digests of ever longer prefixes, to recognise a cut copy once the whole file is gone."""
-    profile: str
+    decoding: str = msgspec.field(name="profile")
+    """Its key in DECODINGS."""
     span: tuple[int, int] | None
     can_grow: bool
     zone: str = ""
@@ -72,21 +90,25 @@ class Log(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     split: int | None = None
     broken_transfers: int = 0
     head: bytes = b""
+    """The packed segments of transfers that began in an earlier log."""
     tail: bytes = b""
+    """The packed segments of transfers that are still open at its end."""
 
 
-class Seam(msgspec.Struct, frozen=True):
+class SplitTransfers(msgspec.Struct, frozen=True):
     """The transfers that begin in one log and end in the next, kept under the id of the later log."""
 
     before: str
-    edges: str
+    """The id of the earlier log."""
+    segments_digest: str = msgspec.field(name="edges")
     """A digest of the frames that they were made from."""
-    profile: str
+    decoding: str = msgspec.field(name="profile")
+    """Their key in DECODINGS."""
     joined: int
 
 
-PROFILES = Section("can/profiles", Profile)
-"""By digest, since the logs of a fleet share a few."""
+DECODINGS = Section("can/profiles", Decoding)
+"""Each decoding under its digest, since the logs of a fleet share a few."""
 SIGNALS = Section("can/signals", list[dict[str, Any]])
 """The rows of `meta.signals`, by DBC."""
 
@@ -100,26 +122,38 @@ WATCHED = Section("can/watched", bool)
 
 
 def unannounced_of(device: str) -> Section[int]:
-    """New uploads whose events were not yet emitted, with the time at which their new frames begin."""
+    """The section of a device's uploads whose events were not yet emitted, with when their new frames begin."""
     return Section(UNANNOUNCED + device, int)
 
 
-def logs_of(device: str) -> Section[list[Log]]:
-    """A device's logs by family: those that agree in their header and first frame, and so may be copies."""
-    return Section(LOGS + device, list[Log])
+def logs_of(device: str) -> Section[list[LogRecord]]:
+    """The section of a device's logs, by start digest.
+
+    Logs that share a header and a first frame may be copies of each other, so they are kept together.
+    """
+    return Section(LOGS + device, list[LogRecord])
 
 
-def homes_of(content: str) -> Section[tuple[str, str]]:
-    """The device and family of each content, so that a copy in another folder or form is found."""
+def locations_of(content: str) -> Section[tuple[str, str]]:
+    """The section that gives the device and start digest under which a content is recorded.
+
+    It finds a copy that lies in another folder or has another form.
+    """
     return Section(f"can/homes/{content[0]}", tuple[str, str])
 
 
-def all_logs(snapshot: Snapshot, device: str) -> dict[str, Log]:
-    return {log.id: log for family in snapshot.items(logs_of(device)).values() for log in family}
+def all_logs(snapshot: Snapshot, device: str) -> dict[str, LogRecord]:
+    """A device's logs by id."""
+    return {log.id: log for logs in snapshot.items(logs_of(device)).values() for log in logs}
 
 
-def seams_of(device: str) -> Section[Seam]:
-    return Section(f"can/seams/{device}", Seam)
+def split_transfers_of(device: str) -> Section[SplitTransfers]:
+    """The section of a device's transfers that span two logs, by the id of the later log."""
+    return Section(f"can/seams/{device}", SplitTransfers)
+
+
+def split_transfers_owner(log_id: str) -> str:
+    return f"{log_id}+"
 
 
 def trips_owner(device: str, day: int) -> str:
@@ -131,7 +165,10 @@ def adopted_events_owner(device: str, day: int, name: str | None) -> str:
 
 
 def device_tables(snapshot: Snapshot) -> list[tuple[str, str]]:
-    """Each device and message that has rows. A folder is a device if we decoded its logs or it is a logger's id."""
+    """List each device and message that has rows.
+
+    A folder is a device if we decoded its logs or its name is a logger's id.
+    """
     decoded = set(snapshot.names(LOGS))
     pairs = (folder.partition("/") for folder in snapshot.names(FILES))
     return [(top, rest) for top, _, rest in pairs if top in decoded or _LOGGER_ID.fullmatch(top)]

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from buslake.can.backlog.derive import derive_device, find_changed_devices
-from buslake.can.backlog.diagnosis import Findings
-from buslake.can.backlog.planning import Batch, Plan
+from buslake.can.backlog.diagnosis import BatchFindings
+from buslake.can.backlog.planning import DecodePlan, LogBatch
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
 
@@ -16,9 +16,9 @@ class Derived(NamedTuple):
     failed_devices: set[str]
 
 
-def decode_batches(plan: Plan, runner: Runner) -> Findings:
+def decode_batches(plan: DecodePlan, runner: Runner) -> BatchFindings:
     """Decode the plan's batches side by side."""
-    findings = Findings()
+    findings = BatchFindings()
     all_logs = counted(sum(len(batch.logs) for batch in plan.batches), "log")
     all_bytes = sum(log.size for batch in plan.batches for log in batch.logs)
     logs_done = bytes_done = 0
@@ -39,14 +39,14 @@ def decode_batches(plan: Plan, runner: Runner) -> Findings:
     return findings
 
 
-def decode_batch(batch: Batch) -> Findings:
+def decode_batch(batch: LogBatch) -> BatchFindings:
     """Decode a batch of logs and commit it."""
     from buslake.can.backlog import batch as decoding  # a run with nothing new is spared the kernels
 
     return decoding.decode_batch(batch)
 
 
-def derive_devices(plan: Plan, runner: Runner, failures: list[str]) -> Derived:
+def derive_devices(plan: DecodePlan, runner: Runner, failures: list[str]) -> Derived:
     """Bring the derived tables of each changed device up to date."""
     derived = Derived(Counter(), set())
     devices = runner.call(find_changed_devices, plan)
@@ -59,5 +59,5 @@ def derive_devices(plan: Plan, runner: Runner, failures: list[str]) -> Derived:
     return derived
 
 
-def _waits_on_network(plan: Plan) -> bool:
+def _waits_on_network(plan: DecodePlan) -> bool:
     return "://" in plan.context.root or not plan.context.lake.store.is_local

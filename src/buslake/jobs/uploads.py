@@ -1,7 +1,7 @@
 """The uploads job: decode every new CAN log, and emit its events."""
 
 from buslake.can.backlog.notifications import find_new_events, mark_events_sent
-from buslake.can.backlog.planning import Plan, plan_uploads
+from buslake.can.backlog.planning import DecodePlan, plan_uploads
 from buslake.can.settings import DecodeSettings
 from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.jobs.can_steps import decode_batches, derive_devices
@@ -23,7 +23,7 @@ def run(settings: DecodeSettings, runner: Runner) -> BacklogSummary:
     return summarise(plan, findings, derived.written)
 
 
-def _emit_events(plan: Plan, runner: Runner, failed_devices: set[str]) -> int:
+def _emit_events(plan: DecodePlan, runner: Runner, failed_devices: set[str]) -> int:
     news = runner.call(find_new_events, plan, failed_devices)
     for event in news.events:
         resource = {

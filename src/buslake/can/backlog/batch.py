@@ -1,28 +1,31 @@
 """Decoding one batch of logs and committing it."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from enum import Enum, auto
+from functools import cached_property
 from pathlib import PurePosixPath
 
 import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
-from buslake.can.backlog import duplicates as identity
-from buslake.can.backlog.diagnosis import Findings
-from buslake.can.backlog.planning import BATCH_BYTES, Batch, Context, codebook_of, is_outdated
+from buslake.can.backlog.diagnosis import BatchFindings
+from buslake.can.backlog.duplicates import Fingerprint, fingerprint_of, recognise
+from buslake.can.backlog.planning import BATCH_BYTES, DecodeContext, LogBatch, is_outdated, router_of
 from buslake.can.backlog.replacement import NO_DBC, replace_rows
 from buslake.can.days import write_by_day
 from buslake.can.decode.sorting import sort_frames
-from buslake.can.decode.writer import Output, write_streams
+from buslake.can.decode.writer import LogOutput, write_tables
+from buslake.can.frames import Recording
 from buslake.can.inputs.folder import device_name, device_of, parse_control
 from buslake.can.logs.containers import MAX_LOG_BYTES, PasswordError, unwrap
-from buslake.can.logs.mdf.reader import read_mdf
-from buslake.can.records import COUNTS, INPUTS, KIND, Log, homes_of, logs_of, unannounced_of
+from buslake.can.logs.formats import read_log
+from buslake.can.records import COUNTS, INPUTS, KIND, LogRecord, locations_of, logs_of, unannounced_of
 from buslake.errors import BadInputError
 from buslake.lake.log.records import REJECTS, Source, safe_name
 from buslake.lake.rejects import Reject, write_rejects
@@ -32,67 +35,140 @@ from buslake.storage.base import Entry
 from buslake.version import VERSION
 
 _HELD_BYTES = 2 * BATCH_BYTES  # reached only by logs that unpack to far more than their size
+_pools: dict[int, ThreadPoolExecutor] = {}
+_pools_lock = threading.Lock()
 
 
-def decode_batch(batch: Batch) -> Findings:
+def decode_batch(batch: LogBatch) -> BatchFindings:
     """Decode a batch of logs, and commit their rows together with the record that they were read."""
-    context, findings = batch.context, Findings(str(batch))
-    store, snapshot = open_store(context.root), context.lake.log.head()
+    context = batch.context
+    findings = BatchFindings(str(batch))
+    store = open_store(context.root)
+    snapshot = context.lake.log.head()
     # An earlier attempt, or another writer, may have read some of them since the plan was made.
-    unread = [
-        entry
-        for entry, planned in batch.logs.items()
-        if (source := snapshot.get(INPUTS, store.url(entry.key))) == planned
-        or not (source and source.matches(entry))
-    ]
+    unread = []
+    for entry, planned in batch.logs.items():
+        source = snapshot.get(INPUTS, store.url(entry.key))
+        if source is None or source == planned or not source.matches(entry):
+            unread.append(entry)
     reads = store.read_ahead([entry for entry in unread if entry.size <= MAX_LOG_BYTES])
 
     def decode(transaction: Transaction) -> None:
-        work = _Work(context, transaction, findings)
-        while unread and work.held_bytes < _HELD_BYTES:
+        decoder = _BatchDecoder(context, transaction, findings)
+        while unread and decoder.held_bytes < _HELD_BYTES:
             entry = unread.pop(0)
-            work.add(entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large)
-        work.write()
+            decoder.add(
+                entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large
+            )
+        decoder.write()
 
     while unread:
         with context.lake.transaction("backlog") as transaction:
-            _decoders(context.workers).submit(decode, transaction).result()
+            _decoder_pool(context.workers).submit(decode, transaction).result()
             transaction.commit()
     return findings
 
 
-@cache
-def _decoders(workers: int) -> ThreadPoolExecutor:
-    """Only these threads ever hold frames. More batches are under way, but they wait on storage."""
-    return ThreadPoolExecutor(workers, thread_name_prefix="buslake-decoder")
+def _decoder_pool(workers: int) -> ThreadPoolExecutor:
+    """The threads that decode, which all batches share.
+
+    Only they hold frames, which bounds the memory. More batches are under way, but they wait on storage.
+    """
+    with _pools_lock:  # batches start at the same instant, and each must not make a pool of its own
+        if workers not in _pools:
+            _pools[workers] = ThreadPoolExecutor(workers, thread_name_prefix="buslake-decoder")
+        return _pools[workers]
 
 
 def _too_large() -> bytes:
     raise BadInputError(f"it is larger than the limit of {MAX_LOG_BYTES >> 30} GiB for one log")
 
 
+class _FileIs(Enum):
+    """What a file turns out to be, beside the logs that the lake knows."""
+
+    NEW = auto()
+    SUCCESSOR = auto()
+    """A longer or repaired form of a known log, whose rows it replaces."""
+    OUTDATED = auto()
+    """A known log that today's DBCs or settings decode differently."""
+    COPY = auto()
+    """A known log under another path, or a shorter piece of one."""
+    TOUCHED = auto()
+    """A known log of which only the modification time changed."""
+
+
 @dataclass
-class _Decoding:
-    family: str
-    log: Log
-    output: Output
+class _LogFile:
+    """A file that was read and looked up in the lake."""
+
+    key: str
+    path: str
+    recording: Recording
+    fingerprint: Fingerprint
+    device: str
+    start_digest: str
+    known: LogRecord | None
+    succeeds_known: bool
+
+    @property
+    def owner(self) -> str:
+        if self.known:
+            return self.known.id
+        return xxhash.xxh3_64_hexdigest(f"{self.fingerprint.content} {self.path}".encode())
+
+    @property
+    def is_shorter_piece(self) -> bool:
+        """Whether the lake has more of this log than the file does."""
+        if self.known is None or self.succeeds_known:
+            return False
+        return self.known.content != self.fingerprint.content
+
+    @property
+    def stem(self) -> str:
+        if self.recording.session is None:
+            return safe_name(PurePosixPath(self.key).stem, 60)
+        return f"{self.recording.session:08d}_{self.recording.split:08d}"
+
+    @property
+    def identity(self) -> dict[str, int | str]:
+        """The columns of `meta.sources` that say which log it is."""
+        columns: dict[str, int | str] = {"device": self.device, "digest": self.fingerprint.content}
+        if self.recording.session is not None and self.recording.split is not None:
+            columns |= {"session": self.recording.session, "split": self.recording.split}
+        return columns
+
+
+@dataclass
+class _HeldLog:
+    """A log whose sorted frames wait to be written."""
+
+    start_digest: str
+    log: LogRecord
+    output: LogOutput
     tables: dict[str, pa.Table]
 
 
-class _Work:
-    """The logs of one transaction. Their frames are held, sorted, so that each table gets one file."""
+class _BatchDecoder:
+    """Decodes the logs of one transaction.
 
-    def __init__(self, context: Context, transaction: Transaction, findings: Findings) -> None:
-        self._context, self._transaction, self._findings = context, transaction, findings
-        self._held: defaultdict[str, dict[str, _Decoding]] = defaultdict(dict)
+    It holds their sorted frames until the end, so that each table gets one file.
+    """
+
+    def __init__(self, context: DecodeContext, transaction: Transaction, findings: BatchFindings) -> None:
+        self._context = context
+        self._transaction = transaction
+        self._findings = findings
+        self._held: defaultdict[str, dict[str, _HeldLog]] = defaultdict(dict)
         self._rejects: list[tuple[str, Reject]] = []
         self.held_bytes = 0
 
     def add(self, entry: Entry, path: str, read: Callable[[], bytes]) -> None:
+        """Read one file, and record it as loaded, duplicate, partial or rejected."""
         earlier = self._transaction.get(INPUTS, path)
         source = Source(entry.size, entry.stamp, "loaded", run=self._context.run)
         try:
-            source = self._add(entry, path, read, source)
+            source = self._add(self._read(entry.key, path, read), source)
         except (FileNotFoundError, PermissionError) as error:  # not the content's fault, so not recorded
             self._findings.failures.append(
                 f"{entry.key}: could not be read: {error.strerror or 'it is gone'}"
@@ -107,124 +183,153 @@ class _Work:
         self._transaction.put(INPUTS, path, source)
 
     def write(self) -> None:
+        """Write the rows of all held logs, and the rejects."""
         transaction = self._transaction
         for device, held in self._held.items():
-            write_streams(transaction, device, [decoding.output for decoding in held.values()])
-            for decoding in held.values():
-                self._finish(device, decoding)
+            write_tables(transaction, device, [log.output for log in held.values()])
+            for log in held.values():
+                self._finish(device, log)
         write_rejects(transaction, KIND, self._rejects)
 
-    def _add(self, entry: Entry, path: str, read: Callable[[], bytes], source: Source) -> Source:
-        context, transaction = self._context, self._transaction
+    def _read(self, key: str, path: str, read: Callable[[], bytes]) -> _LogFile:
+        """Read a file and look it up in the lake. Its bytes are let go on return, before its frames are copied."""
         data = unwrap(read(), self._password)
-        recording = read_mdf(data, context.zone)
+        recording = read_log(data, self._context.zone)
         trusted = memoryview(data)[: recording.trusted_bytes]
-        mark = identity.fingerprint(trusted, recording)
-        device = device_name(recording.device) if recording.device else device_of(context.root, entry.key)
-        device, family = transaction.get(homes_of(mark.content), mark.content) or (device, mark.family)
-        transaction.put(homes_of(mark.content), mark.content, (device, family))
-        relatives = transaction.get(logs_of(device), family) or []
-        known, succeeds = identity.recognise(trusted, recording, mark, path, relatives, self._reread)
-        is_current = not known or succeeds or known.content == mark.content
-        del data, trusted  # a large log's bytes must go before its frames are copied
-        counts: dict[str, int | str] = {"device": device, "digest": mark.content}
-        if recording.session is not None and recording.split is not None:
-            counts |= {"session": recording.session, "split": recording.split}
-        owner = known.id if known else xxhash.xxh3_64_hexdigest(f"{mark.content} {path}".encode())
-        source = replace(source, owner=owner, counts=counts)
-        if not known or succeeds or (is_current and self._is_outdated(device, known)):
-            frames = sort_frames(recording.frames, codebook := codebook_of(context, path, device))
-            stem = safe_name(PurePosixPath(entry.key).stem, 60)
-            if recording.session is not None:
-                stem = f"{recording.session:08d}_{recording.split:08d}"
-            log = Log(
-                *(
-                    owner,
-                    path,
-                    stem,
-                    mark.content,
-                    recording.whole_bytes,
-                    recording.trusted_bytes,
-                    mark.digest,
-                    mark.rungs,
-                ),
-                profile=known.profile if known else "",
-                span=frames.span or _span_of(recording.tables),
-                can_grow=recording.can_grow,
-                zone=recording.zone,
-                session=recording.session,
-                split=recording.split,
-                broken_transfers=frames.counts["broken_transfers"],
-                head=frames.head,
-                tail=frames.tail,
-            )
-            self._hold(
-                device,
-                _Decoding(family, log, Output(log.id, stem, codebook, frames), recording.tables),
-                known,
-            )
-            self.held_bytes += recording.frames.rows.nbytes + recording.frames.heap.nbytes
-            self.held_bytes += sum(table.nbytes for table in recording.tables.values())
-            source = replace(source, note="; ".join(recording.notices))
-        elif known.path != path or not is_current:
-            source = replace(
-                source, status="duplicate", note=f"its frames are already in the lake, from {known.path}"
-            )
-        else:  # only its time changed
-            kept = transaction.get(INPUTS, path) or source
-            source = replace(source, note=kept.note, counts=kept.counts | counts, run="")
-        if recording.damage and is_current:
-            lost = Reject(
-                path, recording.damage, offset=recording.whole_bytes, bytes_lost=recording.lost_bytes
-            )
-            self._rejects.append((path, lost))
-            source = replace(source, status="partial", note=recording.damage)
+        fingerprint = fingerprint_of(trusted, recording)
+        device = device_name(recording.device) if recording.device else device_of(self._context.root, key)
+        locations = locations_of(fingerprint.content)
+        location = self._transaction.get(locations, fingerprint.content) or (device, fingerprint.start_digest)
+        self._transaction.put(locations, fingerprint.content, location)
+        device, start_digest = location
+        candidates = self._transaction.get(logs_of(device), start_digest) or []
+        known, succeeds = recognise(trusted, recording, fingerprint, path, candidates, self._reread)
+        return _LogFile(key, path, recording, fingerprint, device, start_digest, known, succeeds)
+
+    def _add(self, file: _LogFile, source: Source) -> Source:
+        """Do what a file calls for, and return its row of `meta.sources`."""
+        source = replace(source, owner=file.owner, counts=file.identity)
+        match self._classify(file):
+            case _FileIs.NEW | _FileIs.SUCCESSOR | _FileIs.OUTDATED:
+                source = self._add_frames(file, source)
+            case _FileIs.COPY:
+                source = self._add_copy(file, source)
+            case _FileIs.TOUCHED:
+                source = self._add_touched(file, source)
+        if file.recording.damage and not file.is_shorter_piece:
+            source = self._add_damage(file, source)
         return source
 
-    def _hold(self, device: str, decoding: _Decoding, known: Log | None) -> None:
-        transaction, log = self._transaction, decoding.log
-        self._held[device][log.id] = decoding
-        self._record(device, decoding.family, log)
-        if known and known.path != log.path and (source := transaction.get(INPUTS, known.path)):
-            if source.owner == log.id:
-                counts = {name: value for name, value in source.counts.items() if name not in COUNTS}
-                note = f"its frames are in the lake, from {log.path}"
-                transaction.put(
-                    INPUTS, known.path, replace(source, status="duplicate", note=note, counts=counts)
-                )
-            if source.owner == log.id and source.status == "partial":
-                transaction.drop([known.path], [REJECTS])
-                self._rejects = [pair for pair in self._rejects if pair[0] != known.path]
-        if self._context.announce and log.span and not (known and known.content == log.content):
-            waiting = transaction.get(unannounced_of(device), log.id)
-            since = known.span[1] + 1 if known and known.span else log.span[0]
-            transaction.put(unannounced_of(device), log.id, since if waiting is None else waiting)
+    def _classify(self, file: _LogFile) -> _FileIs:
+        if file.known is None:
+            return _FileIs.NEW
+        if file.succeeds_known:
+            return _FileIs.SUCCESSOR
+        if file.is_shorter_piece:
+            return _FileIs.COPY
+        if self._is_outdated(file.device, file.known):
+            return _FileIs.OUTDATED
+        return _FileIs.TOUCHED if file.known.path == file.path else _FileIs.COPY
 
-    def _finish(self, device: str, decoding: _Decoding) -> None:
-        transaction, log, output = self._transaction, decoding.log, decoding.output
-        for name, table in decoding.tables.items():
+    def _add_frames(self, file: _LogFile, source: Source) -> Source:
+        """Sort a file's frames, and hold them until `write`."""
+        recording = file.recording
+        router = router_of(self._context, file.path, file.device)
+        frames = sort_frames(recording.frames, router)
+        log = LogRecord(
+            id=file.owner,
+            path=file.path,
+            stem=file.stem,
+            content=file.fingerprint.content,
+            whole_bytes=recording.whole_bytes,
+            trusted_bytes=recording.trusted_bytes,
+            digest=file.fingerprint.digest,
+            prefix_digests=file.fingerprint.prefix_digests,
+            decoding=file.known.decoding if file.known else "",
+            span=frames.span or _span_of(recording.tables),
+            can_grow=recording.can_grow,
+            zone=recording.zone,
+            session=recording.session,
+            split=recording.split,
+            broken_transfers=frames.counts["broken_transfers"],
+            head=frames.head,
+            tail=frames.tail,
+        )
+        output = LogOutput(log.id, log.stem, router, frames)
+        self._held[file.device][log.id] = _HeldLog(file.start_digest, log, output, recording.tables)
+        self.held_bytes += recording.frames.rows.nbytes + recording.frames.heap.nbytes
+        self.held_bytes += sum(table.nbytes for table in recording.tables.values())
+        self._record(file.device, file.start_digest, log)
+        if file.known and file.known.path != log.path:
+            self._turn_into_duplicate(file.known.path, log)
+        if self._context.announce:
+            self._queue_events(file.device, log, file.known)
+        return replace(source, note="; ".join(recording.notices))
+
+    def _add_copy(self, file: _LogFile, source: Source) -> Source:
+        assert file.known
+        note = f"its frames are already in the lake, from {file.known.path}"
+        return replace(source, status="duplicate", note=note)
+
+    def _add_touched(self, file: _LogFile, source: Source) -> Source:
+        earlier = self._transaction.get(INPUTS, file.path) or source
+        return replace(source, note=earlier.note, counts=earlier.counts | source.counts, run="")
+
+    def _add_damage(self, file: _LogFile, source: Source) -> Source:
+        recording = file.recording
+        lost = Reject(
+            file.path, recording.damage, offset=recording.whole_bytes, bytes_lost=recording.lost_bytes
+        )
+        self._rejects.append((file.path, lost))
+        return replace(source, status="partial", note=recording.damage)
+
+    def _turn_into_duplicate(self, path: str, log: LogRecord) -> None:
+        """Record that the file at `path` is no longer where a log's rows come from."""
+        source = self._transaction.get(INPUTS, path)
+        if source is None or source.owner != log.id:
+            return
+        counts = {name: value for name, value in source.counts.items() if name not in COUNTS}
+        note = f"its frames are in the lake, from {log.path}"
+        self._transaction.put(INPUTS, path, replace(source, status="duplicate", note=note, counts=counts))
+        if source.status == "partial":
+            self._transaction.drop([path], [REJECTS])
+            self._rejects = [(owner, reject) for owner, reject in self._rejects if owner != path]
+
+    def _queue_events(self, device: str, log: LogRecord, known: LogRecord | None) -> None:
+        """Record from when a log's frames are new, so that only their events are emitted."""
+        if not log.span or (known and known.content == log.content):
+            return
+        since = self._transaction.get(unannounced_of(device), log.id)
+        if since is None:
+            since = known.span[1] + 1 if known and known.span else log.span[0]
+        self._transaction.put(unannounced_of(device), log.id, since)
+
+    def _finish(self, device: str, held: _HeldLog) -> None:
+        """Write a log's already decoded signals, drop the rows that it replaces, and record its counts."""
+        transaction = self._transaction
+        log, output = held.log, held.output
+        for name, table in held.tables.items():
             write_by_day(transaction, f"{device}/{name}", log.stem, table, log.id)
             output.tables[NO_DBC].add(name)
             output.log.counts["rows"] += table.num_rows
-        profile = replace_rows(transaction, self._context.library, device, output, log.profile, log.span)
-        self._record(device, decoding.family, replace(log, profile=profile))
+        decoding = replace_rows(transaction, self._context.dbcs, device, output, log.decoding, log.span)
+        self._record(device, held.start_digest, replace(log, decoding=decoding))
         if source := transaction.get(INPUTS, log.path):
             counts = source.counts | {name: output.log.counts[name] for name in COUNTS}
             transaction.put(INPUTS, log.path, replace(source, counts=counts))
         self._findings.unknown.update(output.log.unknown)
 
-    def _record(self, device: str, family: str, log: Log) -> None:
-        others = [
-            other for other in self._transaction.get(logs_of(device), family) or [] if other.id != log.id
-        ]
-        self._transaction.put(logs_of(device), family, [*others, log])
+    def _record(self, device: str, start_digest: str, log: LogRecord) -> None:
+        recorded = self._transaction.get(logs_of(device), start_digest) or []
+        others = [other for other in recorded if other.id != log.id]
+        self._transaction.put(logs_of(device), start_digest, [*others, log])
 
-    def _is_outdated(self, device: str, log: Log) -> bool:
+    def _is_outdated(self, device: str, log: LogRecord) -> bool:
         if log.id in self._held[device]:
             return False
-        return is_outdated(self._context, self._transaction.snapshot, device, log, log.profile)
+        return is_outdated(self._context, self._transaction.snapshot, device, log, log.decoding)
 
-    def _reread(self, log: Log) -> bytes | None:
+    def _reread(self, log: LogRecord) -> bytes | None:
         with suppress(FileNotFoundError, PermissionError, BadInputError):
             store, key = open_parent(log.path)
             return unwrap(store.read(key), self._password)

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from buslake.can.backlog.planning import Context, Plan
+from buslake.can.backlog.planning import DecodeContext, DecodePlan
 from buslake.can.backlog.split_transfers import join_transfers
 from buslake.can.derived.custom_messages import compute_custom
-from buslake.can.derived.series import Series, digest
+from buslake.can.derived.series import DeviceTables, digest
 from buslake.can.derived.trips import compute_trips, period
 from buslake.can.inputs.rules import Rules
 from buslake.can.records import ADOPTION, INPUTS, LOGS, device_tables, logs_of
@@ -26,7 +26,9 @@ _DERIVED_FROM = Section("can/settled", str)
 
 @dataclass(frozen=True)
 class DeviceWork:
-    context: Context
+    """One device whose derived tables are to be brought up to date."""
+
+    context: DecodeContext
     rules: Rules
     device: str
     logs: frozenset[str]
@@ -36,7 +38,7 @@ class DeviceWork:
         return f"device {self.device}"
 
 
-def find_changed_devices(plan: Plan) -> list[DeviceWork]:
+def find_changed_devices(plan: DecodePlan) -> list[DeviceWork]:
     """The input folder's devices whose logs, DBCs or control files changed since they were last derived.
 
     Devices of other folders have DBCs and control files of their own, and are left alone.
@@ -53,36 +55,40 @@ def find_changed_devices(plan: Plan) -> list[DeviceWork]:
 
 def derive_device(work: DeviceWork) -> Counter[str]:
     """Join one device's transfers across logs, then compute its custom messages, events and trips."""
-    lake, rules = work.context.lake, work.rules
+    lake = work.context.lake
+    rules = work.rules
     state = _state(work, lake.log.head())
     written: Counter[str] = Counter()
     join_transfers(work.context, work.device, work.logs)
     if rules.custom:
-        with device_transaction(lake, "backlog", work.device) as (transaction, series):
-            written["custom row"] = sum(compute_custom(transaction, series, rules, c) for c in rules.custom)
-    with device_transaction(lake, "backlog", work.device) as (transaction, series):
+        with device_transaction(lake, "backlog", work.device) as (transaction, tables):
+            written["custom row"] = sum(compute_custom(transaction, tables, rules, c) for c in rules.custom)
+    with device_transaction(lake, "backlog", work.device) as (transaction, tables):
         if rules.events:
-            from buslake.can.derived.events import (
-                compute_events,  # slow to import, and most runs have no events
-            )
+            # It is slow to import, and most runs have no events.
+            from buslake.can.derived.events import compute_events
 
-            written["event"] = compute_events(transaction, series, rules.events)
-        written["trip"] = compute_trips(transaction, series, rules.trips) if rules.trips else 0
+            written["event"] = compute_events(transaction, tables, rules.events)
+        written["trip"] = compute_trips(transaction, tables, rules.trips) if rules.trips else 0
         transaction.put(_DERIVED_FROM, work.device, state)
     return written
 
 
 @contextmanager
-def device_transaction(lake: Lake, job: str, device: str) -> Iterator[tuple[Transaction, Series]]:
-    """Commits on leaving, unless another writer has changed the device's logs meanwhile."""
+def device_transaction(lake: Lake, job: str, device: str) -> Iterator[tuple[Transaction, DeviceTables]]:
+    """Open a transaction over a device's tables, and commit it on leaving.
+
+    The commit fails if another writer has changed the device's logs meanwhile.
+    """
     with lake.transaction(job) as transaction:
         lake.snapshot()  # the files that it reads must be in place
         transaction.depend_on(logs_of(device))
-        yield transaction, Series(lake.store, transaction.snapshot, device)
+        yield transaction, DeviceTables(lake.store, transaction.snapshot, device)
         transaction.commit()
 
 
 def _state(work: DeviceWork, snapshot: Snapshot) -> str:
+    """Digest all that a device's derived tables depend on."""
     dates = work.rules.trips and period(work.rules.trips)
     versions = [snapshot.version(name) for name in (LOGS + work.device, ADOPTION.name)]
-    return digest(versions, work.context.root, work.rules, dates, work.context.library.digest)
+    return digest(versions, work.context.root, work.rules, dates, work.context.dbcs.digest)

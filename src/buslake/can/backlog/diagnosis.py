@@ -1,17 +1,18 @@
-"""What a run did with its logs."""
+"""Explaining the frames that no DBC knew."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from buslake.can.databases.model import Database, Message
 from buslake.can.decode.routing import scope
 from buslake.can.identifiers import EXTENDED, LIN, bus_name, bus_of, identifier_of, identifier_text, pgn
-from buslake.can.inputs.dbc_set import Library
+from buslake.can.inputs.dbc_set import DatabaseSet
 
 _COMMONEST = 5
 
 
 @dataclass
-class Findings:
+class BatchFindings:
     """What a batch learnt that the lake does not keep."""
 
     batch: str = ""
@@ -30,26 +31,34 @@ def commonest_unknown(unknown: Counter[int]) -> dict[str, dict[str, int]]:
     return {bus_name(bus): found[bus] for bus in sorted(found)}
 
 
-def likely_cause(library: Library, unknown: Counter[int]) -> str:
+def likely_cause(dbcs: DatabaseSet, unknown: Counter[int]) -> str:
     """Why no frame matched any DBC."""
-    if not library.databases:
+    if not dbcs.databases:
         return "The input folder has no DBC file in its root."
     for key, _ in unknown.most_common(200):
-        bus, identifier = bus_name(bus_of(key)), identifier_of(key)
-        for name, database in library.databases.items():
+        for database in dbcs.databases.values():
             for message in database.messages:
-                same_group = bool(identifier & message.identifier & EXTENDED) and pgn(identifier) == pgn(
-                    message.identifier
-                )
-                applies = scope(database) in (bus, "LIN" if bus_of(key) & LIN else "CAN")
-                if not applies and (message.identifier == identifier or (same_group and message.by_pgn)):
-                    return f"{name} knows frames on {bus} but is for {scope(database)}: name it {bus.lower()}-*.dbc."
-                if applies and message.identifier == identifier:
-                    return f"{name} knows these frames, but dbc-groups.json does not give it to their device."
-                if applies and same_group and not message.by_pgn:
-                    return f'{name} knows their PGNs but is not marked as J1939: add BA_ "ProtocolType" "J1939"; to it.'
-                if applies and message.identifier == identifier ^ EXTENDED:
-                    return f"{name} has their ids with the other length, 11 or 29 bits: check bit 31 in its BO_ lines."
+                if cause := _near_miss(key, database, message):
+                    return cause
     buses = ", ".join(sorted({bus_name(bus_of(key)) for key in unknown}))
-    covered = ", ".join(sorted({scope(database) for database in library.databases.values()}))
+    covered = ", ".join(sorted({scope(database) for database in dbcs.databases.values()}))
     return f"The frames are on {buses}; the DBCs apply to {covered} and define none of their identifiers."
+
+
+def _near_miss(key: int, database: Database, message: Message) -> str | None:
+    """Say why a message did not match a frame, if it nearly did."""
+    name = database.name
+    bus = bus_name(bus_of(key))
+    identifier = identifier_of(key)
+    both_extended = bool(identifier & message.identifier & EXTENDED)
+    same_pgn = both_extended and pgn(identifier) == pgn(message.identifier)
+    if scope(database) not in (bus, "LIN" if bus_of(key) & LIN else "CAN"):
+        if message.identifier == identifier or (same_pgn and message.by_pgn):
+            return f"{name} knows frames on {bus} but is for {scope(database)}: name it {bus.lower()}-*.dbc."
+    elif message.identifier == identifier:
+        return f"{name} knows these frames, but dbc-groups.json does not give it to their device."
+    elif same_pgn and not message.by_pgn:
+        return f'{name} knows their PGNs but is not marked as J1939: add BA_ "ProtocolType" "J1939"; to it.'
+    elif message.identifier == (identifier ^ EXTENDED):
+        return f"{name} has their ids with the other length, 11 or 29 bits: check bit 31 in its BO_ lines."
+    return None

@@ -6,54 +6,66 @@ from typing import NamedTuple
 import xxhash
 
 from buslake.can.frames import HEAD, LENGTH_MASK, TIME, WORD, Recording
-from buslake.can.records import Log
+from buslake.can.records import LogRecord
 from buslake.kernels import Bytes, Integers, kernel, load, low_bits, shift_down
 
-_FIRST_RUNG = 1 << 12
-_RUNG_DIGITS = 8
+_FIRST_PREFIX_BYTES = 1 << 12
+_PREFIX_DIGITS = 8
 _MIX = -0x61C8864680B583EB
 
 
 class Fingerprint(NamedTuple):
-    family: str
+    """The digests by which a file is compared with known logs."""
+
+    start_digest: str
     """Equal for logs that agree in their header and their first frame."""
     content: str
     """Equal for files that hold the same frames, in whatever order or form."""
     digest: str
-    rungs: str
+    """A digest of the trusted bytes."""
+    prefix_digests: str
+    """Short digests of the first 4 KiB, 8 KiB, 16 KiB and so on, end to end."""
 
 
-def fingerprint(trusted: memoryview, recording: Recording) -> Fingerprint:
-    """`trusted` is the unwrapped file as far as its bytes are sure to be the logger's."""
-    digest, rungs = xxhash.xxh3_128(), ""
-    start, end = 0, _FIRST_RUNG
+def fingerprint_of(trusted: memoryview, recording: Recording) -> Fingerprint:
+    """Digest a log. `trusted` is the unwrapped file as far as its bytes are sure to be the logger's."""
+    digest = xxhash.xxh3_128()
+    prefix_digests = ""
+    start, end = 0, _FIRST_PREFIX_BYTES
     while end <= len(trusted):
         digest.update(trusted[start:end])
-        rungs += digest.hexdigest()[:_RUNG_DIGITS]
+        prefix_digests += digest.hexdigest()[:_PREFIX_DIGITS]
         start, end = end, 2 * end
     digest.update(trusted[start:])
     rows, heap = recording.frames
     start_us = recording.start_ns // 1000  # times are taken from the start, so that no time zone matters
     header = (recording.device, recording.written_start_ns, recording.session, recording.split)
-    opening = [(frame[TIME] - start_us, frame[HEAD]) for frame in rows[:1].tolist()]
-    frames = _checksum(rows, heap, start_us) if len(rows) else digest.hexdigest()
-    family, content = (xxhash.xxh3_64_hexdigest(repr((header, part)).encode()) for part in (opening, frames))
-    return Fingerprint(family, content, digest.hexdigest(), rungs)
+    first_frame = [(frame[TIME] - start_us, frame[HEAD]) for frame in rows[:1].tolist()]
+    all_frames = _checksum(rows, heap, start_us) if len(rows) else digest.hexdigest()
+    return Fingerprint(
+        start_digest=xxhash.xxh3_64_hexdigest(repr((header, first_frame)).encode()),
+        content=xxhash.xxh3_64_hexdigest(repr((header, all_frames)).encode()),
+        digest=digest.hexdigest(),
+        prefix_digests=prefix_digests,
+    )
 
 
 @kernel
 def _checksum(rows: Integers, heap: Bytes, start_us: int) -> int:
-    """A sum of each frame's hash, which their order does not change."""
+    """Sum a hash of each frame, so that their order does not matter."""
     total = 0
     for row in range(len(rows)):
-        head, word = rows[row, HEAD], rows[row, WORD]
-        if head & LENGTH_MASK > 8:
-            at, length, word = word, head & LENGTH_MASK, 0
+        head = rows[row, HEAD]
+        word = rows[row, WORD]
+        length = head & LENGTH_MASK
+        if length > 8:
+            at = word
+            word = 0
             for offset in range(0, length, 8):
-                word = (
-                    word ^ shift_down(word, 29) ^ low_bits(load(heap, at + offset), 8 * (length - offset))
-                ) * _MIX
-        mixed = ((rows[row, TIME] - start_us) * _MIX ^ head) * _MIX ^ word
+                piece = low_bits(load(heap, at + offset), 8 * (length - offset))
+                word = (word ^ shift_down(word, 29) ^ piece) * _MIX
+        mixed = ((rows[row, TIME] - start_us) * _MIX) ^ head
+        mixed = (mixed * _MIX) ^ word
         mixed = (mixed ^ shift_down(mixed, 32)) * _MIX
         total += mixed ^ shift_down(mixed, 29)
     return total
@@ -62,33 +74,36 @@ def _checksum(rows: Integers, heap: Bytes, start_us: int) -> int:
 def recognise(
     trusted: memoryview,
     recording: Recording,
-    mark: Fingerprint,
+    fingerprint: Fingerprint,
     path: str,
-    family: list[Log],
-    reread: Callable[[Log], bytes | None],
-) -> tuple[Log | None, bool]:
-    """The known log that this file belongs to, if any, and whether the file is to take its place."""
-    for log in family:
-        if log.content == mark.content:
-            return (
-                log,
-                recording.can_grow and not log.can_grow,
-            )  # only the logger's own bytes can tell a cut copy
-    for log in family:
-        if _one_starts_the_other(trusted, mark, log, reread):
-            return log, (recording.whole_bytes, len(trusted)) > (log.extent, log.length)
-    # The same header and first frame at the same path: the file was repaired or written again.
-    return next(((log, True) for log in family if log.path == path), (None, False))
+    candidates: list[LogRecord],
+    reread: Callable[[LogRecord], bytes | None],
+) -> tuple[LogRecord | None, bool]:
+    """Find the known log that a file belongs to, if any, and tell whether the file is to take its place.
+
+    `candidates` are the known logs with the same start digest.
+    """
+    for log in candidates:
+        if log.content == fingerprint.content:
+            # The logger's own bytes replace a finalized form, because only they can tell a cut copy.
+            return log, recording.can_grow and not log.can_grow
+    for log in candidates:
+        if _one_starts_the_other(trusted, fingerprint, log, reread):
+            return log, (recording.whole_bytes, len(trusted)) > (log.whole_bytes, log.trusted_bytes)
+    for log in candidates:
+        if log.path == path:  # the file was repaired or written again
+            return log, True
+    return None, False
 
 
 def _one_starts_the_other(
-    trusted: memoryview, mark: Fingerprint, log: Log, reread: Callable[[Log], bytes | None]
+    trusted: memoryview, fingerprint: Fingerprint, log: LogRecord, reread: Callable[[LogRecord], bytes | None]
 ) -> bool:
-    if log.length <= len(trusted):
-        return xxhash.xxh3_128_hexdigest(trusted[: log.length]) == log.digest
-    if not log.rungs.startswith(mark.rungs):
+    if log.trusted_bytes <= len(trusted):
+        return xxhash.xxh3_128_hexdigest(trusted[: log.trusted_bytes]) == log.digest
+    if not log.prefix_digests.startswith(fingerprint.prefix_digests):
         return False
     whole = reread(log)
-    if whole is None or xxhash.xxh3_128_hexdigest(memoryview(whole)[: log.length]) != log.digest:
-        return True  # the known log's file is gone or changed, so its rungs are all that we can go by
+    if whole is None or xxhash.xxh3_128_hexdigest(memoryview(whole)[: log.trusted_bytes]) != log.digest:
+        return True  # the known log's file is gone or changed, so its prefix digests have to decide
     return whole.startswith(trusted)

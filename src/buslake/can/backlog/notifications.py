@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from buslake.can.backlog.planning import Plan
+from buslake.can.backlog.planning import DecodePlan
 from buslake.can.days import DAY_US, day_of
 from buslake.can.derived.series import times
 from buslake.can.records import EVENTS, NAMES, UNANNOUNCED, WATCHED, all_logs, unannounced_of
@@ -15,14 +15,17 @@ from buslake.lake.log.records import files_of
 from buslake.lake.log.snapshot import Snapshot
 
 
-class News(NamedTuple):
+class NewEvents(NamedTuple):
     events: list[dict[str, Any]]
     logs: dict[str, dict[str, int]]
     """By device, the logs that they came from."""
 
 
-def find_new_events(plan: Plan, skipped: set[str]) -> News:
-    """The events of logs that were not yet announced, but for devices whose events are not up to date."""
+def find_new_events(plan: DecodePlan, skipped: set[str]) -> NewEvents:
+    """Find the events of logs that were not yet announced.
+
+    The `skipped` devices are left for a later run, because their events are not up to date.
+    """
     lake = plan.context.lake
     snapshot = lake.snapshot()
     logs = {d: snapshot.items(unannounced_of(d)) for d in snapshot.names(UNANNOUNCED) if d not in skipped}
@@ -34,9 +37,9 @@ def find_new_events(plan: Plan, skipped: set[str]) -> News:
         days = {day for first, last in spans for day in range(first // DAY_US, last // DAY_US + 1)}
         owners = tuple(f"events/{device}/{day}/" for day in days)
         extra = {"DeviceName": snapshot.get(NAMES, device) or device, "Text": text}
-        for key in (
-            k for k, f in files.items() if day_of(k) in days and any(o.startswith(owners) for o, _ in f.parts)
-        ):
+        for key, file in files.items():
+            if day_of(key) not in days or not any(owner.startswith(owners) for owner, _ in file.parts):
+                continue
             rows = pq.ParquetFile(pa.BufferReader(lake.store.read(key))).read()
             stamps = times(rows)
             new = rows.filter(
@@ -47,10 +50,10 @@ def find_new_events(plan: Plan, skipped: set[str]) -> News:
                 for row in new.to_pylist()
                 if row["DeviceID"] == device
             ]
-    return News(sorted(events, key=lambda event: event["t"]), logs)
+    return NewEvents(sorted(events, key=lambda event: event["t"]), logs)
 
 
-def mark_events_sent(plan: Plan, news: News) -> None:
+def mark_events_sent(plan: DecodePlan, news: NewEvents) -> None:
     """Record that the events went out. A run that is killed just before this sends them again."""
     with plan.context.lake.transaction("backlog") as transaction:
         transaction.declare(WATCHED, plan.context.root, True)
@@ -61,11 +64,18 @@ def mark_events_sent(plan: Plan, news: News) -> None:
 
 
 def _spans(snapshot: Snapshot, device: str, waiting: dict[str, int]) -> list[tuple[int, int]]:
-    """From the end of the log before, since a grid point between two logs appears with the later one."""
+    """List the periods whose events are new.
+
+    Each starts at the end of the log before, since a grid point between two logs appears with the later
+    one.
+    """
     known = {log.id: log.span for log in all_logs(snapshot, device).values() if log.span}
     ends = sorted(last for _, last in known.values())
     spans = []
     for log_id, since in waiting.items():
-        (first, last), earlier = known[log_id], bisect_left(ends, since)
-        spans.append((ends[earlier - 1] + 1 if earlier and since == first else since, last))
+        first, last = known[log_id]
+        earlier = bisect_left(ends, since)
+        if earlier and since == first:
+            since = ends[earlier - 1] + 1
+        spans.append((since, last))
     return spans

@@ -4,13 +4,14 @@ import secrets
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from buslake.can.decode.routing import Codebook, scope
-from buslake.can.inputs import backlog_file as selection
-from buslake.can.inputs.dbc_set import Library, signal_rows
-from buslake.can.inputs.folder import Folder, device_of, parse_control
+from buslake.can.decode.routing import Router, scope
+from buslake.can.inputs import backlog_file
+from buslake.can.inputs.dbc_set import DatabaseSet, signal_rows
+from buslake.can.inputs.folder import InputFolder, device_of, parse_control
 from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import Rules
-from buslake.can.records import INPUTS, LOGS, NAMES, SIGNALS, WATCHED, Log, all_logs
+from buslake.can.logs.formats import FIRST_BYTES, needs_database
+from buslake.can.records import INPUTS, LOGS, NAMES, SIGNALS, WATCHED, LogRecord, all_logs
 from buslake.can.settings import BacklogSettings, DecodeSettings
 from buslake.can.vendor.adoption import adopt_files
 from buslake.can.vendor.dashboard_tables import device_names
@@ -26,16 +27,16 @@ BATCH_BYTES = 96 << 20
 """Bounds a worker's memory, and the work that a stopped run loses."""
 PASSWORDS = "passwords.json"
 _SMALLEST_BATCH_BYTES = 16 << 20
-_DEFAULT_SIZE = selection.BatchSize(min=1024, max=1024)
+_DEFAULT_SIZE = backlog_file.BatchSize(min=1024, max=1024)
 
 
 @dataclass(frozen=True)
-class Context:
+class DecodeContext:
     """What all steps of one run share. It holds no password: a worker reads those when it needs one."""
 
     lake: Lake
     root: str
-    library: Library
+    dbcs: DatabaseSet
     zone: str
     workers: int
     passwords: Entry | None
@@ -45,13 +46,18 @@ class Context:
 
     @property
     def password_version(self) -> str:
-        """Tells when passwords.json changed. A digest of its content would let a reader test guesses."""
+        """A text that changes when passwords.json does.
+
+        It is no digest of the content, which would let a reader of the lake test guesses.
+        """
         return f"{VERSION} {self.passwords}"
 
 
 @dataclass(frozen=True)
-class Batch:
-    context: Context
+class LogBatch:
+    """The logs that one task decodes and commits."""
+
+    context: DecodeContext
     logs: dict[Entry, Source | None]
     """Each with the lake's record of it when the plan was made."""
 
@@ -60,25 +66,27 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Plan:
-    context: Context
+class DecodePlan:
+    """What a run is going to decode and derive."""
+
+    context: DecodeContext
     rules: Rules
-    batches: list[Batch]
+    batches: list[LogBatch]
     selected: int
     earlier_rejects: int
     notices: list[str]
 
 
-def plan_backlog(settings: BacklogSettings, lake: Lake) -> Plan:
+def plan_backlog(settings: BacklogSettings, lake: Lake) -> DecodePlan:
     """Check the input folder, and batch the selected logs that are new, changed or affected by a changed DBC."""
-    folder = Folder.open(settings.input)
+    folder = InputFolder.open(settings.input)
     logs, size = _selection(settings, folder)
     return _plan(settings, lake, folder, logs, size, announce=False)
 
 
-def plan_uploads(settings: DecodeSettings, lake: Lake) -> Plan:
-    """Like a backlog's plan, over every log. The first run over a folder emits no events: its logs are old."""
-    folder = Folder.open(settings.input)
+def plan_uploads(settings: DecodeSettings, lake: Lake) -> DecodePlan:
+    """Plan as for a backlog, over every log. The first run over a folder emits no events: its logs are old."""
+    folder = InputFolder.open(settings.input)
     announce = bool(lake.log.head().get(WATCHED, folder.store.root))
     return _plan(settings, lake, folder, folder.logs, None, announce)
 
@@ -86,12 +94,12 @@ def plan_uploads(settings: DecodeSettings, lake: Lake) -> Plan:
 def _plan(
     settings: DecodeSettings,
     lake: Lake,
-    folder: Folder,
+    folder: InputFolder,
     logs: list[Entry],
-    size: selection.BatchSize | None,
+    size: backlog_file.BatchSize | None,
     announce: bool,
-) -> Plan:
-    library = Library.load(folder, settings.out_of_range == "null")
+) -> DecodePlan:
+    dbcs = DatabaseSet.load(folder, settings.out_of_range == "null")
     folder.control(PASSWORDS, dict[str, str])
     if "routing.json" in folder.others:
         folder.notices.append(
@@ -99,64 +107,76 @@ def _plan(
         )
     snapshot = lake.snapshot()
     rules = Rules.load(folder, settings.functions)
-    folder.notices += check_names(rules, library, lake, snapshot)
-    context = Context(
+    folder.notices += check_names(rules, dbcs, lake, snapshot)
+    context = DecodeContext(
         lake,
         folder.store.root,
-        library,
+        dbcs,
         settings.timezone,
         settings.pool_size,
         folder.others.get(PASSWORDS),
         announce,
     )
     pending, earlier_rejects = _pending(context, snapshot, folder, logs)
-    if pending and not library.databases and _is_bus_log(folder, next(iter(pending))):
+    if pending and not dbcs.databases and _needs_database(folder, next(iter(pending))):
         raise SettingsError(
             f"{settings.input} holds no DBC file; put one such as can1-engine.dbc in its root"
         )
     share = sum(log.size for log in pending) // settings.pool_size + 2
     limit = BATCH_BYTES if size else min(max(share, _SMALLEST_BATCH_BYTES), BATCH_BYTES)
-    batches = selection.batches(context.root, pending, size or _DEFAULT_SIZE, limit)
+    batches = backlog_file.batches(context.root, pending, size or _DEFAULT_SIZE, limit)
     if not snapshot.names(LOGS):  # the vendor's tool may have written here, and its rows must not be doubled
         folder.notices += adopt_files(lake).rejects
-    _record_descriptions(lake, folder, library)
-    return Plan(
+    _record_descriptions(lake, folder, dbcs)
+    return DecodePlan(
         context,
         rules,
-        [Batch(context, {log: pending[log] for log in batch}) for batch in batches],
+        [LogBatch(context, {log: pending[log] for log in batch}) for batch in batches],
         len(logs),
         earlier_rejects,
         folder.notices,
     )
 
 
-def _selection(settings: BacklogSettings, folder: Folder) -> tuple[list[Entry], selection.BatchSize | None]:
+def _selection(
+    settings: BacklogSettings, folder: InputFolder
+) -> tuple[list[Entry], backlog_file.BatchSize | None]:
     if settings.all:
         return folder.logs, None
     name = settings.backlog or "backlog.json"
     if settings.backlog:
         store, key = open_parent(settings.backlog)
         try:
-            data = Folder(store, [], {}).read(store.stat(key))
+            data = InputFolder(store, [], {}).read(store.stat(key))
         except (FileNotFoundError, IsADirectoryError):
             raise SettingsError(f"{name}: there is no such file") from None
-        backlog: selection.Backlog | None = parse_control(name, data, selection.Backlog, folder.notices)
+        backlog: backlog_file.Backlog | None = parse_control(name, data, backlog_file.Backlog, folder.notices)
     else:
-        backlog = folder.control(name, selection.Backlog)
+        backlog = folder.control(name, backlog_file.Backlog)
     if backlog is None:
         return folder.logs, None
-    return selection.select(name, backlog, folder.logs), backlog.config.batch_size
+    return backlog_file.select(name, backlog, folder.logs), backlog.config.batch_size
 
 
 def _pending(
-    context: Context, snapshot: Snapshot, folder: Folder, entries: list[Entry]
+    context: DecodeContext, snapshot: Snapshot, folder: InputFolder, entries: list[Entry]
 ) -> tuple[dict[Entry, Source | None], int]:
-    """The logs to read, with what the lake knows of them, and how many others are unchanged rejects."""
+    """Find the logs to read, with what the lake knows of them, and count the unchanged rejects."""
     logs = cache(partial(all_logs, snapshot))
     sources = snapshot.items(INPUTS)
     pending: dict[Entry, Source | None] = {}
     again: set[str] = set()
     rejects = 0
+
+    def is_decoded_differently(source: Source) -> bool:
+        device = str(source.counts["device"])
+        log = logs(device).get(source.owner)
+        if (
+            log is None or source.counts["digest"] != log.content
+        ):  # a cut copy cannot stand in for the whole log
+            return False
+        return is_outdated(context, snapshot, device, log, log.decoding)
+
     for entry in entries:
         source = sources.get(folder.store.url(entry.key))
         if not source or not source.matches(entry):
@@ -166,45 +186,44 @@ def _pending(
                 rejects += 1
             else:
                 pending[entry] = source
-        elif (
-            (log := logs(device := str(source.counts["device"])).get(source.owner))
-            and source.counts["digest"] == log.content  # a cut copy cannot stand in for the whole log
-            and log.id not in again
-            and is_outdated(context, snapshot, device, log, log.profile)
-        ):
+        elif source.owner not in again and is_decoded_differently(source):
             pending[entry] = source
-            again.add(log.id)
-        else:
-            rejects += source.status == "partial"
+            again.add(source.owner)
+        elif source.status == "partial":
+            rejects += 1
     return pending, rejects
 
 
-def is_outdated(context: Context, snapshot: Snapshot, device: str, log: Log, profile: str) -> bool:
-    """Whether today's DBCs and settings would give other rows for the frames that a profile describes."""
+def is_outdated(
+    context: DecodeContext, snapshot: Snapshot, device: str, log: LogRecord, decoding: str
+) -> bool:
+    """Tell whether today's DBCs and settings would give other rows than a recorded decoding."""
     if log.zone not in ("", context.zone):
         return True
-    return context.library.would_change(snapshot, profile, codebook_of(context, log.path, device))
+    return context.dbcs.would_change(snapshot, decoding, router_of(context, log.path, device))
 
 
-def codebook_of(context: Context, path: str, device: str) -> Codebook:
-    """dbc-groups.json names devices by their folder, as the vendor reads it, or else by their header."""
-    return context.library.codebook(device_of(context.root, path.removeprefix(f"{context.root}/")), device)
+def router_of(context: DecodeContext, path: str, device: str) -> Router:
+    """Choose the router of a log.
+
+    dbc-groups.json is searched for its folder first, as the vendor does, then for its header's device.
+    """
+    return context.dbcs.router(device_of(context.root, path.removeprefix(f"{context.root}/")), device)
 
 
-def _is_bus_log(folder: Folder, entry: Entry) -> bool:
-    """Files of signals that are already decoded need no DBC, but a CANedge writes none of those."""
+def _needs_database(folder: InputFolder, entry: Entry) -> bool:
     with folder.store.open(entry.key) as file:
-        start = file.read(19)
-    return start.startswith(b"Generic File") or start[16:] == b"CE "
+        return needs_database(file.read(FIRST_BYTES))
 
 
-def _record_descriptions(lake: Lake, folder: Folder, library: Library) -> None:
+def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet) -> None:
+    """Record the rows of `meta.signals` and the names of the devices."""
     with lake.transaction("backlog") as transaction:
-        defined = {(scope(d), message.name) for d in library.databases.values() for message in d.messages}
+        defined = {(scope(d), message.name) for d in dbcs.databases.values() for message in d.messages}
         for name, rows in transaction.snapshot.items(SIGNALS).items():
-            if name not in library.present and all((row["bus"], row["message"]) in defined for row in rows):
+            if not dbcs.is_present(name) and all((row["bus"], row["message"]) in defined for row in rows):
                 transaction.delete(SIGNALS, name)  # it lives on under another name
-        for name, database in library.databases.items():
+        for name, database in dbcs.databases.items():
             transaction.declare(SIGNALS, name, signal_rows(database))
         for device, name in device_names(folder).items():
             transaction.declare(NAMES, device, name)

@@ -3,9 +3,9 @@
 import msgspec
 import xxhash
 
-from buslake.can.decode.writer import Output
-from buslake.can.inputs.dbc_set import Library
-from buslake.can.records import ADOPTION, KIND, PROFILES, Profile, Use
+from buslake.can.decode.writer import LogOutput
+from buslake.can.inputs.dbc_set import DatabaseSet
+from buslake.can.records import ADOPTION, DECODINGS, KIND, DbcDecoding, Decoding
 from buslake.can.takeover import supersede
 from buslake.lake.transaction import Transaction
 
@@ -15,38 +15,46 @@ NO_DBC = ""
 
 def replace_rows(
     transaction: Transaction,
-    library: Library,
+    dbcs: DatabaseSet,
     device: str,
-    output: Output,
+    output: LogOutput,
     earlier: str | None,
     span: tuple[int, int] | None,
 ) -> str:
-    """Drop the rows that `output` succeeds, and return the digest of its profile.
+    """Drop the rows that `output` succeeds, record its decoding, and return that record's key.
 
-    Rows that came from a DBC which is now absent, or has lost a message to a typo, have no successor.
-    They stay, unless another DBC now writes the same table: that is a DBC under a new name. Adopted
-    rows go where they lie within `span`, the first and last time of the log, in a table that it writes.
+    `earlier` is the key of the decoding that it replaces. Adopted rows go where they lie within `span`,
+    the first and last time of the log, in a table that the log writes.
     """
-    effects = output.codebook.effects(output.log.keys)
-    uses = {
-        name: Use(effects.get(name, ""), sorted(output.tables[name]))
-        for name in sorted({*effects, *output.tables})
+    digests = output.router.digests(output.log.keys)
+    by_dbc = {
+        name: DbcDecoding(digests.get(name, ""), sorted(output.tables[name]))
+        for name in sorted({*digests, *output.tables})
     }
-    written = {table for use in uses.values() for table in use.tables}
-    if before := transaction.snapshot.get(PROFILES, earlier) if earlier else None:
-        for name, use in before.uses.items():
-            database = library.databases.get(name)
-            absent = not database.is_whole if database else name != NO_DBC and name not in library.present
-            kept = [table for table in use.tables if absent and table not in written]
+    written = {table for dbc in by_dbc.values() for table in dbc.tables}
+    before = transaction.snapshot.get(DECODINGS, earlier) if earlier else None
+    if before:
+        for name, dbc in before.by_dbc.items():
+            kept = []
+            if _is_missing(dbcs, name):
+                # Its rows have no successor and stay, unless a renamed DBC now writes the same table.
+                kept = [table for table in dbc.tables if table not in written]
             transaction.drop(
-                [output.owner], (f"{device}/{table}" for table in use.tables if table not in kept)
+                [output.owner], (f"{device}/{table}" for table in dbc.tables if table not in kept)
             )
             if kept:  # they are decoded again when the DBC is back, since the log may have grown by then
-                uses[name] = Use(effects.get(name, ""), sorted({*kept, *output.tables[name]}))
+                by_dbc[name] = DbcDecoding(digests.get(name, ""), sorted({*kept, *output.tables[name]}))
     if span and transaction.get(ADOPTION, KIND):
         for table in written:
             supersede(transaction, f"{device}/{table}", *span)
-    profile = Profile(output.log.keys, uses)
-    digest = xxhash.xxh3_64_hexdigest(msgspec.json.encode(profile))
-    transaction.declare(PROFILES, digest, profile)
-    return digest
+    decoding = Decoding(output.log.keys, by_dbc)
+    key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decoding))
+    transaction.declare(DECODINGS, key, decoding)
+    return key
+
+
+def _is_missing(dbcs: DatabaseSet, name: str) -> bool:
+    """Tell whether a DBC was taken away, or has lost a message to a line that cannot be read."""
+    if name in dbcs.databases:
+        return not dbcs.databases[name].is_whole
+    return name != NO_DBC and not dbcs.is_present(name)

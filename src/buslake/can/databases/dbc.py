@@ -46,7 +46,7 @@ def read_dbc(name: str, data: bytes) -> Database:
         steps=1,
         preemptive_behaviour=False,
     ).best()
-    reader = _Reader(name)
+    reader = _DbcParser(name)
     for line, keyword, text in statements(str(decoded or "").replace("\r\n", "\n").replace("\r", "\n")):
         reader.read(line, keyword, text)
     return reader.finish()
@@ -58,7 +58,7 @@ def _match(pattern: re.Pattern[str], text: str) -> re.Match[str]:
     raise ValueError("its syntax is not understood")
 
 
-class _Reader:
+class _DbcParser:
     def __init__(self, name: str) -> None:
         self._name = name
         self._warnings: list[tuple[int, str]] = []

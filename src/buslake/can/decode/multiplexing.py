@@ -16,14 +16,14 @@ from buslake.lake.log.records import safe_name
 _LOOKED_UP_BITS = 12
 
 
-class Rows(NamedTuple):
+class BatchFrames(NamedTuple):
     """The frames of several logs, end to end."""
 
     frames: Integers
     ends: Integers
     """Where each log's frames end."""
 
-    def split(self, labels: Integers) -> Iterator[tuple[int, "Rows"]]:
+    def split(self, labels: Integers) -> Iterator[tuple[int, "BatchFrames"]]:
         """The frames of each label, in their present order. Labels are small and not negative."""
         sizes = np.bincount(labels)
         present = np.flatnonzero(sizes)
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
         frames, ends = scratch(np.int64, len(labels), 3), np.empty((len(present), len(self.ends)), np.int64)
         _partition(self.frames, self.ends, labels, present, starts.copy(), frames, ends)
         for label, start, own in zip(present.tolist(), starts[present].tolist(), ends, strict=True):
-            yield label, Rows(frames[start : own[-1]], own - start)
+            yield label, BatchFrames(frames[start : own[-1]], own - start)
 
 
 @kernel
@@ -74,7 +74,9 @@ class _Choice(NamedTuple):
 _choices: weakref.WeakKeyDictionary[Message, dict[Signal, _Choice]] = weakref.WeakKeyDictionary()
 
 
-def branches(message: Message, rows: Rows, heap: Bytes) -> Iterator[tuple[str, list[Signal], Rows]]:
+def branches(
+    message: Message, rows: BatchFrames, heap: Bytes
+) -> Iterator[tuple[str, list[Signal], BatchFrames]]:
     """Each branch that has frames: the suffix of its table, its columns in DBC order, and the frames."""
     if message not in _choices:
         selected: defaultdict[Signal, list[Signal]] = defaultdict(list)

@@ -36,7 +36,7 @@ def scope(database: Database) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class Destination:
     """The frames of one message from one sender. Multiplexing adds suffixes between `name` and `sender`."""
 
     name: str
@@ -45,7 +45,7 @@ class Stream:
     dbc: str
 
 
-class Channel(NamedTuple):
+class TransportConnection(NamedTuple):
     """Frames that carry one transfer at a time."""
 
     transport: Transport
@@ -53,14 +53,14 @@ class Channel(NamedTuple):
 
 
 class Route(NamedTuple):
-    streams: tuple[Stream, ...]
-    channel: Channel | None
+    destinations: tuple[Destination, ...]
+    connection: TransportConnection | None
 
 
 class Match(NamedTuple):
     route: Route | None
     """None if the frame is not to be decoded."""
-    effects: dict[str, str]
+    digests: dict[str, str]
     """For each DBC that knows the frame, a digest of all that it does with it."""
 
 
@@ -100,14 +100,14 @@ class _Bus:
                 self.names[message] += f"_{safe_name(PurePosixPath(database.name).stem, 40)}"
 
 
-class Codebook:
+class Router:
     """Safe to share between threads."""
 
     def __init__(self, databases: Sequence[Database], null_out_of_range: bool) -> None:
         self.databases = databases
         self.null_out_of_range = null_out_of_range
         self._buses: dict[int, _Bus] = {}
-        self._streams: dict[tuple[str, str], Stream] = {}
+        self._destinations: dict[tuple[str, str], Destination] = {}
         self._matches: dict[int, Match] = {}
         self._lock = threading.Lock()
 
@@ -117,39 +117,41 @@ class Codebook:
                 self._matches[key] = self._match(key)
         return self._matches[key]
 
-    def effects(self, keys: Iterable[int]) -> dict[str, str]:
+    def digests(self, keys: Iterable[int]) -> dict[str, str]:
         """For each DBC that knows any of these frames, a digest that changes when their rows would."""
         found: defaultdict[str, list[str]] = defaultdict(list)
         for key in keys:
-            for name, effect in self.match(key).effects.items():
-                found[name].append(effect)
-        return {name: xxhash.xxh3_64_hexdigest("".join(effects).encode()) for name, effects in found.items()}
+            for name, digest in self.match(key).digests.items():
+                found[name].append(digest)
+        return {name: xxhash.xxh3_64_hexdigest("".join(digests).encode()) for name, digests in found.items()}
 
     def _match(self, key: int) -> Match:
         if bus_of(key) not in self._buses:
             self._buses[bus_of(key)] = _Bus(bus_of(key), self.databases)
         bus, identifier = self._buses[bus_of(key)], identifier_of(key)
         group = pgn(identifier) if identifier & EXTENDED else None
-        streams: dict[Stream, None] = {}
-        channel = None
-        effects = {}
+        destinations: dict[Destination, None] = {}
+        connection = None
+        digests = {}
         for name, index in bus.indexes.items():
-            effect = ""
+            digest = ""
             if name in bus.j1939 and group in _J1939_TRANSPORT_PGNS and not key & WHOLE:
-                channel = Channel("J1939", key & ~0x1FFF0000)  # by bus, destination and source
-                effect = "transport"
+                connection = TransportConnection("J1939", key & ~0x1FFF0000)  # by bus, destination and source
+                digest = "transport"
             message = index.get(identifier) or index.get((group, identifier & 0xFF)) or index.get((group,))
             if message and (message.ignored or all(signal.ignored for signal in message.signals)):
-                effect += "ignored"
+                digest += "ignored"
             elif message:
                 sender = f"_S{identifier & 0xFF:02X}" if message.by_pgn else ""
                 nulls = self.null_out_of_range or message.marks_absence_by_range
-                effect += f"{bus.names[message]}{sender}{nulls}{message.layout}"
+                digest += f"{bus.names[message]}{sender}{nulls}{message.layout}"
                 if message.transport and not key & WHOLE:
-                    channel = channel or Channel(message.transport, key)
+                    connection = connection or TransportConnection(message.transport, key)
                 elif message.transport or message.by_pgn or not key & WHOLE:
-                    stream = Stream(bus.names[message], sender, message, name)
-                    streams[self._streams.setdefault((stream.name, sender), stream)] = None
-            if effect:
-                effects[name] = xxhash.xxh3_64_hexdigest(f"{key}{effect}".encode())
-        return Match(Route(tuple(streams), channel) if streams or channel else None, effects)
+                    destination = Destination(bus.names[message], sender, message, name)
+                    destinations[self._destinations.setdefault((destination.name, sender), destination)] = (
+                        None
+                    )
+            if digest:
+                digests[name] = xxhash.xxh3_64_hexdigest(f"{key}{digest}".encode())
+        return Match(Route(tuple(destinations), connection) if destinations or connection else None, digests)

@@ -27,7 +27,7 @@ from buslake.kernels import (
     store,
     subroutine,
 )
-from buslake.lake.parquet import encodings as pages
+from buslake.lake.parquet import encodings
 from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema
 
 _SIGNED, _UNSIGNED, _FLOAT32, _FLOAT64 = range(4)
@@ -35,7 +35,7 @@ _WINDOW, _COLUMN, _SHIFT, _BITS, _KIND, _NEEDS, _EXACT = range(7)
 _MAX_DICTIONARY = 1 << 16
 
 
-class Decoded(NamedTuple):
+class EncodedRowGroup(NamedTuple):
     chunks: list[ColumnChunk]
     """`t`, then each signal."""
     too_short: Integers
@@ -53,10 +53,10 @@ class SignalDecoder:
         )
         self._scales = np.array([(s.factor, s.offset, *_limits(s)) for s in signals], np.float64)
 
-    def decode(self, rows: Integers, ends: Integers, heap: Bytes) -> Decoded:
+    def decode(self, rows: Integers, ends: Integers, heap: Bytes) -> EncodedRowGroup:
         """Encode one row group. `ends` says where each log's frames end."""
         count = len(rows)
-        room = count + 4 * pages.BLOCK
+        room = count + 4 * encodings.BLOCK
         # A column is at most a dictionary entry, an index and a level per row.
         out = scratch(np.uint8, (len(self.signals) + 1) * (11 * room + 2048))
         layout, counts = np.empty((len(self.signals), 4), np.int64), np.zeros((2, len(ends)), np.int64)
@@ -72,10 +72,10 @@ class SignalDecoder:
                 if signal.bits > 64
                 else ColumnChunk(view[start:middle], view[middle:end], nulls)
             )
-        return Decoded(chunks, counts[0], counts[1])
+        return EncodedRowGroup(chunks, counts[0], counts[1])
 
 
-def layout_of(signals: Sequence[Signal]) -> FileSchema:
+def schema_of(signals: Sequence[Signal]) -> FileSchema:
     """`t`, then a column per signal. The DBC alone decides it."""
     columns = [pa.field("t", pa.timestamp("us"), nullable=False)]
     for signal in signals:
@@ -126,8 +126,8 @@ def _wide(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:
     first, end, size = signal.first_bit // 8, signal.bytes_needed, (signal.bits + 7) // 8
     shift = 8 * end - signal.first_bit - signal.bits if signal.big_endian else signal.first_bit % 8
     inside = rows[:, HEAD] & LENGTH_MASK >= end
-    levels = np.empty(len(rows) + 4 * pages.BLOCK, np.uint8)
-    flags = np.pad(inside, (0, pages.BLOCK)).astype(np.uint16)
+    levels = np.empty(len(rows) + 4 * encodings.BLOCK, np.uint8)
+    flags = np.pad(inside, (0, encodings.BLOCK)).astype(np.uint16)
     page = bytearray(levels[: _levels(levels, 0, flags, len(rows), True)].data)
     for at in rows[inside, WORD].tolist():
         number = int.from_bytes(heap[at + first : at + end].data, "big" if signal.big_endian else "little")
@@ -226,7 +226,11 @@ def _scale(
 @kernel
 def _levels(out: Bytes, at: int, present: NDArray[np.uint16], count: int, has_nulls: bool) -> int:
     """The start of a data page: which rows have a value, after the length of that list."""
-    end = pages.hybrid(out, at + 4, present, count, 1) if has_nulls else pages.run(out, at + 4, 1, count, 1)
+    end = (
+        encodings.hybrid(out, at + 4, present, count, 1)
+        if has_nulls
+        else encodings.run(out, at + 4, 1, count, 1)
+    )
     for byte in range(4):
         out[at + byte] = end - at - 4 >> 8 * byte & 0xFF
     return end
@@ -262,7 +266,7 @@ def _decode(
         time, length = rows[row, TIME], rows[row, HEAD] & LENGTH_MASK
         raw[row], lengths[row] = time, length
         first, last, shortest = min(first, time), max(last, time), min(shortest, length)
-    at = time_end = pages.deltas(out, 0, raw, count, distinct)
+    at = time_end = encodings.deltas(out, 0, raw, count, distinct)
     window, most_needed = -1, 0
     for number in range(len(specs)):
         spec = specs[number]
@@ -296,8 +300,8 @@ def _decode(
         at = layout[column, 1] = _plain(out, at, values, size if indexed else 0)
         at = _levels(out, at, present, count, kept < count)
         if indexed:
-            width = out[at] = max(1, pages.bit_width(size - 1))
-            at = pages.hybrid(out, at + 1, indices, kept, width)
+            width = out[at] = max(1, encodings.bit_width(size - 1))
+            at = encodings.hybrid(out, at + 1, indices, kept, width)
         else:
             at = _plain(out, at, raw, kept)
         layout[column, 2], layout[column, 3] = at, count - kept

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.decode.routing import Channel, Codebook, Route, Stream
+from buslake.can.decode.routing import Destination, Route, Router, TransportConnection
 from buslake.can.decode.transport import reassemble
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, join, with_own_heap
 from buslake.errors import BadInputError
@@ -19,7 +19,7 @@ _FIRST_TABLE_BITS = 12
 
 @dataclass
 class SortedLog:
-    streams: dict[Stream, Integers] = field(default_factory=dict)
+    destinations: dict[Destination, Integers] = field(default_factory=dict)
     """Each stream's frames, in time order."""
     heap: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
     keys: list[int] = field(default_factory=list)
@@ -31,18 +31,18 @@ class SortedLog:
     """Packed frames of the transfers that cross the log's start and end."""
 
 
-def sort_frames(frames: Frames, codebook: Codebook, transfers_only: bool = False) -> SortedLog:
+def sort_frames(frames: Frames, router: Router, transfers_only: bool = False) -> SortedLog:
     """`transfers_only` is for segments whose own log already decoded them as frames, if a DBC defines them."""
     log = SortedLog(heap=frames.heap, counts=Counter(frames=len(frames.rows)))
     if not len(frames.rows):
         return log
-    streams: defaultdict[Stream, list[Integers]] = defaultdict(list)
-    channels: defaultdict[Channel, list[Integers]] = defaultdict(list)
+    destinations: defaultdict[Destination, list[Integers]] = defaultdict(list)
+    connections: defaultdict[TransportConnection, list[Integers]] = defaultdict(list)
     log.span = _distribute(
-        frames.rows, codebook, log, defaultdict(list) if transfers_only else streams, channels
+        frames.rows, router, log, defaultdict(list) if transfers_only else destinations, connections
     )
-    if channels:
-        results = [reassemble(c.transport, _merge(pieces), frames.heap) for c, pieces in channels.items()]
+    if connections:
+        results = [reassemble(c.transport, _merge(pieces), frames.heap) for c, pieces in connections.items()]
         heads, tails = [r.head for r in results if len(r.head)], [r.tail for r in results if len(r.tail)]
         log.head = with_own_heap(np.concatenate(heads), frames.heap).pack() if heads else b""
         log.tail = with_own_heap(np.concatenate(tails), frames.heap).pack() if tails else b""
@@ -50,16 +50,16 @@ def sort_frames(frames: Frames, codebook: Codebook, transfers_only: bool = False
         whole, log.heap = join([Frames(frames.rows[:0], frames.heap), *(result.whole for result in results)])
         log.counts["transfers"] = len(whole)
         if len(whole):
-            _distribute(whole, codebook, log, streams, defaultdict(list))
-    log.streams = {stream: _merge(pieces) for stream, pieces in streams.items()}
+            _distribute(whole, router, log, destinations, defaultdict(list))
+    log.destinations = {destination: _merge(pieces) for destination, pieces in destinations.items()}
     log.keys.sort()
     return log
 
 
 def rebase(log: SortedLog, base: int) -> None:
     """Make a log's long payloads point into a heap in which its own starts at `base`."""
-    for stream, rows in log.streams.items() if base and log.heap.size else ():
-        log.streams[stream] = moved = rows.copy()  # two streams may share their frames
+    for destination, rows in log.destinations.items() if base and log.heap.size else ():
+        log.destinations[destination] = moved = rows.copy()  # two streams may share their frames
         moved[:, WORD] += base * ((rows[:, HEAD] & LENGTH_MASK) > 8)
 
 
@@ -73,10 +73,10 @@ def _by_time(rows: Integers) -> Integers:
 
 def _distribute(
     rows: Integers,
-    codebook: Codebook,
+    router: Router,
     log: SortedLog,
-    streams: defaultdict[Stream, list[Integers]],
-    channels: defaultdict[Channel, list[Integers]],
+    destinations: defaultdict[Destination, list[Integers]],
+    connections: defaultdict[TransportConnection, list[Integers]],
 ) -> tuple[int, int]:
     """Add the frames to their streams and channels, count them, and return their first and last time."""
     slots = scratch(np.int32, len(rows))
@@ -91,24 +91,26 @@ def _distribute(
     targets = []
     decoded = ignored = 0
     for key, count in census[:found].tolist():
-        route, effects = codebook.match(key)
+        route, digests = router.match(key)
         log.keys.append(key)
         targets.append(routes.setdefault(route, len(routes)) if route else -1)
-        if not effects:
+        if not digests:
             log.unknown[key] = count
             log.counts["unknown"] += count
         elif route is None:
             ignored += count
-        elif route.streams:
+        elif route.destinations:
             decoded += count
     log.counts.update(decoded=decoded, ignored=ignored)
     chosen = np.array(targets, np.int64)
     sizes = np.bincount(chosen + 1, census[:found, 1], len(routes) + 1)[1:].astype(np.int64)
-    for (route_streams, channel), piece in zip(routes, _group(rows, slots, chosen, sizes), strict=True):
-        for stream in route_streams:
-            streams[stream].append(piece)
-        if channel:
-            channels[channel].append(piece)
+    for (route_destinations, connection), piece in zip(
+        routes, _group(rows, slots, chosen, sizes), strict=True
+    ):
+        for destination in route_destinations:
+            destinations[destination].append(piece)
+        if connection:
+            connections[connection].append(piece)
     return first, last
 
 

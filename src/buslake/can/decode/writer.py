@@ -10,9 +10,9 @@ import xxhash
 
 from buslake.can.databases.model import Signal
 from buslake.can.days import DAY_US, day_folder
-from buslake.can.decode.multiplexing import Rows, branches
-from buslake.can.decode.routing import Codebook, Stream
-from buslake.can.decode.signals import SignalDecoder, layout_of
+from buslake.can.decode.multiplexing import BatchFrames, branches
+from buslake.can.decode.routing import Destination, Router
+from buslake.can.decode.signals import SignalDecoder, schema_of
 from buslake.can.decode.sorting import SortedLog, rebase
 from buslake.can.frames import TIME
 from buslake.kernels import Bytes, Integers, scratch
@@ -25,46 +25,48 @@ _MAX_NAME = 200
 
 
 @dataclass
-class Output:
+class LogOutput:
     """One log on its way into the tables."""
 
     owner: str
     stem: str
     """What a file that begins with this log's rows is called."""
-    codebook: Codebook
+    router: Router
     log: SortedLog
     tables: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     """The tables that it wrote, by DBC."""
 
 
-def write_streams(transaction: Transaction, device: str, outputs: Sequence[Output]) -> None:
+def write_tables(transaction: Transaction, device: str, outputs: Sequence[LogOutput]) -> None:
     """Decode and write every stream, and add to each output its tables and counts."""
     if not outputs:
         return
     heaps = [output.log.heap for output in outputs]
-    by_stream: defaultdict[Stream, dict[int, Integers]] = defaultdict(dict)
+    by_destination: defaultdict[Destination, dict[int, Integers]] = defaultdict(dict)
     base = 0
     for index, output in enumerate(outputs):
         rebase(output.log, base)
         base += output.log.heap.size
-        for stream, frames in output.log.streams.items():
-            by_stream[stream][index] = frames
-        output.log.streams = {}
+        for destination, frames in output.log.destinations.items():
+            by_destination[destination][index] = frames
+        output.log.destinations = {}
     heap = heaps[0] if len(heaps) == 1 else np.concatenate(heaps)
     owners = [output.owner for output in outputs]
     counts = np.zeros((3, len(outputs)), np.int64)
-    for stream, pieces in by_stream.items():
+    for destination, pieces in by_destination.items():
         lengths = np.zeros(len(outputs), np.int64)
         lengths[list(pieces)] = [len(piece) for piece in pieces.values()]
         first = next(iter(pieces))
         frames = pieces[first]
         if len(pieces) > 1:
             frames = np.concatenate(list(pieces.values()), out=scratch(np.int64, int(lengths.sum()), 3))
-        nulls = outputs[first].codebook.null_out_of_range or stream.message.marks_absence_by_range
-        for suffix, signals, rows in branches(stream.message, Rows(frames, lengths.cumsum()), heap):
+        nulls = outputs[first].router.null_out_of_range or destination.message.marks_absence_by_range
+        for suffix, signals, rows in branches(
+            destination.message, BatchFrames(frames, lengths.cumsum()), heap
+        ):
             if not signals:
                 continue
-            table = _table_name(stream.name + suffix + stream.sender)
+            table = _table_name(destination.name + suffix + destination.sender)
             decoder, schema = _table_format(tuple(signals), nulls)
             for day, part in _days(rows):
                 present = _lengths(part.ends).nonzero()[0].tolist()
@@ -74,7 +76,7 @@ def write_streams(transaction: Transaction, device: str, outputs: Sequence[Outpu
                 ) as file:
                     counts += _write_rows(file, decoder, part, heap, owners)
                 for index in present:
-                    outputs[index].tables[stream.dbc].add(table)
+                    outputs[index].tables[destination.dbc].add(table)
     for output, (written, too_short, out_of_range) in zip(outputs, counts.T.tolist(), strict=True):
         output.log.counts.update(rows=written, too_short=too_short, out_of_range=out_of_range)
 
@@ -85,7 +87,7 @@ def _table_name(name: str) -> str:
     )
 
 
-def _days(rows: Rows) -> list[tuple[int, Rows]]:
+def _days(rows: BatchFrames) -> list[tuple[int, BatchFrames]]:
     # Each log's frames are in time order, so its first and last bound them all.
     edges = np.concatenate([[0], rows.ends[rows.ends < len(rows.frames)], rows.ends - 1])
     days = rows.frames[edges, TIME] // DAY_US
@@ -97,11 +99,11 @@ def _days(rows: Rows) -> list[tuple[int, Rows]]:
 
 @lru_cache(maxsize=8192)
 def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple[SignalDecoder, FileSchema]:
-    return SignalDecoder(signals, null_out_of_range), layout_of(signals)
+    return SignalDecoder(signals, null_out_of_range), schema_of(signals)
 
 
 def _write_rows(
-    file: PageWriter, decoder: SignalDecoder, rows: Rows, heap: Bytes, owners: list[str]
+    file: PageWriter, decoder: SignalDecoder, rows: BatchFrames, heap: Bytes, owners: list[str]
 ) -> Integers:
     """Returns, per log, the rows written, the frames that were too short and the values out of range."""
     counts = np.zeros((3, len(owners)), np.int64)

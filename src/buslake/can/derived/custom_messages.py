@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.can.days import DAY_US, write_by_day
-from buslake.can.derived.functions import BUILT_IN, Setting
-from buslake.can.derived.series import TIME, Series, numbers, stack, sweep, times
+from buslake.can.derived.functions import BUILT_IN, FunctionContext
+from buslake.can.derived.series import TIME, DeviceTables, numbers, stack, sweep_with_state, times
 from buslake.can.inputs.rules import NEEDED_SIGNALS, CustomMessage, Rules, user_function
 from buslake.can.records import ADOPTION, KIND
 from buslake.can.takeover import supersede
@@ -16,14 +16,16 @@ from buslake.errors import BuslakeError
 from buslake.lake.transaction import Transaction
 
 
-def compute_custom(transaction: Transaction, series: Series, rules: Rules, custom: CustomMessage) -> int:
+def compute_custom(
+    transaction: Transaction, tables: DeviceTables, rules: Rules, custom: CustomMessage
+) -> int:
     """Bring one custom message of one device up to date, and return how many rows were written."""
-    table = f"{series.device}/{custom.custom_message_name}"
+    table = f"{tables.device}/{custom.custom_message_name}"
     own = rules.functions.get(custom.function)
     function = user_function(own) if own else BUILT_IN[custom.function]
     columns = None if own or custom.function == "combine_dtcs" else NEEDED_SIGNALS.get(custom.function)
-    sets = custom.sets(set(series.messages) - {other.custom_message_name for other in rules.custom})
-    days = {message: series.days(message, custom.raster) for messages in sets for message in messages}
+    sets = custom.sets(set(tables.messages) - {other.custom_message_name for other in rules.custom})
+    days = {message: tables.days(message, custom.raster) for messages in sets for message in messages}
     definition = (
         custom,
         rules.geofences if own or custom.function == "custom_geofences" else None,
@@ -39,13 +41,13 @@ def compute_custom(transaction: Transaction, series: Series, rules: Rules, custo
 
     def compute(day: int, state: bytes, owner: str) -> bytes:
         nonlocal written
-        sources = {message: series.sampled(message, day, custom.raster, columns) for message in chosen(day)}
+        sources = {message: tables.sampled(message, day, custom.raster, columns) for message in chosen(day)}
         rows = _combine(sources, custom)
         if not rows.num_rows:
             return state
         try:
             result = function(
-                rows, Setting(series.device, rules.geofences, msgspec.json.decode(state or b"{}"))
+                rows, FunctionContext(tables.device, rules.geofences, msgspec.json.decode(state or b"{}"))
             )
             result = result.select(
                 ["t", *(name for name in result.column_names if name not in ("t", "Message"))]
@@ -67,10 +69,10 @@ def compute_custom(transaction: Transaction, series: Series, rules: Rules, custo
 
     def inputs(day: int) -> object:
         return definition, [
-            (message, series.sampled_content(message, day, custom.raster)) for message in chosen(day)
+            (message, tables.sampled_content(message, day, custom.raster)) for message in chosen(day)
         ]
 
-    sweep(
+    sweep_with_state(
         transaction,
         f"custom/{table}",
         table,

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from buslake.can.days import DAY_US, write_by_day
-from buslake.can.derived.series import TIME, Series, numbers, stack, sweep, times
+from buslake.can.derived.series import TIME, DeviceTables, numbers, stack, sweep_with_state, times
 from buslake.can.inputs.rules import Event, Events, General
 from buslake.can.records import EVENTS, adopted_events_owner
 from buslake.lake.transaction import Transaction
@@ -18,47 +18,47 @@ POSITION_AGE_US = 10 * 10**6
 """An event gets the latest position that is at most this old, or one raster old if that is more."""
 
 
-def compute_events(transaction: Transaction, series: Series, rules: Events) -> int:
+def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events) -> int:
     """Bring one device's events up to date, and return how many were written."""
     watched = [
-        (index, event, message, series.days(message, event.raster))
+        (index, event, message, tables.days(message, event.raster))
         for index, event in enumerate(rules.events)
-        for message in dict.fromkeys(name for names in event.sets(series.messages) for name in names)
+        for message in dict.fromkeys(name for names in event.sets(tables.messages) for name in names)
     ]
     positions = rules.general.messages_gps if rules.general.include_gps_data else []
     age = max([POSITION_AGE_US, *(event.raster for event in rules.events)])
     written = 0
 
     def inputs(day: int) -> object:
-        signals = [(m, series.sampled_content(m, day, e.raster)) for _, e, m, days in watched if day in days]
-        return rules, signals, [series.sampled_content(message, day, age)[:2] for message in positions]
+        signals = [(m, tables.sampled_content(m, day, e.raster)) for _, e, m, days in watched if day in days]
+        return rules, signals, [tables.sampled_content(message, day, age)[:2] for message in positions]
 
     def compute(day: int, state: bytes, owner: str) -> bytes:
         nonlocal written
         levels = msgspec.json.decode(state or b"{}", type=dict[str, int])
         names = {event.event_name for _, event, _, days in watched if day in days}
-        transaction.drop([adopted_events_owner(series.device, day, name) for name in names], [EVENTS])
+        transaction.drop([adopted_events_owner(tables.device, day, name) for name in names], [EVENTS])
         found, ages = [], []
         for index, event, message, days in watched:
             if day in days:
-                rows = series.sampled(message, day, event.raster, event.trigger_signals)
-                for edges in _edges(series.device, event, message, rows, levels, f"{index}/{message}"):
+                rows = tables.sampled(message, day, event.raster, event.trigger_signals)
+                for edges in _crossings(tables.device, event, message, rows, levels, f"{index}/{message}"):
                     found.append(edges)
                     ages += [np.full(edges.num_rows, max(POSITION_AGE_US, event.raster))]
         if found:
             rows = _locate(
-                pa.concat_tables(found), np.concatenate(ages), series, day, positions, rules.general
+                pa.concat_tables(found), np.concatenate(ages), tables, day, positions, rules.general
             )
-            write_by_day(transaction, EVENTS, series.device, stack([rows]), owner)
+            write_by_day(transaction, EVENTS, tables.device, stack([rows]), owner)
             written += rows.num_rows
         return msgspec.json.encode(levels, order="sorted")
 
     days = {day for *_, found in watched for day in found}
-    sweep(transaction, f"events/{series.device}", EVENTS, days, inputs, compute)
+    sweep_with_state(transaction, f"events/{tables.device}", EVENTS, days, inputs, compute)
     return written
 
 
-def _edges(
+def _crossings(
     device: str, event: Event, message: str, rows: pa.Table, levels: dict[str, int], key: str
 ) -> Iterator[pa.Table]:
     """The edges of each trigger signal. `levels` holds 1 for high and -1 for low, and is updated."""
@@ -93,14 +93,19 @@ def _edges(
 
 
 def _locate(
-    rows: pa.Table, ages: NDArray[np.int64], series: Series, day: int, messages: list[str], general: General
+    rows: pa.Table,
+    ages: NDArray[np.int64],
+    tables: DeviceTables,
+    day: int,
+    messages: list[str],
+    general: General,
 ) -> pa.Table:
     """Add each event's position, from the first message that has one. An event without one is kept."""
     stamps, columns = times(rows), [general.signal_latitude, general.signal_longitude]
     position = np.full((2, rows.num_rows), np.nan)
     for message in reversed(messages):
-        before = series.read(message, day - 1, columns, since=day * DAY_US - int(ages.max()))
-        fixes = stack([before, series.read(message, day, columns)])
+        before = tables.read(message, day - 1, columns, since=day * DAY_US - int(ages.max()))
+        fixes = stack([before, tables.read(message, day, columns)])
         coordinates = np.array([numbers(fixes, column) for column in columns])
         good = ~np.isnan(coordinates).any(axis=0)
         if good.any():

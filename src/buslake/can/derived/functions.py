@@ -16,7 +16,7 @@ RESTART_GAP_US = 60 * 10**6
 
 
 @dataclass(frozen=True)
-class Setting:
+class FunctionContext:
     """What a function knows beside its rows, which are one device's for one day, in time order."""
 
     device: str
@@ -25,14 +25,14 @@ class Setting:
     """The numbers of the last input row before these, with `t` in microseconds; empty at the very start."""
 
 
-Function = Callable[[pa.Table, Setting], pa.Table]
+Function = Callable[[pa.Table, FunctionContext], pa.Table]
 
 
-def resample(rows: pa.Table, setting: Setting) -> pa.Table:
+def resample(rows: pa.Table, context: FunctionContext) -> pa.Table:
     return rows
 
 
-def combine_dtcs(rows: pa.Table, setting: Setting) -> pa.Table:
+def combine_dtcs(rows: pa.Table, context: FunctionContext) -> pa.Table:
     """J1939 trouble codes of all senders in one table, with the sender and the whole SPN."""
     names = rows["Message"].combine_chunks()
     senders = [int(name[-2:], 16) if name[-4:-2] == "_S" else None for name in names.dictionary.to_pylist()]
@@ -41,11 +41,11 @@ def combine_dtcs(rows: pa.Table, setting: Setting) -> pa.Table:
     return rows.append_column("DM01_SPN_Final", pa.array(spn, from_pandas=True))
 
 
-def custom_geofences(rows: pa.Table, setting: Setting) -> pa.Table:
+def custom_geofences(rows: pa.Table, context: FunctionContext) -> pa.Table:
     """The id of the first circle that holds each position, or 0."""
     latitude, longitude = np.radians(numbers(rows, "Latitude")), np.radians(numbers(rows, "Longitude"))
     found = np.zeros(rows.num_rows, np.int64)
-    for fence in reversed(setting.geofences):
+    for fence in reversed(context.geofences):
         centre, reach = np.radians(fence.latitude), fence.radius / EARTH_RADIUS_KM
         near = np.flatnonzero(np.abs(latitude - centre) <= reach * 1.001)
         north, east = latitude[near] - centre, longitude[near] - np.radians(fence.longitude)
@@ -54,11 +54,11 @@ def custom_geofences(rows: pa.Table, setting: Setting) -> pa.Table:
     return pa.table({"t": rows["t"], "GeofenceId": found})
 
 
-def delta_distance(rows: pa.Table, setting: Setting) -> pa.Table:
+def delta_distance(rows: pa.Table, context: FunctionContext) -> pa.Table:
     """The distance since the row before. A trip counter that starts again after a pause gives none."""
-    before = setting.previous.get("DistanceTrip")
+    before = context.previous.get("DistanceTrip")
     delta = np.diff(numbers(rows, "DistanceTrip"), prepend=np.nan if before is None else before)
-    delta[(delta < 0) & (np.diff(times(rows), prepend=setting.previous.get("t", 0)) > RESTART_GAP_US)] = (
+    delta[(delta < 0) & (np.diff(times(rows), prepend=context.previous.get("t", 0)) > RESTART_GAP_US)] = (
         np.nan
     )
     speed = np.where(numbers(rows, "SpeedValid") == 1, numbers(rows, "Speed"), np.nan)

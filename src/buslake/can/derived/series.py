@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -12,17 +13,23 @@ import xxhash
 from numpy.typing import NDArray
 
 from buslake.can.days import DAY_US, day_of
-from buslake.can.records import ADOPTION, KIND, LISTS, all_logs, seams_of
+from buslake.can.records import ADOPTION, KIND, LISTS, all_logs, split_transfers_of, split_transfers_owner
 from buslake.lake.log.records import FILES, DataFile, files_of
 from buslake.lake.log.snapshot import Section, Snapshot
 from buslake.lake.transaction import Transaction
 from buslake.storage.base import Store
 
 TIME = pa.timestamp("us")
+Record = TypeVar("Record")
 _NO_ROWS = pa.Table.from_batches([], pa.schema({"t": TIME}))
 
 
 def digest(*things: object) -> str:
+    """Digest the `repr` of some things.
+
+    The result is stored, so renaming a class or a field among them makes every lake derive its tables
+    again.
+    """
     return xxhash.xxh3_64_hexdigest(repr(things).encode())
 
 
@@ -39,36 +46,43 @@ def numbers(rows: pa.Table, column: str) -> NDArray[np.float64]:
 
 
 def stack(tables: Sequence[pa.Table]) -> pa.Table:
-    """Rows end to end, then in time order. Columns are matched by name, and an integer beside a double becomes one."""
+    """Put tables end to end, then in time order.
+
+    Columns are matched by name, and an integer column beside a double one becomes double.
+    """
     doubles = {field.name for table in tables for field in table.schema if pa.types.is_floating(field.type)}
-    tables = [
-        table.cast(
-            pa.schema(f.with_type(pa.float64()) if f.name in doubles else f for f in table.schema), safe=False
-        )
-        if any(f.name in doubles and pa.types.is_integer(f.type) for f in table.schema)
-        else table
-        for table in tables
-    ]
-    rows = pa.concat_tables([_NO_ROWS, *tables], promote_options="permissive")
+    widened = [_with_doubles(table, doubles) for table in tables]
+    rows = pa.concat_tables([_NO_ROWS, *widened], promote_options="permissive")
     stamps = times(rows)
     return rows if (stamps[1:] >= stamps[:-1]).all() else rows.take(np.argsort(stamps, kind="stable"))
 
 
-class Series:
+def _with_doubles(rows: pa.Table, names: set[str]) -> pa.Table:
+    if not any(field.name in names and pa.types.is_integer(field.type) for field in rows.schema):
+        return rows
+    fields = [field.with_type(pa.float64()) if field.name in names else field for field in rows.schema]
+    return rows.cast(pa.schema(fields), safe=False)
+
+
+class DeviceTables:
+    """Reads one device's tables as they are in a snapshot, and tells when a day's rows have changed."""
+
     def __init__(self, store: Store, snapshot: Snapshot, device: str) -> None:
-        self._store, self._snapshot, self.device = store, snapshot, device
+        self._store = store
+        self._snapshot = snapshot
+        self.device = device
         self.messages = [name for name in snapshot.names(f"{FILES}{device}/") if name != LISTS]
         self.files = cache(self._files)
         self._versions = {
-            log.id: (log.content, log.profile, log.zone) for log in all_logs(snapshot, device).values()
+            log.id: (log.content, log.decoding, log.zone) for log in all_logs(snapshot, device).values()
         }
         self._versions |= {
-            f"{key}+": (seam.edges, seam.profile, "")
-            for key, seam in snapshot.items(seams_of(device)).items()
+            split_transfers_owner(key): (split.segments_digest, split.decoding, "")
+            for key, split in snapshot.items(split_transfers_of(device)).items()
         }
 
     def _files(self, message: str) -> dict[int, dict[str, DataFile]]:
-        """By day, in order."""
+        """Group a message's files by day, in the order of the days."""
         days: defaultdict[int, dict[str, DataFile]] = defaultdict(dict)
         for key, file in self._snapshot.items(files_of(f"{self.device}/{message}")).items():
             if file.rows:
@@ -76,7 +90,7 @@ class Series:
         return dict(sorted(days.items()))
 
     def content(self, message: str, day: int) -> str:
-        """Changes when a day's rows do, but not when its files are merged."""
+        """Digest a day's rows. The result stays the same when their files are merged."""
         rows: defaultdict[str, int] = defaultdict(int)
         for file in self.files(message).get(day, {}).values():
             for owner, count in file.parts:
@@ -126,7 +140,8 @@ class Series:
         """
         if not raster:
             return self.read(message, day, columns)
-        midnight, columns = day * DAY_US, None if columns is None else list(columns)
+        midnight = day * DAY_US
+        columns = None if columns is None else list(columns)
         rows = stack(
             [self.read(message, day - 1, columns, since=midnight - raster), self.read(message, day, columns)]
         )
@@ -138,15 +153,16 @@ class Series:
         last = ends // raster * raster
         serving = np.flatnonzero(last >= np.maximum(stamps, 0))
         twice = last[serving] - raster >= np.maximum(stamps[serving], 0)
-        picks = np.repeat(serving, 1 + twice)
-        grid = last[picks] - raster * np.append(picks[1:] == picks[:-1], False)[: len(picks)]
+        picks = np.repeat(serving, np.where(twice, 2, 1))
+        grid = last[picks]
+        grid[:-1][picks[1:] == picks[:-1]] -= raster  # the earlier of a row's two points
         rows = rows.take(picks).set_column(0, "t", pa.array(grid + midnight, TIME))
         if rows.num_columns > 1 and all(column.null_count for column in rows.columns[1:]):
             rows = rows.filter(np.logical_or.reduce([np.asarray(c.is_valid()) for c in rows.columns[1:]]))
         return rows
 
     def sampled_content(self, message: str, day: int, raster: int) -> tuple[object, ...]:
-        """Changes when `sampled` would give other rows."""
+        """Describe all that `sampled` depends on, so that a change in its rows is seen."""
         if not raster or not self.files(message):
             return (self.content(message, day),)
         carried = self.content(message, day - 1) if self.carries_into(message, day, raster) else ""
@@ -169,13 +185,37 @@ class Series:
 
 
 class DayRecord(msgspec.Struct, frozen=True):
+    """What a day of a derived table was computed from, and what it hands to the next."""
+
     inputs: str
     """A digest of all that the day's rows were computed from."""
     state: bytes
     """What the next day starts with."""
 
 
-def sweep(
+def sweep_days(
+    transaction: Transaction,
+    name: str,
+    kind: type[Record],
+    days: set[int],
+    update: Callable[[int, Record | None], Record | None],
+) -> None:
+    """Visit in order each of `days` and each day that has a record under `name`, and keep the records.
+
+    `update` takes a day and its record, if any. It returns that record if the day is up to date,
+    a new one if it computed the day, or None if the day is to be forgotten.
+    """
+    section = Section(f"can/days/{name}", kind)
+    records = {int(day): record for day, record in transaction.snapshot.items(section).items()}
+    for day in sorted(days | records.keys()):
+        record = update(day, records.get(day))
+        if record is None:
+            transaction.delete(section, str(day))
+        elif record is not records.get(day):
+            transaction.put(section, str(day), record)
+
+
+def sweep_with_state(
     transaction: Transaction,
     name: str,
     table: str,
@@ -188,18 +228,20 @@ def sweep(
     `compute` takes the day, the state and the owner of its rows, and returns the state that it
     ends with. The day's earlier rows are dropped from `table`.
     """
-    section = Section(f"can/days/{name}", DayRecord)
-    records = {int(day): record for day, record in transaction.snapshot.items(section).items()}
-    state, adoption = b"", transaction.get(ADOPTION, KIND)  # newly adopted rows have to be superseded
-    for day in sorted(days | records.keys()):
-        record, current = records.get(day), digest(inputs(day), state, adoption) if day in days else ""
+    state = b""
+    adoption = transaction.get(ADOPTION, KIND)  # newly adopted rows have to be superseded
+
+    def update(day: int, record: DayRecord | None) -> DayRecord | None:
+        nonlocal state
+        current = digest(inputs(day), state, adoption) if day in days else ""
         if record and record.inputs == current:
             state = record.state
-            continue
+            return record
         # The owner names the inputs, so that what is derived from these rows sees them change.
         transaction.drop([f"{name}/{day}/{record.inputs}"] if record else [], [table])
-        if day in days:
-            state = compute(day, state, f"{name}/{day}/{current}")
-            transaction.put(section, str(day), DayRecord(current, state))
-        else:
-            transaction.delete(section, str(day))
+        if day not in days:
+            return None
+        state = compute(day, state, f"{name}/{day}/{current}")
+        return DayRecord(current, state)
+
+    sweep_days(transaction, name, DayRecord, days, update)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from buslake.can.days import DAY_US, day_folder, day_number
-from buslake.can.derived.series import TIME, Series, digest, numbers, stack, times
+from buslake.can.derived.series import TIME, DeviceTables, digest, numbers, stack, sweep_days, times
 from buslake.can.inputs.rules import Aggregation, Details, TripLimits, Trips
 from buslake.can.records import ADOPTION, KIND, TRIPS, trips_owner
 from buslake.lake.log.snapshot import Section
@@ -35,7 +35,7 @@ _PERIODS = Section("can/trip-periods", list[tuple[int, int]])
 """By device, every range of days that was asked for. They are kept right when late logs arrive."""
 
 
-class _Day(msgspec.Struct, frozen=True):
+class _TripDay(msgspec.Struct, frozen=True):
     inputs: str
     through: int
     """The day on which its last trip ends."""
@@ -50,48 +50,58 @@ def period(rules: Trips) -> tuple[int, int]:
     return day_number(dates.start_date), day_number(dates.end_date)
 
 
-def compute_trips(transaction: Transaction, series: Series, rules: Trips) -> int:
+def compute_trips(transaction: Transaction, tables: DeviceTables, rules: Trips) -> int:
     """Bring one device's summaries up to date, and return how many trips were written."""
-    device, limits = series.device, rules.config.trip
+    device = tables.device
+    limits = rules.config.trip
     if not (clusters := rules.clusters_of(device)):
         return 0
     earlier = transaction.get(_PERIODS, device) or []
     if (periods := _merge([*earlier, period(rules)])) != earlier:
         transaction.put(_PERIODS, device, periods)
-    markers = sorted({details.trip_identifier.message for details in clusters.values()})
-    messages = sorted({*markers, *(m.message for details in clusters.values() for m in details.aggregations)})
+    trip_messages = sorted({details.trip_identifier.message for details in clusters.values()})
+    messages = sorted(
+        {*trip_messages, *(m.message for details in clusters.values() for m in details.aggregations)}
+    )
 
     def inputs(day: int, through: int) -> str:
-        contents = [series.content(message, d) for message in messages for d in range(day, through + 1)]
-        edges = [_around(series, marker, day, through, _gap_us(limits)) for marker in markers]
+        contents = [tables.content(message, d) for message in messages for d in range(day, through + 1)]
+        edges = [
+            _around(tables, trip_message, day, through, _gap_us(limits)) for trip_message in trip_messages
+        ]
         return digest(limits, clusters, contents, edges, transaction.get(ADOPTION, KIND))
 
-    section = Section(f"can/days/trips/{device}", _Day)
-    records = {int(day): record for day, record in transaction.snapshot.items(section).items()}
     days = {
-        day for marker in markers for day in series.files(marker) if any(a <= day <= b for a, b in periods)
+        day
+        for trip_message in trip_messages
+        for day in tables.files(trip_message)
+        if any(a <= day <= b for a, b in periods)
     }
     written = 0
-    for day in sorted(days | records.keys()):
-        if day in records and records[day].inputs == inputs(day, records[day].through):
-            continue
+
+    def update(day: int, record: _TripDay | None) -> _TripDay:
+        nonlocal written
+        if record and record.inputs == inputs(day, record.through):
+            return record
         rows: list[dict[str, object]] = []
         through = day
         for cluster, details in clusters.items():
-            trips = _trips(series, details.trip_identifier.message, day, limits)
+            trips = _trips(tables, details.trip_identifier.message, day, limits)
             through = max([through, *(end // DAY_US for _, end in trips)])
             trips = [
                 (start, end) for start, end in trips if end - start >= round(limits.trip_min_length_min * 6e7)
             ]
             rows += (
-                {"DeviceID": device, "Cluster": cluster} | row for row in _summaries(series, details, trips)
+                {"DeviceID": device, "Cluster": cluster} | row for row in _summaries(tables, details, trips)
             )
             written += len(trips)
         owner = trips_owner(device, day)
         transaction.drop([owner], [TRIPS])
         table = pa.Table.from_pylist(rows, _SCHEMA).sort_by("TripStart")
         transaction.write(TRIPS, f"{day_folder(day)}/{device}", table, owner, Encoding(tuple(_SCHEMA.names)))
-        transaction.put(section, str(day), _Day(inputs(day, through), through))
+        return _TripDay(inputs(day, through), through)
+
+    sweep_days(transaction, f"trips/{device}", _TripDay, days, update)
     return written
 
 
@@ -109,24 +119,26 @@ def _gap_us(limits: TripLimits) -> int:
     return round(limits.trip_gap_min * 6e7)
 
 
-def _around(series: Series, marker: str, day: int, through: int, gap: int) -> tuple[int | None, int | None]:
-    """The marker's last time before a range of days and its first after, where a trip could reach them."""
-    days = list(series.files(marker))
+def _around(
+    tables: DeviceTables, trip_message: str, day: int, through: int, gap: int
+) -> tuple[int | None, int | None]:
+    """Find a message's last time before a range of days and its first after, if a trip could reach them."""
+    days = list(tables.files(trip_message))
     before, after = bisect_left(days, day), bisect_left(days, through + 1)
-    last = series.span(marker, days[before - 1])[1] if before else None
-    first = series.span(marker, days[after])[0] if after < len(days) else None
+    last = tables.span(trip_message, days[before - 1])[1] if before else None
+    first = tables.span(trip_message, days[after])[0] if after < len(days) else None
     return (
         last if last is not None and last >= day * DAY_US - gap else None,
         first if first is not None and first <= (through + 1) * DAY_US + gap else None,
     )
 
 
-def _trips(series: Series, marker: str, day: int, limits: TripLimits) -> list[tuple[int, int]]:
+def _trips(tables: DeviceTables, trip_message: str, day: int, limits: TripLimits) -> list[tuple[int, int]]:
     """The first and last time of each trip that starts on a day."""
     gap = _gap_us(limits)
 
-    def runs(of_day: int) -> list[tuple[int, int]]:
-        stamps = times(series.read(marker, of_day, []))
+    def stretches(of_day: int) -> list[tuple[int, int]]:
+        stamps = times(tables.read(trip_message, of_day, []))
         breaks = np.flatnonzero(np.diff(stamps) > gap)
         return list(
             zip(
@@ -134,23 +146,28 @@ def _trips(series: Series, marker: str, day: int, limits: TripLimits) -> list[tu
             )
         )
 
-    if day not in series.files(marker):
+    if day not in tables.files(trip_message):
         return []
-    trips = runs(day)
-    last, following = _around(series, marker, day, day, gap)
+    trips = stretches(day)
+    last, following = _around(tables, trip_message, day, day, gap)
     if last is not None and trips[0][0] - last <= gap:
         del trips[0]
     while trips and following is not None and following - trips[-1][1] <= gap:
-        more = runs(day := following // DAY_US)
+        day = following // DAY_US
+        more = stretches(day)
         trips[-1] = (trips[-1][0], more[0][1])
-        following = _around(series, marker, day, day, gap)[1] if len(more) == 1 else None
+        following = _around(tables, trip_message, day, day, gap)[1] if len(more) == 1 else None
     return trips
 
 
-def _summaries(series: Series, details: Details, trips: list[tuple[int, int]]) -> Iterator[dict[str, object]]:
-    for measure in details.aggregations if trips else ():
+def _summaries(
+    tables: DeviceTables, details: Details, trips: list[tuple[int, int]]
+) -> Iterator[dict[str, object]]:
+    if not trips:
+        return
+    for measure in details.aggregations:
         days = range(trips[0][0] // DAY_US, trips[-1][1] // DAY_US + 1)
-        rows = stack([series.read(measure.message, day, measure.signal) for day in days])
+        rows = stack([tables.read(measure.message, day, measure.signal) for day in days])
         stamps = times(rows)
         for start, end in trips:
             began = datetime(1970, 1, 1) + timedelta(microseconds=start)
@@ -168,7 +185,7 @@ def _summaries(series: Series, details: Details, trips: list[tuple[int, int]]) -
                         "Duration": (stamps[stop - 1] - stamps[first]) / 1e6,
                         "TripStart": start,
                         "TripEnd": end,
-                        "TripID": f"{series.device}_{began:%Y%m%dT%H%M%S.%f}",
+                        "TripID": f"{tables.device}_{began:%Y%m%dT%H%M%S.%f}",
                     }
 
 

@@ -23,12 +23,12 @@ class BatchSize(ControlModel):
         return self
 
 
-class _Config(ControlModel):
+class _BacklogConfig(ControlModel):
     batch_size: BatchSize
 
 
 class Backlog(ControlModel):
-    config: _Config
+    config: _BacklogConfig
     files: list[str] = Field(min_length=1)
 
 

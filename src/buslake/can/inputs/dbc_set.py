@@ -11,10 +11,10 @@ from pydantic import Field
 
 from buslake.can.databases.dbc import read_dbc
 from buslake.can.databases.model import Database
-from buslake.can.decode.routing import Codebook, scope
+from buslake.can.decode.routing import Router, scope
 from buslake.can.identifiers import identifier_text
-from buslake.can.inputs.folder import ControlModel, Device, Folder
-from buslake.can.records import PROFILES, Profile
+from buslake.can.inputs.folder import ControlModel, Device, InputFolder
+from buslake.can.records import DECODINGS, Decoding
 from buslake.errors import SettingsError
 from buslake.lake.log.snapshot import Snapshot
 
@@ -23,17 +23,17 @@ _GROUPS = "dbc-groups.json"
 _read = lru_cache(maxsize=64)(read_dbc)  # a remote worker gets the same files with every batch
 
 
-class _Group(ControlModel):
+class _DbcGroup(ControlModel):
     devices: list[Device] = Field(min_length=1)
     dbc_files: list[str] = Field(min_length=1)
 
 
-class _Groups(ControlModel):
+class _DbcGroups(ControlModel):
     common_dbc_files: list[str] = Field(default=[])
-    dbc_groups: list[_Group]
+    dbc_groups: list[_DbcGroup]
 
 
-class Library:
+class DatabaseSet:
     def __init__(
         self,
         files: dict[str, bytes],
@@ -43,21 +43,20 @@ class Library:
     ) -> None:
         self._arguments = (files, groups, present, null_out_of_range)
         self.databases: dict[str, Database] = {name: _read(name, data) for name, data in files.items()}
-        self.present = present
-        """Every DBC in the folder, in use or not. The rows of one that is absent are left alone."""
+        self._present = present
         self.digest = xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(self._arguments, order="sorted"))
         self._groups = groups
         self._default = tuple(name for name in files if "/" not in name)
         self._null_out_of_range = null_out_of_range
-        self._codebooks: dict[tuple[str, ...], Codebook] = {}
-        self._verdicts: dict[tuple[str, Codebook], bool] = {}
+        self._codebooks: dict[tuple[str, ...], Router] = {}
+        self._would_change: dict[tuple[str, Router], bool] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Library, self._arguments
+        return DatabaseSet, self._arguments
 
     @classmethod
-    def load(cls, folder: Folder, null_out_of_range: bool) -> "Library":
+    def load(cls, folder: InputFolder, null_out_of_range: bool) -> "DatabaseSet":
         dbcs = {key: entry for key, entry in folder.others.items() if key.endswith(".dbc")}
         groups: dict[str, tuple[str, ...]] = {}
 
@@ -69,7 +68,7 @@ class Library:
                     )
                 yield entry.key
 
-        if content := folder.control(_GROUPS, _Groups):
+        if content := folder.control(_GROUPS, _DbcGroups):
             common = list(find(content.common_dbc_files, "common_dbc_files"))
             for index, group in enumerate(content.dbc_groups):
                 names = tuple(sorted({*common, *find(group.dbc_files, f"dbc_groups[{index}].dbc_files")}))
@@ -80,29 +79,33 @@ class Library:
                         )
         listed = {name for names in groups.values() for name in names}
         files = {e.key: folder.read(e) for e in dbcs.values() if "/" not in e.key or e.key in listed}
-        library = cls(files, groups, {entry.key for entry in dbcs.values()}, null_out_of_range)
-        folder.notices += [
-            warning for database in library.databases.values() for warning in database.warnings
-        ]
-        return library
+        loaded = cls(files, groups, {entry.key for entry in dbcs.values()}, null_out_of_range)
+        folder.notices += [warning for database in loaded.databases.values() for warning in database.warnings]
+        return loaded
 
-    def codebook(self, *devices: str) -> Codebook:
+    def router(self, *devices: str) -> Router:
         """That of the first device that is in a group, else that of all DBCs in the root."""
         names = next((self._groups[device] for device in devices if device in self._groups), self._default)
         with self._lock:
             if names not in self._codebooks:
-                self._codebooks[names] = Codebook([self.databases[n] for n in names], self._null_out_of_range)
+                self._codebooks[names] = Router([self.databases[n] for n in names], self._null_out_of_range)
             return self._codebooks[names]
 
-    def would_change(self, snapshot: Snapshot, digest: str, codebook: Codebook) -> bool:
-        """Whether decoding the frames of a profile again would give other rows."""
-        if (digest, codebook) not in self._verdicts:
-            profile = snapshot.get(PROFILES, digest) or Profile([], {})
+    def is_present(self, name: str) -> bool:
+        """Tell whether a database's file is in the folder, in use or not. If not, its rows are left alone."""
+        return name in self._present
+
+    def would_change(self, snapshot: Snapshot, key: str, router: Router) -> bool:
+        """Tell whether `router` would give other rows than the decoding that is recorded under `key`."""
+        if (key, router) not in self._would_change:
+            decoding = snapshot.get(DECODINGS, key) or Decoding([], {})
             before = {
-                name: use.effect for name, use in profile.uses.items() if use.effect and name in self.present
+                name: dbc.digest
+                for name, dbc in decoding.by_dbc.items()
+                if dbc.digest and self.is_present(name)
             }
-            self._verdicts[digest, codebook] = before != codebook.effects(profile.keys)
-        return self._verdicts[digest, codebook]
+            self._would_change[key, router] = before != router.digests(decoding.keys)
+        return self._would_change[key, router]
 
 
 def signal_rows(database: Database) -> list[dict[str, Any]]:

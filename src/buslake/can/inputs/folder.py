@@ -10,13 +10,13 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from buslake import folders
+from buslake.can.logs.formats import log_suffixes
 from buslake.errors import SettingsError
 from buslake.lake.log.records import safe_name
 from buslake.settings import describe
 from buslake.storage import open_store
 from buslake.storage.base import Entry, Store
 
-LOG_SUFFIXES = (".mf4", ".mfc", ".mfe", ".mfm", ".mdf")
 MAX_CONTROL_BYTES = 64 << 20
 _DEVICE_ID = re.compile(r"[0-9A-Fa-f]{8}")
 
@@ -51,7 +51,7 @@ class ControlModel(BaseModel):
 
 
 @dataclass
-class Folder:
+class InputFolder:
     store: Store
     logs: list[Entry]
     others: dict[str, Entry]
@@ -59,13 +59,14 @@ class Folder:
     notices: list[str] = field(default_factory=list)
 
     @classmethod
-    def open(cls, location: str) -> "Folder":
+    def open(cls, location: str) -> "InputFolder":
         store = open_store(location)
         if store.is_local and not Path(store.root).is_dir():
             raise SettingsError(f"{location} is not a folder")
         # Names with a leading dot are a system's own: resource forks, waste baskets, unfinished copies.
         entries = sorted(entry for entry in store.walk() if "/." not in f"/{entry.key}")
-        logs = [entry for entry in entries if entry.key.lower().endswith(LOG_SUFFIXES)]
+        suffixes = log_suffixes()
+        logs = [entry for entry in entries if entry.key.lower().endswith(suffixes)]
         others = {e.key.lower(): e for e in entries if e.key.lower().endswith((".json", ".dbc"))}
         return cls(store, logs, others)
 

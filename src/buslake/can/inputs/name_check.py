@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from buslake.can.decode.routing import scope
-from buslake.can.inputs.dbc_set import Library
+from buslake.can.inputs.dbc_set import DatabaseSet
 from buslake.can.inputs.rules import (
     CUSTOM_FILE,
     EVENTS_FILE,
@@ -34,16 +34,16 @@ _TABLE = re.compile(r"((CAN|LIN)\d+)_(.+)")
 _SUFFIXES = re.compile(r"(_[0-9A-F]{3}(\w*)|_[0-9A-F]{8}(\w*))?(_[^_]+_M[0-9A-F]{2,})*(_S[0-9A-F]{2})?")
 
 
-def check_names(rules: Rules, library: Library | None, lake: Lake, snapshot: Snapshot) -> list[str]:
+def check_names(rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot) -> list[str]:
     """Raise SettingsError for a signal that its messages lack, and return notices for unknown messages.
 
     An unknown message is no error, because one file often serves devices with different DBCs.
     """
     if not (rules.custom or rules.events or rules.trips):
         return []
-    names = _Names(rules, library, lake, snapshot)
+    names = _NameChecker(rules, dbcs, lake, snapshot)
     for index, custom in enumerate(rules.custom):
-        if library and custom.custom_message_name in names.decoded():
+        if dbcs and custom.custom_message_name in names.decoded():
             names.problems.append(f"{CUSTOM_FILE}: [{index}].custom_message_name: a DBC writes that table")
         for messages in custom.sets(names.decoded()):
             if made := [message for message in messages if message in names.custom]:
@@ -101,14 +101,14 @@ def _nearest(name: str, known: Iterable[str]) -> str:
     return f"; the nearest is {by_lower[found[0]]}" if found else ""
 
 
-class _Names:
-    def __init__(self, rules: Rules, library: Library | None, lake: Lake, snapshot: Snapshot) -> None:
+class _NameChecker:
+    def __init__(self, rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot) -> None:
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.custom = {custom.custom_message_name: custom for custom in rules.custom}
         self._functions, self._lake, self._snapshot = rules.functions, lake, snapshot
         self._defined: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        for database in library.databases.values() if library else ():
+        for database in dbcs.databases.values() if dbcs else ():
             for message in database.messages:
                 columns = {signal.column for signal in message.signals if not signal.ignored}
                 self._defined[scope(database), safe_name(message.name)] |= columns

@@ -13,7 +13,7 @@ import xxhash
 from pydantic import BeforeValidator, Field, model_validator
 
 from buslake.can.days import DAY_US
-from buslake.can.inputs.folder import ControlModel, Device, Folder
+from buslake.can.inputs.folder import ControlModel, Device, InputFolder
 from buslake.can.records import LISTS
 from buslake.errors import SettingsError
 
@@ -209,7 +209,7 @@ class Rules:
     trips: Trips | None
 
     @classmethod
-    def load(cls, folder: Folder, functions: Mapping[str, str]) -> "Rules":
+    def load(cls, folder: InputFolder, functions: Mapping[str, str]) -> "Rules":
         custom = folder.control(CUSTOM_FILE, list[CustomMessage]) or []
         geofences = folder.control("geofences.json", list[Geofence])
         events = folder.control(EVENTS_FILE, Events)

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from buslake.can.backlog.diagnosis import Findings, commonest_unknown, likely_cause
-from buslake.can.backlog.planning import Plan
+from buslake.can.backlog.diagnosis import BatchFindings, commonest_unknown, likely_cause
+from buslake.can.backlog.planning import DecodePlan
 from buslake.can.inputs.name_check import unused_names
+from buslake.can.logs.formats import describe_suffixes
 from buslake.can.records import COUNTS, INPUTS
 from buslake.jobs.summaries.base import Summary, counted, failure_lines, titled
 from buslake.lake.log.records import Source
@@ -50,7 +51,7 @@ class BacklogSummary(Summary):
             "; ".join([head, *(f"{number:,} {what}" for what, number in others.items() if number)]) + "."
         ]
         if not self.logs_selected:
-            lines.append("The input holds no .MF4, .MFC, .MFE, .MFM or .MDF file.")
+            lines.append(f"The input holds no {describe_suffixes()} file.")
         if count["frames"]:
             lines.append(
                 "Frames: {frames:,} read, {decoded:,} decoded, {unknown:,} of unknown identifier, "
@@ -81,7 +82,7 @@ class BacklogSummary(Summary):
         ]
 
 
-def summarise(plan: Plan, findings: Findings, derived: Counter[str]) -> BacklogSummary:
+def summarise(plan: DecodePlan, findings: BatchFindings, derived: Counter[str]) -> BacklogSummary:
     """Sum up a run. Counts come from the lake's records, so they hold what was committed, even by a retry."""
     context = plan.context
     summary = BacklogSummary(
@@ -108,7 +109,7 @@ def summarise(plan: Plan, findings: Findings, derived: Counter[str]) -> BacklogS
     summary.counts = dict(counts)
     summary.notices += unused_names(plan.rules, snapshot, summary.notices)
     if findings.unknown and not any(counts[name] for name in ("decoded", "ignored", "broken_transfers")):
-        summary.no_match = likely_cause(context.library, findings.unknown)
+        summary.no_match = likely_cause(context.dbcs, findings.unknown)
     return summary
 
 

@@ -14,7 +14,7 @@ class UnsupportedError(Exception):
     """The file may be sound, but it is not laid out as a logger writes it."""
 
 
-class Block(NamedTuple):
+class MdfBlock(NamedTuple):
     kind: bytes
     links: tuple[int, ...]
     start: int
@@ -22,14 +22,14 @@ class Block(NamedTuple):
     end: int
 
 
-class Blocks:
+class MdfBlocks:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.low, self.high = len(data), 0
         """The range of all blocks read since these were last reset."""
         self._budget = MAX_BLOCKS
 
-    def read(self, at: int, kind: bytes = b"", links: int = 0, whole: bool = True) -> Block:
+    def read(self, at: int, kind: bytes = b"", links: int = 0, whole: bool = True) -> MdfBlock:
         """The block at a position, which must be of this kind and have at least this many links."""
         self._budget -= 1
         if self._budget < 0:
@@ -44,9 +44,9 @@ class Blocks:
             raise BadInputError(f"the file is cut inside the block at byte {at:,}")
         self.low, self.high = min(self.low, at), max(self.high, at + length)
         targets = struct.unpack_from(f"<{min(count, 16)}Q", self.data, at + _HEADER.size)
-        return Block(found[2:], targets, start, at + length)
+        return MdfBlock(found[2:], targets, start, at + length)
 
-    def chain(self, at: int, kind: bytes, links: int) -> Iterator[tuple[int, Block]]:
+    def chain(self, at: int, kind: bytes, links: int) -> Iterator[tuple[int, MdfBlock]]:
         seen = set()
         while at:
             if at in seen:
@@ -56,7 +56,7 @@ class Blocks:
             yield at, block
             at = block.links[0]
 
-    def fields(self, block: Block, layout: str, skip: int = 0) -> tuple[Any, ...]:
+    def fields(self, block: MdfBlock, layout: str, skip: int = 0) -> tuple[Any, ...]:
         if block.start + skip + struct.calcsize(layout) > block.end:
             raise BadInputError(
                 f"the header is damaged: the block that ends at byte {block.end:,} is too short"

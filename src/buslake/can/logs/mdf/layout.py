@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buslake.can.identifiers import LIN
-from buslake.can.logs.mdf.blocks import Block, Blocks, UnsupportedError
+from buslake.can.logs.mdf.blocks import MdfBlock, MdfBlocks, UnsupportedError
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
 
@@ -29,7 +29,7 @@ _VLSD, _MASTER, _VIRTUAL = 1, 2, 6
 _UNSIGNED, _FLOAT = 0, 4
 
 
-class Layout(NamedTuple):
+class RecordLayout(NamedTuple):
     """Arrays indexed by record id."""
 
     groups: Integers
@@ -42,7 +42,7 @@ class Layout(NamedTuple):
 
 
 class _Channel(NamedTuple):
-    block: Block
+    block: MdfBlock
     kind: int
     data_type: int
     shift: int
@@ -50,10 +50,10 @@ class _Channel(NamedTuple):
     bits: int
 
 
-_known: dict[tuple[int, int], list[tuple[int, bytes, Layout]]] = {}
+_known: dict[tuple[int, int], list[tuple[int, bytes, RecordLayout]]] = {}
 
 
-def layout_of(blocks: Blocks, first_group: int, id_bytes: int) -> Layout:
+def layout_of(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
     """A logger repeats its channel blocks in every file, and comparing them is far quicker than parsing."""
     candidates = _known.get((first_group, id_bytes), [])
     for low, content, layout in candidates:
@@ -71,9 +71,9 @@ def layout_of(blocks: Blocks, first_group: int, id_bytes: int) -> Layout:
     return layout
 
 
-def _parse(blocks: Blocks, first_group: int, id_bytes: int) -> Layout:
+def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
     count = 256 if id_bytes else 1
-    layout = Layout(
+    layout = RecordLayout(
         np.zeros((count, 27), np.int64), np.zeros((count, 4, 256), np.int16), np.zeros((count, 2)), 0
     )
     groups = dict(blocks.chain(first_group, b"CG", 2))
@@ -118,7 +118,7 @@ def _parse(blocks: Blocks, first_group: int, id_bytes: int) -> Layout:
     return layout
 
 
-def _channels(blocks: Blocks, first: int, nested: bool = False) -> dict[str, _Channel]:
+def _channels(blocks: MdfBlocks, first: int, nested: bool = False) -> dict[str, _Channel]:
     found = {}
     for _, block in blocks.chain(first, b"CN", 6):
         found[blocks.text(block.links[2])] = _Channel(block, *blocks.fields(block, "<BxBBII"))
@@ -140,7 +140,7 @@ def _place(channel: _Channel, row: Integers, column: int) -> None:
 
 
 def _place_time(
-    blocks: Blocks, channels: dict[str, _Channel], row: Integers, clock: NDArray[np.float64]
+    blocks: MdfBlocks, channels: dict[str, _Channel], row: Integers, clock: NDArray[np.float64]
 ) -> None:
     master = next((channel for channel in channels.values() if channel.kind == _MASTER), None)
     if master is None or (master.data_type != _UNSIGNED and (master.data_type, master.bits) != (_FLOAT, 64)):
@@ -154,7 +154,7 @@ def _place_time(
 
 
 def _place_members(
-    blocks: Blocks, members: dict[str, _Channel], bus_type: int, row: Integers, tables: NDArray[np.int16]
+    blocks: MdfBlocks, members: dict[str, _Channel], bus_type: int, row: Integers, tables: NDArray[np.int16]
 ) -> None:
     def meanings(name: str, column: int, default: int) -> Integers:
         if name not in members:
@@ -183,7 +183,7 @@ def _place_members(
         tables[LENGTH_TABLE] = np.take(DLC_BYTES, meanings("DLC", LENGTH_AT, 15), mode="clip")
 
 
-def _conversion(blocks: Blocks, channel: _Channel) -> tuple[int, tuple[float, ...]]:
+def _conversion(blocks: MdfBlocks, channel: _Channel) -> tuple[int, tuple[float, ...]]:
     """Kind 1 with an offset and a factor, or kind 4 or 5 with pairs of raw and physical values."""
     if channel.block.links[4]:
         block = blocks.read(channel.block.links[4], b"CC")

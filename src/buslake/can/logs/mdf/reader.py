@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from buslake.can.frames import TIME, Frames, Recording, join
-from buslake.can.logs.mdf.blocks import Block, Blocks, UnsupportedError
+from buslake.can.logs.mdf.blocks import MdfBlock, MdfBlocks, UnsupportedError
 from buslake.can.logs.mdf.layout import FRAME, KIND, layout_of
 from buslake.can.logs.mdf.walk import Walk, walk
 from buslake.errors import BadInputError
@@ -17,17 +17,13 @@ _LENGTH_IS_STALE = 0x04
 
 def read_mdf(data: bytes, zone: str) -> Recording:
     """Raises BadInputError if nothing can be read. `zone` applies to a start time that is flagged as local."""
-    if not data:
-        raise BadInputError("the file is empty")
-    if not data.startswith((b"MDF     ", b"UnFinMF ")):
-        raise BadInputError(f"not an MDF file: it starts with {data[:8]!r}")
     if len(data) < 128:
         raise BadInputError(f"the file is cut: its header ends after {len(data)} bytes")
     recording = Recording(
         whole_bytes=len(data), trusted_bytes=len(data), can_grow=data.startswith(b"UnFinMF ")
     )
     if data[8:9] == b"4":
-        blocks = Blocks(data)
+        blocks = MdfBlocks(data)
         header = blocks.read(64, b"HD", 6)
         _read_header(blocks, header, zone, recording)
         if data.startswith(b"UnFinMF ") or data[16:19] == b"CE ":
@@ -35,12 +31,12 @@ def read_mdf(data: bytes, zone: str) -> Recording:
                 return _read_records(blocks, header, recording)
             except UnsupportedError:
                 pass
-    from buslake.can.logs.mdf.via_asammdf import read_foreign
+    from buslake.can.logs.mdf.via_asammdf import read_via_asammdf
 
-    return read_foreign(data, recording, zone)
+    return read_via_asammdf(data, recording, zone)
 
 
-def _read_header(blocks: Blocks, header: Block, zone: str, recording: Recording) -> None:
+def _read_header(blocks: MdfBlocks, header: MdfBlock, zone: str, recording: Recording) -> None:
     written_ns, flags = blocks.fields(header, "<Q4xB")
     recording.set_start(written_ns, zone if flags & 1 else "")
     properties = {
@@ -52,7 +48,7 @@ def _read_header(blocks: Blocks, header: Block, zone: str, recording: Recording)
         recording.session, recording.split = map(int, counters)
 
 
-def _read_records(blocks: Blocks, header: Block, recording: Recording) -> Recording:
+def _read_records(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> Recording:
     data = blocks.data
     unfinalized = data.startswith(b"UnFinMF ") and bool(data[60] & _LENGTH_IS_STALE)
     data_groups = [block for _, block in blocks.chain(header.links[0], b"DG", 3)]
@@ -75,12 +71,12 @@ def _read_records(blocks: Blocks, header: Block, recording: Recording) -> Record
         raise BadInputError("the header is damaged: its data blocks overlap")
     for span, id_bytes, layout, signal_data in walks:
         result = walk(np.frombuffer(data, np.uint8), span, id_bytes, layout, recording.start_ns, signal_data)
-        parts.append(_judge(result, data, span, recording))
+        parts.append(_check_ending(result, data, span, recording))
     recording.frames = join(parts)
     return recording
 
 
-def _content(blocks: Blocks, at: int, kind: bytes, to_end: bool) -> range:
+def _content(blocks: MdfBlocks, at: int, kind: bytes, to_end: bool) -> range:
     if not at:
         return range(0)
     block = blocks.read(at, whole=not to_end)
@@ -91,7 +87,7 @@ def _content(blocks: Blocks, at: int, kind: bytes, to_end: bool) -> range:
     return range(block.start, len(blocks.data) if to_end else block.end)
 
 
-def _judge(result: Walk, data: bytes, span: range, recording: Recording) -> Frames:
+def _check_ending(result: Walk, data: bytes, span: range, recording: Recording) -> Frames:
     """Tell a harmless ending from a cut record, and both from damage."""
     frames = result.frames
     left = len(data[result.stop : span.stop].rstrip(b"\x00\xff" if not result.ran_out else b""))

@@ -30,7 +30,7 @@ _LABELS = (7, 8)
 logging.getLogger("asammdf").disabled = True  # what it cannot read is reported once, as a reject
 
 
-def read_foreign(data: bytes, recording: Recording, zone: str) -> Recording:
+def read_via_asammdf(data: bytes, recording: Recording, zone: str) -> Recording:
     """Fill in a recording whose MDF 4 header, if it has one, was already read."""
     try:
         with MDF(io.BytesIO(data), use_display_names=False, process_bus_logging=False) as mdf:

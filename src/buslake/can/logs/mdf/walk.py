@@ -28,7 +28,7 @@ class Walk(NamedTuple):
 
 
 def walk(
-    data: Bytes, span: range, id_bytes: int, layout: at.Layout, start_ns: int, signal_data: range
+    data: Bytes, span: range, id_bytes: int, layout: at.RecordLayout, start_ns: int, signal_data: range
 ) -> Walk:
     """Read the records in `span`. `signal_data` is where a finalized file keeps their payloads."""
     sizes = layout.groups[layout.groups[:, at.KIND] == at.FRAME, at.SIZE]
