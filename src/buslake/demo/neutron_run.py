@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.demo import neutron_wire as wire
+from buslake.demo import neutron_wire
 
 PULSE_NS = 100_000_000
 DISTANCE_M = 4.0
@@ -24,7 +24,8 @@ def structure(side: int) -> str:
         attributes = [{"name": "NX_class", "values": nx_class}]
         return {"type": "group", "name": name, "attributes": attributes, "children": children}
 
-    steps, half = ((np.arange(side) + 0.5) / side - 0.5).round(7), 0.5 / side
+    steps = ((np.arange(side) + 0.5) / side - 0.5).round(7)
+    half = 0.5 / side
     corners = [[-half, -half, 0], [half, -half, 0], [half, half, 0], [-half, half, 0]]
     faces = (dataset("winding_order", [0, 1, 2, 3]), dataset("faces", [0]))
     along_beam = {"transformation_type": "translation", "vector": [0, 0, 1], "depends_on": "."}
@@ -65,22 +66,26 @@ def run_messages(
     side: int = 64,
 ) -> Iterator[tuple[str, bytes]]:
     """The topic and payload of each message of a whole run. It is the same run every time."""
-    random, start_ns = np.random.default_rng(0), start_ms * 10**6
-    yield f"{instrument}_sampleEnv", wire.f144("temperature", start_ns - 10**9, 290.0)
+    random = np.random.default_rng(0)
+    start_ns = start_ms * 10**6
+    yield f"{instrument}_sampleEnv", neutron_wire.f144("temperature", start_ns - 10**9, 290.0)
     yield (
         f"{instrument}_runInfo",
-        wire.pl72(run_name, start_ms, instrument=instrument, structure=structure(side)),
+        neutron_wire.pl72(run_name, start_ms, instrument=instrument, structure=structure(side)),
     )
     for pulse in range(pulses):
         at_ns = start_ns + pulse * PULSE_NS
-        yield f"{instrument}_events", wire.pu00("beam", pulse, at_ns, 0, random.normal(0.0011, 0.00002))
+        yield (
+            f"{instrument}_events",
+            neutron_wire.pu00("beam", pulse, at_ns, 0, random.normal(0.0011, 0.00002)),
+        )
         hits = scatter(random, events_per_pulse, side)
-        yield f"{instrument}_events", wire.ev44("detector", pulse, [at_ns], [0], *hits)
+        yield f"{instrument}_events", neutron_wire.ev44("detector", pulse, [at_ns], [0], *hits)
         yield (
             f"{instrument}_monitors",
-            wire.ev44("monitor", pulse, [at_ns], [0], scatter(random, 20, side)[0], []),
+            neutron_wire.ev44("monitor", pulse, [at_ns], [0], scatter(random, 20, side)[0], []),
         )
-        yield f"{instrument}_choppers", wire.tdct("chopper", [at_ns + 1_500_000])
+        yield f"{instrument}_choppers", neutron_wire.tdct("chopper", [at_ns + 1_500_000])
         if pulse % 10 == 9:
-            yield f"{instrument}_sampleEnv", wire.f144("temperature", at_ns, 290.0 + (pulse + 1) / 20)
-    yield f"{instrument}_runInfo", wire.run_stop(run_name, start_ms + pulses * PULSE_NS // 10**6)
+            yield f"{instrument}_sampleEnv", neutron_wire.f144("temperature", at_ns, 290.0 + (pulse + 1) / 20)
+    yield f"{instrument}_runInfo", neutron_wire.run_stop(run_name, start_ms + pulses * PULSE_NS // 10**6)

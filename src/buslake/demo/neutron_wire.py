@@ -50,7 +50,7 @@ def pl72(
     n_periods: int = 1,
     spectrum_map: tuple[Sequence[int], Sequence[int]] = ((), ()),
 ) -> bytes:
-    """`spectrum_map` is the spectra and then their detectors."""
+    """Encode a run start. `spectrum_map` is the spectra and then their detectors."""
     spectra, detectors = (np.asarray(values, "<i4") for values in spectrum_map)
     mapping: Table = {0: spectra, 1: detectors, 2: np.int32(len(spectra))}
     times = {0: np.uint64(start_ms), 1: np.uint64(stop_ms)}
@@ -81,7 +81,7 @@ def _point(buffer: bytearray, at: int, field: Field) -> None:
 
 
 def _table(buffer: bytearray, fields: Table) -> int:
-    """Every field takes eight bytes, which aligns them all."""
+    """Append a table with its vtable, and return where it starts. Every field takes eight bytes, to align it."""
     places = {slot: 8 + 8 * index for index, slot in enumerate(fields)}
     slots = [places.get(slot, 0) for slot in range(max(fields, default=-1) + 1)]
     buffer += bytes(len(buffer) % 2)

@@ -21,8 +21,10 @@ _REPEATED |= {"component", "shape", "shape_json", "geometry_id"}
 
 @cache
 def schema_of(table: StoredTable) -> pa.Schema:
-    """A table's rows in memory. There, events have a row per pulse."""
-    kinds = {**table.columns, **({"tof_ns": "BIGINT[]", "pixel_id": "BIGINT[]"} if table is EVENTS else {})}
+    """The schema of a table's rows in memory, where events have a row per pulse and lists in it."""
+    kinds = dict(table.columns)
+    if table is EVENTS:
+        kinds |= {"tof_ns": "BIGINT[]", "pixel_id": "BIGINT[]"}
     return pa.schema(
         (name, _NAME if name in _REPEATED and kind == "VARCHAR" else arrow_type(kind))
         for name, kind in kinds.items()
@@ -36,7 +38,7 @@ def encoding_of(table: StoredTable) -> Encoding:
 
 
 def file_name() -> str:
-    """Files are dated by the clock, so that a wrong time in a message cannot scatter them."""
+    """A new file's name, from the present time. A wrong time in a message therefore cannot scatter files."""
     return time.strftime("%Y/%m/%d/%H%M%S", time.gmtime())
 
 

@@ -17,6 +17,8 @@ LONGEST_NOTICE_NS = 30 * 86400 * 10**9
 
 
 class InstrumentRun(NamedTuple):
+    """A run: its start, with the end that all of the instrument's starts and stops give it."""
+
     run_id: str
     start: StartRecord
     stop_ns: int | None
@@ -59,9 +61,12 @@ def windows(
 
     def end_of(run: InstrumentRun) -> int:
         end = LAST_TIME_NS if run.end_ns is None else run.end_ns
-        return min(end + run.start.grace_ns * (with_grace and run.stop_ns is not None), LAST_TIME_NS)
+        if with_grace and run.stop_ns is not None:
+            end += run.start.grace_ns
+        return min(end, LAST_TIME_NS)
 
-    since, begun = 0, list[InstrumentRun]()
+    since = 0
+    begun: list[InstrumentRun] = []
     for following in [*runs, None]:
         limit = following.start.start_ns if following else LAST_TIME_NS
         while since < limit:
@@ -76,6 +81,7 @@ def windows(
 
 def _match(starts: Sequence[StartRecord], stops: Iterable[StopRecord]) -> defaultdict[int, list[StopRecord]]:
     """The stops of each start: by job id if both have one, else by name if both have one, else by time."""
+    # The indexes of the starts, by job id and name. None in a key stands for any.
     places: defaultdict[tuple[str | None, str | None], list[int]] = defaultdict(list)
     for index, start in enumerate(starts):
         for key in ((start.job_id, None), (None, start.name), (start.job_id, start.name), (None, None)):
@@ -88,8 +94,9 @@ def _match(starts: Sequence[StartRecord], stops: Iterable[StopRecord]) -> defaul
         else:
             job_id = "" if stop.job_id else None
             keys = [(job_id, stop.name), (job_id, "")] if stop.name else [(job_id, None)]
-            found, fallback = next((places[key] for key in keys if key in places), []), []
-        # Of back-to-back runs with one name, a stop at the seam belongs to the earlier.
+            found = next((places[key] for key in keys if key in places), [])
+            fallback = []
+        # Of back-to-back runs with one name, a stop at the instant between them belongs to the earlier.
         before = bisect.bisect_left(found, stop.stop_ns, key=lambda index: starts[index].start_ns)
         for index in found[before - 1 : before] or fallback:
             matched[index].append(stop)
@@ -97,7 +104,10 @@ def _match(starts: Sequence[StartRecord], stops: Iterable[StopRecord]) -> defaul
 
 
 def _binding_stop(start: StartRecord, stops: list[StopRecord]) -> StopRecord | None:
-    """A later stop may always shorten a run, but lengthens it only if it was sent before the run ended."""
+    """Choose the stop that ends a run, from the start's own stop time and the stops that match it.
+
+    A later stop may always shorten the run, but lengthens it only if it was sent before the run ended.
+    """
     planned = [StopRecord(start.name, start.job_id, start.stop_ns, start.sent_ns)] if start.stop_ns else []
     binding = None
     for stop in planned + sorted(stops, key=lambda stop: (stop.sent_ns, -stop.stop_ns)):

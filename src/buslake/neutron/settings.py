@@ -151,13 +151,14 @@ class CaptureSettings(LakeSettings):
     @field_validator("kafka", "kafka_secrets", mode="before")
     @classmethod
     def _dotted_keys(cls, value: object) -> object:
-        """TOML reads an unquoted `sasl.username` as a table inside a table."""
+        """Flatten nested tables into dotted keys, since TOML reads an unquoted `sasl.username` as nested."""
         while isinstance(value, dict) and any(isinstance(inner, dict) for inner in value.values()):
             flat: dict[object, object] = {}
             for key, inner in value.items():
-                flat |= (
-                    {f"{key}.{k}": v for k, v in inner.items()} if isinstance(inner, dict) else {key: inner}
-                )
+                if isinstance(inner, dict):
+                    flat |= {f"{key}.{name}": item for name, item in inner.items()}
+                else:
+                    flat[key] = inner
             value = flat
         return value
 

@@ -11,9 +11,10 @@ from buslake.errors import BadInputError
 def read_xml(path: Path, limit_mib: int) -> Element:
     """The root element, with names in lower case and without their namespaces."""
     try:
+        limit = limit_mib << 20
         with path.open("rb") as file:
-            data = file.read((limit_mib << 20) + 1)
-        if len(data) > limit_mib << 20:
+            data = file.read(limit + 1)
+        if len(data) > limit:
             raise BadInputError(f"{path} is over the limit of {limit_mib} MiB")
         root: Element = fromstring(data.lstrip())
     except (OSError, ParseError, ValueError, LookupError) as error:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from buslake.errors import SettingsError
-from buslake.neutron.geometry import model as geometry
+from buslake.neutron.geometry import model
 from tests.neutron.samples import (
     ARM,
     CUBES,
@@ -280,5 +280,5 @@ def test_an_idf_past_a_limit_is_refused_by_name(tmp_path, text, named):
 
 def test_a_structure_past_a_limit_is_refused_by_name(monkeypatch):
     assert "cannot be read" in located('{"children":[' * 100_000).note
-    monkeypatch.setattr(geometry, "MAX_PIXELS", 2)
+    monkeypatch.setattr(model, "MAX_PIXELS", 2)
     assert "more pixels than the limit of 2" in located(ARM).note

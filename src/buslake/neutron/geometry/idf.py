@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from buslake.errors import BadInputError
-from buslake.neutron.geometry import idf_locations as locations
+from buslake.neutron.geometry import idf_locations
 from buslake.neutron.geometry.idf_locations import number, whole_number
 from buslake.neutron.geometry.model import Bank, Floats, Geometry, check_pixel_count, moved
 from buslake.neutron.schemas.flatbuffer import Integers
@@ -51,11 +51,13 @@ class _Definition:
     """Places all the copies of a type at once, so a million pixels take a few array operations."""
 
     def __init__(self, root: Element) -> None:
-        self._root, self._types = root, root.findall("type")
+        self._root = root
+        self._types = root.findall("type")
         self._numbers = {kind.get("name"): index for index, kind in enumerate(self._types)}
         self._lists = {ids.get("idname"): ids for ids in root.findall("idlist")}
         self._problems: dict[str, None] = {}
-        self._components = self._locations = 0
+        self._components = 0
+        self._locations = 0
 
         def default(tag: str, name: str, value: str = "") -> str:
             element = root.find(f"defaults/{tag}")
@@ -69,76 +71,91 @@ class _Definition:
         self._linked = {
             link.get("name", "").rpartition("/")[2]: parameter
             for link in root.findall("component-link")
-            if (parameter := locations.moving_parameter(link))
+            if (parameter := idf_locations.moving_parameter(link))
         }
         self._unmet_links = set(self._linked)
 
     def geometry(self) -> Geometry:
-        banks, total = list[Bank](), 0
+        banks: list[Bank] = []
+        total = 0
         for component in self._root.findall("component"):
-            pixels, name = self._place(component, np.eye(4)[None], ()), _name(component)
-            check_pixel_count(total := total + len(pixels.ids))
-            if (pixels.ids == _NO_ID).any():
-                self._problems[f"{name} has pixels with no idlist"] = None
-            order = np.flatnonzero(pixels.ids != _NO_ID)
-            order = order[np.argsort(pixels.kinds[order], kind="stable")]
-            for chosen in (
-                np.split(order, np.flatnonzero(np.diff(pixels.kinds[order])) + 1) if len(order) else ()
-            ):
-                kind = self._types[pixels.kinds[chosen[0]]]
-                place = (pixels.ids[chosen], pixels.positions[0, chosen])
-                banks.append(Bank(name, *place, _role(kind) == "monitor", *_shape(kind)))
+            pixels = self._place(component, np.eye(4)[None], ())
+            total += len(pixels.ids)
+            check_pixel_count(total)
+            banks += self._banks(_name(component), pixels)
         for name in self._unmet_links:  # such as one pixel of a panel, or the whole instrument
-            self._problems[f"nothing is placed: a <component-link> moves {name}, which was not found"] = None
+            self._problem(f"nothing is placed: a <component-link> moves {name}, which was not found")
             for bank in banks:
                 bank.positions[:] = np.nan
         return Geometry(banks, list(self._problems))
 
+    def _banks(self, name: str, pixels: _Pixels) -> list[Bank]:
+        """Split a top-level component's pixels into a bank per type. Those with no id are left out."""
+        if (pixels.ids == _NO_ID).any():
+            self._problem(f"{name} has pixels with no idlist")
+        order = np.flatnonzero(pixels.ids != _NO_ID)
+        if not len(order):
+            return []
+        order = order[np.argsort(pixels.kinds[order], kind="stable")]
+        banks = []
+        for chosen in np.split(order, np.flatnonzero(np.diff(pixels.kinds[order])) + 1):
+            kind = self._types[pixels.kinds[chosen[0]]]
+            is_monitor = _role(kind) == "monitor"
+            banks.append(
+                Bank(name, pixels.ids[chosen], pixels.positions[0, chosen], is_monitor, *_shape(kind))
+            )
+        return banks
+
     def _place(self, component: Element, parents: Floats, above: tuple[int, ...]) -> _Pixels:
+        """The pixels of a component in each of its parent frames. `above` is the types that enclose it."""
         index = self._type_of(component)
-        kind, role = self._types[index], _role(self._types[index])
+        kind = self._types[index]
+        role = _role(kind)
         places = [child for child in component if child.tag in ("location", "locations")]
-        count = sum(map(locations.count_of, places))
+        count = sum(map(idf_locations.count_of, places))
         leaf = role in ("detector", "monitor")
-        self._spend(count, 0 if leaf else count * len(parents))
+        self._count_work(count if leaf else max(count, count * len(parents)))
         if index in above:
             raise BadInputError(f"the type {kind.get('name')} contains itself")
         if not count or not (leaf or role.endswith("detector") or kind.find("component") is not None):
             return _Pixels.joined(len(parents), [])
-        singles = [single for place in places for single in locations.singles(place)]
+        singles = [single for place in places for single in idf_locations.single_locations(place)]
         motions = np.stack([self._motion(component, single, parents) for single in singles])
         if leaf:
             check_pixel_count(len(parents) * count)
             pixels = _Pixels(moved(parents, motions[:, :3, 3]), np.full(count, _NO_ID), np.full(count, index))
         else:
-            frames = self._turned(component, singles, parents[:, None] @ motions)
+            frames = self._apply_facing(component, singles, parents[:, None] @ motions)
             inner = self._contents(component, kind, frames.reshape(-1, 4, 4), (*above, index))
             positions = inner.positions.reshape(len(parents), count * len(inner.ids), 3)
             pixels = _Pixels(positions, np.tile(inner.ids, count), np.tile(inner.kinds, count))
         if any(single.find("exclude") is not None for single in singles):
-            self._problems[f"{_name(component)} is not placed: it uses <exclude>"] = None
+            self._problem(f"{_name(component)} is not placed: it uses <exclude>")
             pixels.positions[:] = np.nan
-        return self._numbered(component, pixels) if component.get("idlist") else pixels
+        return self._assign_ids(component, pixels) if component.get("idlist") else pixels
 
     def _contents(self, component: Element, kind: Element, frames: Floats, above: tuple[int, ...]) -> _Pixels:
+        """The pixels inside a type that is not itself a pixel."""
         if _role(kind) == "rectangulardetector":
             return self._panel(component, kind, frames)
         if _role(kind).endswith("detector"):
-            self._problems[f"{_name(component)} is left out: it is a {kind.get('is')}"] = None
+            self._problem(f"{_name(component)} is left out: it is a {kind.get('is')}")
             return _Pixels.joined(len(frames), [])
-        parts, total = [], 0
+        parts = []
+        total = 0
         for inner in kind.findall("component"):
             parts.append(self._place(inner, frames, above))
-            check_pixel_count(total := total + len(frames) * len(parts[-1].ids))
+            total += len(frames) * len(parts[-1].ids)
+            check_pixel_count(total)
         return _Pixels.joined(len(frames), parts)
 
     def _panel(self, component: Element, kind: Element, frames: Floats) -> _Pixels:
+        """The pixels of a rectangular detector, numbered as its component says."""
         across, up = (max(whole_number(kind, f"{axis}pixels"), 0) for axis in "xy")
         check_pixel_count(max(across, up, len(frames) * across * up))
         ix, iy = np.divmod(np.arange(across * up), max(up, 1))
-        x, y = (
-            number(kind, f"{a}start", 0) + i * number(kind, f"{a}step", 0) for a, i in (("x", ix), ("y", iy))
-        )
+        x = number(kind, "xstart", 0) + ix * number(kind, "xstep", 0)
+        y = number(kind, "ystart", 0) + iy * number(kind, "ystep", 0)
         y_first = (component.get("idfillbyfirst") or "y").lower() == "y"
         along, rows, row_length = (iy, ix, up) if y_first else (ix, iy, across)
         ids = whole_number(component, "idstart", 0) + along * whole_number(component, "idstep", 1)
@@ -151,29 +168,32 @@ class _Definition:
         name = location.get("name") or _name(component)
         self._unmet_links.discard(name)
         try:
-            parameter = self._linked.get(name) or locations.moving_parameter(location)
-            if parameter := parameter or locations.moving_parameter(component):
+            parameter = self._linked.get(name) or idf_locations.moving_parameter(location)
+            if parameter := parameter or idf_locations.moving_parameter(component):
                 raise BadInputError(f"the parameter {parameter} moves it")
-            if self._delta_offsets and locations.is_spherical(location) and parents[:, :3, 3].any():
+            if self._delta_offsets and idf_locations.is_spherical(location) and parents[:, :3, 3].any():
                 raise BadInputError('it uses <offsets spherical="delta">')
-            return locations.motion(location, self._angle)
+            return idf_locations.motion(location, self._angle)
         except BadInputError as error:
-            self._problems[f"{name} is not placed: {error}"] = None
+            self._problem(f"{name} is not placed: {error}")
             return np.full((4, 4), np.nan)
 
-    def _turned(self, component: Element, singles: Sequence[Element], frames: Floats) -> Floats:
+    def _apply_facing(self, component: Element, singles: Sequence[Element], frames: Floats) -> Floats:
         for index, location in enumerate(singles):
             facing = next(iter(location.findall("facing")), self._facing)
             if facing is not None and "val" not in facing.attrib:
                 unplaced = np.isnan(frames[:, index]).sum()
-                frames[:, index] = locations.faced(frames[:, index], locations.point(facing, self._angle))
+                frames[:, index] = idf_locations.faced(
+                    frames[:, index], idf_locations.point(facing, self._angle)
+                )
                 if np.isnan(frames[:, index]).sum() > unplaced:
-                    self._problems[f"{_name(component)} is not placed: its <facing> is a half turn"] = None
+                    self._problem(f"{_name(component)} is not placed: its <facing> is a half turn")
         return frames
 
-    def _numbered(self, component: Element, pixels: _Pixels) -> _Pixels:
-        """Hand a list's ids to the pixels that have none. If the counts differ, no id's place is certain."""
-        waiting, name = pixels.ids == _NO_ID, component.get("idlist")
+    def _assign_ids(self, component: Element, pixels: _Pixels) -> _Pixels:
+        """Give an idlist's ids to the pixels that have none. If the counts differ, those ids are left unplaced."""
+        waiting = pixels.ids == _NO_ID
+        name = component.get("idlist")
         if not waiting.any():
             return pixels
         if name not in self._lists:
@@ -182,9 +202,7 @@ class _Definition:
         if len(ids) == waiting.sum():
             pixels.ids[waiting] = ids
             return pixels
-        self._problems[f"{_name(component)} has {waiting.sum()} pixels for the {len(ids)} ids of {name}"] = (
-            None
-        )
+        self._problem(f"{_name(component)} has {waiting.sum()} pixels for the {len(ids)} ids of {name}")
         frames = len(pixels.positions)
         check_pixel_count(frames * len(ids))
         lost = _Pixels(
@@ -193,15 +211,19 @@ class _Definition:
         kept = _Pixels(pixels.positions[:, ~waiting], pixels.ids[~waiting], pixels.kinds[~waiting])
         return _Pixels.joined(frames, [kept, lost])
 
+    def _problem(self, text: str) -> None:
+        """Note a problem once, in the order that they are met."""
+        self._problems[text] = None
+
     def _type_of(self, element: Element) -> int:
         if element.get("type") not in self._numbers:
             raise BadInputError(f"the type {element.get('type')} is not defined")
         return self._numbers[element.get("type")]
 
-    def _spend(self, *amounts: int) -> None:
-        """Types nest, so a short file can stand for any amount of work."""
+    def _count_work(self, locations: int) -> None:
+        """Count a component against the limits. Types nest, so a short file can ask for any amount of work."""
         self._components += 1
-        self._locations += max(amounts)
+        self._locations += locations
         if self._components > MAX_COMPONENTS or self._locations > MAX_LOCATIONS:
             raise BadInputError(
                 f"it is over the limit of {MAX_COMPONENTS:,} components or {MAX_LOCATIONS:,} locations"

@@ -49,12 +49,13 @@ def count_of(location: Element) -> int:
     return count
 
 
-def singles(location: Element) -> Iterator[Element]:
+def single_locations(location: Element) -> Iterator[Element]:
     """A <location> itself, or the evenly spaced ones that a <locations> stands for."""
     if location.tag == "location":
         yield location
         return
-    count, first = count_of(location), whole_number(location, "name-count-start", 0)
+    count = count_of(location)
+    first = whole_number(location, "name-count-start", 0)
     spans = {
         name: np.linspace(number(location, name, 0), number(location, f"{name}-end"), count).tolist()
         for name in _STEPPED
@@ -77,13 +78,14 @@ def point(element: Element, radians_per_unit: float) -> tuple[float, float, floa
 
 
 def motion(location: Element, radians_per_unit: float) -> Floats:
-    """Each nested <rot> or <trans> acts in the frame that those around it have left."""
+    """The motion that a <location> describes. A nested <rot> or <trans> acts in the frame of those around it."""
 
     def turn(element: Element, name: str) -> Floats:
         axis = [number(element, f"axis-{a}", default) for a, default in zip("xyz", (0, 0, 1), strict=True)]
         return rotation(axis, number(element, name, 0) * radians_per_unit)
 
-    total, element = translation(point(location, radians_per_unit)), location
+    total = translation(point(location, radians_per_unit))
+    element = location
     if "rot" in location.attrib:
         total = total @ turn(location, "rot")
     while steps := [child for child in element if child.tag in ("rot", "trans")]:

@@ -39,7 +39,7 @@ def check_pixel_count(count: int) -> None:
 
 
 def translation(shift: ArrayLike) -> Floats:
-    """A motion is a 4 x 4 matrix. `a @ b` applies b first."""
+    """The motion that shifts by a vector. A motion is a 4 x 4 matrix, and `a @ b` applies b first."""
     motion = np.eye(4)
     motion[:3, 3] = shift
     return motion

@@ -21,7 +21,7 @@ class _Config(msgspec.Struct):
 
 
 class _Item(msgspec.Struct):
-    """Values stay unparsed until they are needed, so a million pixels cost memory one array at a time."""
+    """One object of the JSON. Values stay unparsed until needed, so only one large array is in memory at a time."""
 
     name: Any = None
     type: Any = None
@@ -35,13 +35,15 @@ class _Item(msgspec.Struct):
 
 
 @dataclass(eq=False)
-class Node:
+class NexusNode:
+    """A NeXus group, dataset or link."""
+
     name: str
-    parent: "Node | None"
+    parent: "NexusNode | None"
     attributes: dict[str, Any] = field(default_factory=dict)
-    children: dict[str, "Node"] = field(default_factory=dict)
+    children: dict[str, "NexusNode"] = field(default_factory=dict)
     values: msgspec.Raw | None = None
-    link: "str | Node | None" = None
+    link: "str | NexusNode | None" = None
     streamed: bool = False
     """Whether a stream fills this group while the run counts."""
 
@@ -56,14 +58,14 @@ class Node:
     def attribute(self, name: str) -> str | None:
         return _text(self.attributes.get(name))
 
-    def walk(self) -> Iterator["Node"]:
+    def walk(self) -> Iterator["NexusNode"]:
         yield self
         for child in self.children.values():
             yield from child.walk()
 
-    def get(self, path: str, links: int = 0) -> "Node | None":
+    def get(self, path: str, links: int = 0) -> "NexusNode | None":
         """The node at an absolute path, or at one relative to this group, with links followed."""
-        node: Node | None = self
+        node: NexusNode | None = self
         while node and node.parent and path.startswith("/"):
             node = node.parent
         for step in path.split("/"):
@@ -72,13 +74,16 @@ class Node:
                 node = node and node._target(links)
         return node
 
-    def _target(self, links: int) -> "Node":
-        """A link is resolved once, or paths through many links would take exponential time."""
+    def _target(self, links: int) -> "NexusNode":
+        """The node that a link leads to, or else this one.
+
+        The answer is kept, or paths through many links would take exponential time.
+        """
         if isinstance(self.link, str) and self.parent:
             if links > MAX_LINKS or (target := self.parent.get(self.link, links + 1)) is None:
                 raise BadInputError(f"the link {self.path} leads nowhere")
             self.link = target
-        return self.link if isinstance(self.link, Node) else self
+        return self.link if isinstance(self.link, NexusNode) else self
 
     def text(self) -> str | None:
         return _text(msgspec.json.decode(self.values)) if self.values else None
@@ -99,24 +104,25 @@ def numbers(values: object, where: str) -> Floats:
     return array
 
 
-def parse(text: str) -> Node:
-    if len(text) > MAX_STRUCTURE_MIB << 20:
+def parse(text: str) -> NexusNode:
+    if len(text) > (MAX_STRUCTURE_MIB << 20):
         raise BadInputError(f"it is over the limit of {MAX_STRUCTURE_MIB} MiB")
     item = msgspec.json.decode(text.removeprefix("\ufeff"), type=_Item)
-    root = Node("", None)
+    root = NexusNode("", None)
     _add_children(root, item.nexus_structure or item)
     return root
 
 
-def _add_children(group: Node, item: _Item) -> None:
+def _add_children(group: NexusNode, item: _Item) -> None:
     for child in item.children or ():
         if not isinstance(child, _Item):
             continue  # a placeholder that the control system did not fill in
-        config, kind = child.config or _Config(), child.module or child.type
+        config = child.config or _Config()
+        kind = child.module or child.type
         if kind not in ("group", "dataset", "link", None):
             group.streamed = True
             continue
-        node = Node(str(config.name or child.name), group, _attributes(child.attributes))
+        node = NexusNode(str(config.name or child.name), group, _attributes(child.attributes))
         node.values = config.values or child.values or None
         node.link = str(config.source or child.target) if kind == "link" else None
         group.children[node.name] = node

@@ -1,15 +1,19 @@
-"""Kafka messages in columns, as the decoders take them."""
+"""Kafka messages in columns, as the decoders take them, and the rows that decoders give."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message
 
-from buslake.neutron.schemas.flatbuffer import Integers, Mask, Payloads, Tables, Values
-from buslake.neutron.tables import LAST_TIME_NS
+from buslake.neutron.rows import Columns
+from buslake.neutron.schemas.flatbuffer import FlatTables, Integers, Mask, Payloads, Values
+from buslake.neutron.tables import LAST_TIME_NS, StoredTable
+
+DecodedRows = Iterator[tuple[StoredTable, int, Columns]]
+"""What a decoder yields: a stored table, a number of rows, and their columns."""
 
 
 def stamp_ns(message: Message) -> int:
@@ -23,15 +27,20 @@ def sent_ns(message: Message) -> int:
     return sent if 0 < sent < now else now
 
 
-def checked_times(tables: Tables, values: Values, owners: Integers | None = None) -> Integers:
-    """Nanosecond times as int64. One out of range is a fault of its table, or of the table `owners` gives."""
+def checked_times(tables: FlatTables, values: Values, table_of: Integers | None = None) -> Integers:
+    """Convert nanosecond times to int64, and reject each message that has one out of range.
+
+    There is a time per table, unless `table_of` gives the index of each time's table.
+    """
     times = values.astype(np.int64)
-    rows = tables.rows if owners is None else tables.rows[owners]
-    tables.payloads.fail(rows[(times < 0) | (times >= LAST_TIME_NS)], "a time lies outside 1970 to 2261")
+    rows = tables.rows if table_of is None else tables.rows[table_of]
+    tables.payloads.reject(rows[(times < 0) | (times >= LAST_TIME_NS)], "a time lies outside 1970 to 2261")
     return times
 
 
 class MessageBatch:
+    """Messages that are decoded together, by one thread. A `row` is a message's index among them."""
+
     def __init__(self, messages: Sequence[Message], monitor_topics: Collection[str] = ()) -> None:
         self.messages = messages
         self.payloads = Payloads([message.value() or b"" for message in messages])
@@ -47,14 +56,16 @@ class MessageBatch:
         }
 
     def from_monitor(self, rows: Integers) -> Mask:
+        """Whether each of these rows came from a monitor topic."""
         topics = self._origins[0]
         monitors = np.array([name in self._monitor_topics for name in topics.dictionary.to_pylist()])
         return np.asarray(monitors[topics.indices.to_numpy()[rows]])
 
     def sent(self, rows: Integers) -> Integers:
+        """When each of these rows was sent, in nanoseconds."""
         return np.array([sent_ns(self.messages[row]) for row in rows.tolist()], np.int64)
 
-    def times(self, tables: Tables, slot: int) -> Integers:
+    def times(self, tables: FlatTables, slot: int) -> Integers:
         """A time field. Zero means that the producer had no time, and the message's own stands in."""
         times = checked_times(tables, tables.scalar(slot, "i8"))
         times[times == 0] = self.sent(tables.rows[times == 0])

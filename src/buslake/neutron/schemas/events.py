@@ -1,95 +1,110 @@
 """Decoders of detection events and their pulses: ev42, ev44 and pu00."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pyarrow as pa
 
-from buslake.neutron.rows import Columns
-from buslake.neutron.schemas.batch import MessageBatch, checked_times
-from buslake.neutron.schemas.flatbuffer import Integers, Tables, Values, Vectors
-from buslake.neutron.tables import EVENTS, PULSE_MESSAGES, StoredTable
-
-DecodedRows = Iterator[tuple[StoredTable, int, Columns]]
-"""Rows for stored tables, each lot with its length."""
+from buslake.neutron.schemas.batch import DecodedRows, MessageBatch, checked_times
+from buslake.neutron.schemas.flatbuffer import FlatTables, FlatVectors, Integers, Values
+from buslake.neutron.tables import EVENTS, PULSE_MESSAGES
 
 _ISIS_DATA = 1
 
 
-def ev42(batch: MessageBatch, tables: Tables) -> DecodedRows:
+def ev42(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
+    """Decode ev42: one pulse per message, with its period and charge if it comes from ISIS."""
     isis = tables.table(6, tables.scalar(5, "u1") == _ISIS_DATA)
     absent = isis.vtable_sizes == 0
-    facts = {
+    pulse_fields = {
         "period": pa.array(isis.scalar(0, "u4"), mask=absent),
         "running": pa.array(isis.scalar(1, "i1") == 1, mask=absent),
         "proton_charge": pa.array(isis.scalar(2, "f4"), mask=absent),
     }
     times = checked_times(tables, tables.scalar(2, "u8"))
-    flight, pixels = tables.vector(3, "u4"), tables.vector(4, "u4")
-    yield from _rows(batch, tables, np.arange(len(times)), times, flight.counts, facts, (flight, pixels))
+    flight = tables.vector(3, "u4")
+    pixels = tables.vector(4, "u4")
+    yield from _rows(
+        batch, tables, np.arange(len(times)), times, flight.counts, pulse_fields, (flight, pixels)
+    )
 
 
-def ev44(batch: MessageBatch, tables: Tables) -> DecodedRows:
+def ev44(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
+    """Decode ev44: any number of pulses per message, each with the index of its first event."""
     for slot, name in ((0, "source_name"), (2, "reference_time"), (3, "reference_time_index")):
         tables.require(slot, name)
-    references, indexes = tables.vector(2, "i8"), tables.vector(3, "i4")
-    flight, pixels = tables.vector(4, "i4"), tables.vector(5, "i4")
-    tables.refuse(references.counts != indexes.counts, "reference_time and its index differ in length")
-    tables.refuse((references.counts == 0) & (flight.counts > 0), "there are events but no reference_time")
-    keep = tables.sound
-    owners = np.repeat(np.arange(len(keep)), references.counts * keep)
+    references = tables.vector(2, "i8")
+    indexes = tables.vector(3, "i4")
+    flight = tables.vector(4, "i4")
+    pixels = tables.vector(5, "i4")
+    tables.reject(references.counts != indexes.counts, "reference_time and its index differ in length")
+    tables.reject((references.counts == 0) & (flight.counts > 0), "there are events but no reference_time")
+    keep = tables.intact
+    table_of = np.repeat(np.arange(len(keep)), np.where(keep, references.counts, 0))
     firsts = indexes.joined(keep).astype(np.int64)
-    opens, closes = np.diff(owners, prepend=-1) != 0, np.diff(owners, append=-1) != 0
-    sizes = np.where(closes, flight.counts[owners], np.roll(firsts, -1)) - firsts
-    tables.payloads.fail(
-        tables.rows[owners[(sizes < 0) | (opens & (firsts != 0))]],
+    first_in_message = np.diff(table_of, prepend=-1) != 0
+    last_in_message = np.diff(table_of, append=-1) != 0
+    sizes = np.where(last_in_message, flight.counts[table_of], np.roll(firsts, -1)) - firsts
+    tables.payloads.reject(
+        tables.rows[table_of[(sizes < 0) | (first_in_message & (firsts != 0))]],
         "reference_time_index must start at 0, never fall, and stay within the events",
     )
-    times = checked_times(tables, references.joined(keep), owners)
-    yield from _rows(batch, tables, owners, times, sizes, {}, (flight, pixels))
+    times = checked_times(tables, references.joined(keep), table_of)
+    yield from _rows(batch, tables, table_of, times, sizes, {}, (flight, pixels))
 
 
-def pu00(batch: MessageBatch, tables: Tables) -> DecodedRows:
+def pu00(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
+    """Decode pu00: one pulse's vetoes, period and charge, with no events."""
     tables.require(0, "source_name")
     fields = {"vetos": (3, "u4"), "period": (4, "u4"), "proton_charge": (5, "f4")}
-    facts = {
+    pulse_fields = {
         name: pa.array(tables.scalar(slot, dtype), mask=~tables.has(slot))
         for name, (slot, dtype) in fields.items()
     }
     times = checked_times(tables, tables.scalar(2, "i8"))
-    yield from _rows(batch, tables, np.arange(len(times)), times, np.zeros_like(times), facts, None)
+    yield from _rows(batch, tables, np.arange(len(times)), times, np.zeros_like(times), pulse_fields, None)
 
 
 def _rows(
     batch: MessageBatch,
-    tables: Tables,
-    owners: Integers,
+    tables: FlatTables,
+    table_of: Integers,
     times: Integers,
     sizes: Integers,
-    facts: dict[str, pa.Array],
-    events: tuple[Vectors, Vectors] | None,
+    pulse_fields: dict[str, pa.Array],
+    events: tuple[FlatVectors, FlatVectors] | None,
 ) -> DecodedRows:
-    """`owners`, `times` and `sizes` have an entry per pulse; `facts` and `events` one per table."""
-    sources, message_ids = tables.string(0).texts(), tables.scalar(1, "i8")
+    """Yield the pulses of the intact messages, and their events.
+
+    `table_of`, `times` and `sizes` have an entry per pulse. `pulse_fields` has one per table, as has
+    `events`, which is the times of flight and the pixel ids.
+    """
+    sources = tables.string(0).texts()
+    message_ids = tables.scalar(1, "i8")
     if events:
-        unequal = (events[1].counts != 0) & (events[1].counts != events[0].counts)
-        tables.refuse(unequal, "the pixel ids and the times of flight differ in length")
-    keep = tables.sound
-    owners, times, sizes = (values[keep[owners]] for values in (owners, times, sizes))
-    rows = tables.rows[owners]
+        flight, pixels = events
+        unequal = (pixels.counts != 0) & (pixels.counts != flight.counts)
+        tables.reject(unequal, "the pixel ids and the times of flight differ in length")
+    keep = tables.intact
+    table_of, times, sizes = (values[keep[table_of]] for values in (table_of, times, sizes))
+    rows = tables.rows[table_of]
     monitors = batch.from_monitor(rows)
-    pulses = {"pulse_time": times, "events": sizes, "is_monitor": monitors, "message_id": message_ids[owners]}
-    per_table = {name: values.take(owners) for name, values in {**facts, "source": sources}.items()}
+    pulses = {
+        "pulse_time": times,
+        "events": sizes,
+        "is_monitor": monitors,
+        "message_id": message_ids[table_of],
+    }
+    per_table = {name: values.take(table_of) for name, values in {**pulse_fields, "source": sources}.items()}
     yield PULSE_MESSAGES, len(rows), pulses | per_table | batch.origin(rows)
     if events:
         filled = np.flatnonzero(sizes)
-        sizes, has_pixels = sizes[filled], events[1].counts[owners[filled]] > 0
+        sizes = sizes[filled]
+        has_pixels = pixels.counts[table_of[filled]] > 0  # a monitor may leave its ids out
         columns = {
-            "source": sources.take(owners[filled]),
+            "source": sources.take(table_of[filled]),
             "pulse_time": times[filled],
             "is_monitor": monitors[filled],
-            "tof_ns": _lists(events[0].joined(keep), sizes),
-            "pixel_id": _lists(events[1].joined(keep), sizes * has_pixels),  # a monitor may leave its ids out
+            "tof_ns": _lists(flight.joined(keep), sizes),
+            "pixel_id": _lists(pixels.joined(keep), np.where(has_pixels, sizes, 0)),
         }
         yield EVENTS, len(filled), columns
 

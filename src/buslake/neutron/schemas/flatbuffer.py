@@ -1,7 +1,7 @@
 """A FlatBuffers reader that checks every offset, and reads one field of many messages at once.
 
 Working on whole batches with numpy keeps Python out of the per-message path. A fault never raises: it
-marks its message, whose fields then read as harmless values, and the caller leaves marked messages out.
+rejects its message, whose fields then read as harmless values, and the caller keeps only `intact` ones.
 """
 
 from collections.abc import Sequence
@@ -27,18 +27,19 @@ class Payloads:
         sizes = np.fromiter(map(len, values), np.int64, len(values))
         self.ends = np.cumsum(sizes)
         self.starts = self.ends - sizes
-        self.sound = np.ones(len(values), bool)
+        self.intact = np.ones(len(values), bool)
         self.faults: dict[int, str] = {}
 
-    def fail(self, rows: Integers, reason: str) -> None:
+    def reject(self, rows: Integers, reason: str) -> None:
+        """Note a fault in some messages. Only the first reason is kept for each."""
         for row in rows.tolist():
             self.faults.setdefault(row, reason)
-        self.sound[rows] = False
+        self.intact[rows] = False
 
     def within(self, rows: Integers, at: Integers, size: Integers | int, wanted: Mask) -> Mask:
         """Which of the wanted ranges lie inside their messages. Each other one is a fault."""
         inside = (at >= self.starts[rows]) & (at + size <= self.ends[rows])
-        self.fail(rows[wanted & ~inside], "an offset points outside the message, which is cut or damaged")
+        self.reject(rows[wanted & ~inside], "an offset points outside the message, which is cut or damaged")
         return wanted & inside
 
     def read(self, rows: Integers, at: Integers, dtype: str, wanted: Mask, default: int = 0) -> Values:
@@ -46,19 +47,19 @@ class Payloads:
         kind = np.dtype("<" + dtype)
         valid = self.within(rows, at, kind.itemsize, wanted)
         at_each_byte = np.ndarray(len(self.data) - kind.itemsize + 1, kind, self.data, strides=(1,))
-        return np.where(valid, at_each_byte[at * valid], kind.type(default))
+        return np.where(valid, at_each_byte[np.where(valid, at, 0)], kind.type(default))
 
-    def roots(self) -> tuple["Tables", Values]:
+    def roots(self) -> tuple["FlatTables", Values]:
         """Each message's root table, and its four-byte schema id as an integer."""
         rows = np.arange(len(self.starts))
-        self.fail(rows[self.ends - self.starts < 8], "too short to be a FlatBuffer")
-        whole = self.sound.copy()
+        self.reject(rows[self.ends - self.starts < 8], "too short to be a FlatBuffer")
+        whole = self.intact.copy()
         at = self.starts + self.read(rows, self.starts, "u4", whole)
-        return Tables.at(self, rows, at, whole), self.read(rows, self.starts + 4, "u4", whole)
+        return FlatTables.at(self, rows, at, whole), self.read(rows, self.starts + 4, "u4", whole)
 
 
 @dataclass(frozen=True)
-class Vectors:
+class FlatVectors:
     """One vector from each of some messages. An absent one is empty."""
 
     payloads: Payloads
@@ -87,14 +88,14 @@ class Vectors:
         total = int(self.counts[keep].sum())
         return np.frombuffer(self.blobs(keep).buffers()[2] if total else b"", self.dtype, total)
 
-    def tables(self, keep: Mask) -> "Tables":
+    def tables(self, keep: Mask) -> "FlatTables":
         """The tables that the kept vectors of offsets point to, end to end."""
-        counts = self.counts * keep
+        counts = np.where(keep, self.counts, 0)
         places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         at = np.repeat(self.starts, counts) + 4 * places + self.joined(keep)
-        return Tables.at(self.payloads, np.repeat(self.rows, counts), at, np.ones(len(at), bool))
+        return FlatTables.at(self.payloads, np.repeat(self.rows, counts), at, np.ones(len(at), bool))
 
-    def strings(self, index: int) -> "Vectors":
+    def strings(self, index: int) -> "FlatVectors":
         """The strings that one vector of offsets points to."""
         at = self.starts[index] + 4 * np.arange(self.counts[index]) + self.one(index)
         return _vectors(self.payloads, np.full(len(at), self.rows[index]), at, np.ones(len(at), bool), "u1")
@@ -103,7 +104,7 @@ class Vectors:
         try:
             return str(self.one(index).data, "utf-8")
         except UnicodeDecodeError:
-            self.payloads.fail(self.rows[index : index + 1], "a string is not UTF-8")
+            self.payloads.reject(self.rows[index : index + 1], "a string is not UTF-8")
             return ""
 
     def texts(self) -> pa.DictionaryArray:
@@ -116,17 +117,16 @@ class Vectors:
         return pa.DictionaryArray.from_arrays(coded.indices, words)
 
 
-def _vectors(payloads: Payloads, rows: Integers, at: Integers, present: Mask, dtype: str) -> Vectors:
+def _vectors(payloads: Payloads, rows: Integers, at: Integers, present: Mask, dtype: str) -> FlatVectors:
     kind = np.dtype("<" + dtype)
     counts = payloads.read(rows, at, "u4", present).astype(np.int64)
     valid = payloads.within(rows, at, 4 + counts * kind.itemsize, present)
-    return Vectors(
-        payloads, rows, np.where(valid, at + 4, payloads.starts[rows]), counts * valid, valid, kind
-    )
+    starts = np.where(valid, at + 4, payloads.starts[rows])
+    return FlatVectors(payloads, rows, starts, np.where(valid, counts, 0), valid, kind)
 
 
 @dataclass(frozen=True)
-class Tables:
+class FlatTables:
     """One table from each of some messages. Fields are numbered by slot; a union takes two."""
 
     payloads: Payloads
@@ -137,26 +137,28 @@ class Tables:
     """Zero where the table is absent, so that all of its fields are too."""
 
     @classmethod
-    def at(cls, payloads: Payloads, rows: Integers, starts: Integers, present: Mask) -> "Tables":
+    def at(cls, payloads: Payloads, rows: Integers, starts: Integers, present: Mask) -> "FlatTables":
         vtables = starts - payloads.read(rows, starts, "i4", present)
         sizes = payloads.read(rows, vtables, "u2", present).astype(np.int64)
         valid = payloads.within(rows, vtables, sizes, present)
-        payloads.fail(rows[valid & ((sizes < 4) | (sizes % 2 == 1))], "a table's field list is damaged")
-        return cls(payloads, rows, starts, vtables, sizes * valid)
+        payloads.reject(rows[valid & ((sizes < 4) | (sizes % 2 == 1))], "a table's field list is damaged")
+        return cls(payloads, rows, starts, vtables, np.where(valid, sizes, 0))
 
     @property
-    def sound(self) -> Mask:
-        return self.payloads.sound[self.rows]
+    def intact(self) -> Mask:
+        """Whether each table's message has shown no fault so far."""
+        return self.payloads.intact[self.rows]
 
-    def where(self, keep: Mask) -> "Tables":
+    def where(self, keep: Mask) -> "FlatTables":
         parts = (self.rows, self.starts, self.vtables, self.vtable_sizes)
-        return Tables(self.payloads, *(part[keep] for part in parts))
+        return FlatTables(self.payloads, *(part[keep] for part in parts))
 
-    def refuse(self, faulty: Mask | bool, reason: str) -> None:
-        self.payloads.fail(self.rows[np.broadcast_to(faulty, self.rows.shape)], reason)
+    def reject(self, faulty: Mask | bool, reason: str) -> None:
+        """Note a fault in the messages of some tables."""
+        self.payloads.reject(self.rows[np.broadcast_to(faulty, self.rows.shape)], reason)
 
     def require(self, slot: int, name: str) -> None:
-        self.refuse(~self.has(slot), f"the required field {name} is absent")
+        self.reject(~self.has(slot), f"the required field {name} is absent")
 
     def has(self, slot: int) -> Mask:
         return self._field(slot)[1]
@@ -165,21 +167,23 @@ class Tables:
         at, present = self._field(slot)
         return self.payloads.read(self.rows, at, dtype, present, default)
 
-    def vector(self, slot: int, dtype: str) -> Vectors:
+    def vector(self, slot: int, dtype: str) -> FlatVectors:
         return _vectors(self.payloads, self.rows, *self._target(slot), dtype)
 
-    def string(self, slot: int) -> Vectors:
+    def string(self, slot: int) -> FlatVectors:
         return self.vector(slot, "u1")
 
-    def table(self, slot: int, wanted: Mask | bool = True) -> "Tables":
+    def table(self, slot: int, wanted: Mask | bool = True) -> "FlatTables":
         at, present = self._target(slot)
-        return Tables.at(self.payloads, self.rows, at, present & wanted)
+        return FlatTables.at(self.payloads, self.rows, at, present & wanted)
 
     def _field(self, slot: int) -> tuple[Integers, Mask]:
+        """Where a field lies in each table, and whether it is present."""
         entry = 4 + 2 * slot
         distance = self.payloads.read(self.rows, self.vtables + entry, "u2", entry + 2 <= self.vtable_sizes)
         return self.starts + distance, distance != 0
 
     def _target(self, slot: int) -> tuple[Integers, Mask]:
+        """Where an offset field points in each table, and whether it is present."""
         at, present = self._field(slot)
         return at + self.payloads.read(self.rows, at, "u4", present), present

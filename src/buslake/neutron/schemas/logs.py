@@ -4,15 +4,16 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from buslake.neutron.schemas.batch import MessageBatch, checked_times
-from buslake.neutron.schemas.events import DecodedRows
-from buslake.neutron.schemas.flatbuffer import Integers, Mask, Tables, Values
+from buslake.neutron.schemas.batch import DecodedRows, MessageBatch, checked_times
+from buslake.neutron.schemas.flatbuffer import FlatTables, Integers, Mask, Values
 from buslake.neutron.tables import CHOPPERS, LOGS
 
 MAX_STRING_ARRAY_BYTES = 16 << 20
 
 _NUMBERS = ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8")
-_STRING, _STRINGS = 21, 22
+"""The value union's tags, from 1: these types as scalars, the same as arrays, then the two below."""
+_STRING = 21
+_STRINGS = 22
 _STATUSES = (
     "NO_ALARM READ WRITE HIHI HIGH LOLO LOW STATE COS COMM TIMED HWLIMIT CALC SCAN LINK SOFT BAD_SUB UDF "
     "DISABLE SIMM READ_ACCESS WRITE_ACCESS"
@@ -20,7 +21,8 @@ _STATUSES = (
 _SEVERITIES = "MINOR MAJOR NO_ALARM INVALID"
 
 
-def f142(batch: MessageBatch, tables: Tables) -> DecodedRows:
+def f142(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
+    """Decode f142: a log value of any type, with its alarm."""
     alarms = {
         "alarm_status": _named(tables, 4, _STATUSES.split()),
         "alarm_severity": _named(tables, 5, _SEVERITIES.split()),
@@ -28,23 +30,29 @@ def f142(batch: MessageBatch, tables: Tables) -> DecodedRows:
     yield from _logs(batch, tables, batch.times(tables, 3), alarms, tag_slot=1, last_tag=_STRINGS)
 
 
-def f144(batch: MessageBatch, tables: Tables) -> DecodedRows:
+def f144(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
+    """Decode f144: a numeric log value."""
     tables.require(0, "source_name")
     yield from _logs(batch, tables, batch.times(tables, 1), {}, tag_slot=2, last_tag=2 * len(_NUMBERS))
 
 
-def tdct(batch: MessageBatch, tables: Tables) -> DecodedRows:
+def tdct(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
+    """Decode tdct: a row for each of a chopper's top-dead-centre times."""
     tables.require(0, "name")
     tables.require(1, "timestamps")
-    names, stamps, counters = tables.string(0).texts(), tables.vector(1, "u8"), tables.scalar(2, "u8")
-    owners = np.repeat(np.arange(len(counters)), stamps.counts * tables.sound)
-    times = checked_times(tables, stamps.joined(tables.sound), owners)
-    owners, times = owners[tables.sound[owners]], times[tables.sound[owners]]
-    columns = {"source": names.take(owners), "time": times, "sequence_counter": counters[owners]}
-    yield CHOPPERS, len(times), columns | batch.origin(tables.rows[owners])
+    names = tables.string(0).texts()
+    stamps = tables.vector(1, "u8")
+    counters = tables.scalar(2, "u8")
+    table_of = np.repeat(np.arange(len(counters)), np.where(tables.intact, stamps.counts, 0))
+    times = checked_times(tables, stamps.joined(tables.intact), table_of)
+    keep = tables.intact[table_of]
+    table_of = table_of[keep]
+    times = times[keep]
+    columns = {"source": names.take(table_of), "time": times, "sequence_counter": counters[table_of]}
+    yield CHOPPERS, len(times), columns | batch.origin(tables.rows[table_of])
 
 
-def _named(tables: Tables, slot: int, names: list[str]) -> pa.Array:
+def _named(tables: FlatTables, slot: int, names: list[str]) -> pa.Array:
     """An enumeration by name. Its last member and default, "no change", is NULL."""
     codes = tables.scalar(slot, "u2", default=len(names)).astype(np.int32)
     return pa.DictionaryArray.from_arrays(pa.array(codes, mask=codes >= len(names)), names)
@@ -52,28 +60,29 @@ def _named(tables: Tables, slot: int, names: list[str]) -> pa.Array:
 
 def _logs(
     batch: MessageBatch,
-    tables: Tables,
+    tables: FlatTables,
     times: Integers,
     alarms: dict[str, pa.Array],
     tag_slot: int,
     last_tag: int,
 ) -> DecodedRows:
+    """Yield the log rows of each type of value in turn. The value union begins at `tag_slot`."""
     shared = {"source": tables.string(0).texts(), "time": pa.array(times), **alarms}
     tags = tables.scalar(tag_slot, "u1")
     tables.require(tag_slot + 1, "value")
-    tables.refuse((tags == 0) | (tags > last_tag), "the value has no known type")
-    for tag in np.unique(tags[tables.sound]).tolist():
+    tables.reject((tags == 0) | (tags > last_tag), "the value has no known type")
+    for tag in np.unique(tags[tables.intact]).tolist():
         chosen = np.flatnonzero(tags == tag)
         holders = tables.where(tags == tag).table(tag_slot + 1)
         values = _values(holders, tag)
-        keep = holders.sound
+        keep = holders.intact
         columns = {name: column.filter(keep) for name, column in values.items()}
         columns |= {name: column.take(chosen[keep]) for name, column in shared.items()}
         yield LOGS, int(keep.sum()), columns | batch.origin(holders.rows[keep])
 
 
-def _values(holders: Tables, tag: int) -> dict[str, pa.Array]:
-    """Numbers become doubles. What a double cannot hold exactly is also given as JSON text."""
+def _values(holders: FlatTables, tag: int) -> dict[str, pa.Array]:
+    """The value columns for one type. Numbers become doubles, and JSON text too if a double rounds them."""
     if tag == _STRING:
         return {"value_text": holders.string(0).texts().dictionary_decode()}
     if tag == _STRINGS:
@@ -86,7 +95,8 @@ def _values(holders: Tables, tag: int) -> dict[str, pa.Array]:
             texts[index] = msgspec.json.encode(numbers[index].item())
         return {"value": _doubles(numbers), "value_text": pa.array(texts, pa.string())}
     vectors = holders.vector(0, dtype)
-    numbers, edges = vectors.joined(np.ones(len(texts), bool)), np.append(0, np.cumsum(vectors.counts))
+    numbers = vectors.joined(np.ones(len(texts), bool))
+    edges = np.append(0, np.cumsum(vectors.counts))
     for index in np.unique(np.searchsorted(edges, np.flatnonzero(_inexact(numbers)), "right") - 1):
         texts[index] = msgspec.json.encode(vectors.one(index).tolist())
     arrays = pa.ListArray.from_arrays(edges.astype(np.int32), _doubles(numbers))
@@ -103,13 +113,17 @@ def _inexact(numbers: Values) -> Mask:
     return (numbers > 2**53) | (numbers < -(2**53))
 
 
-def _string_arrays(holders: Tables) -> list[bytes]:
-    arrays, texts = holders.vector(0, "u4"), []
+def _string_arrays(holders: FlatTables) -> list[bytes]:
+    """Each array of strings as JSON."""
+    arrays = holders.vector(0, "u4")
+    texts = []
     for index in range(len(holders.rows)):
         strings = arrays.strings(index)
         # Offsets may all point at one string, so the message's own size bounds nothing.
-        fits = (strings.counts + 16).sum() <= MAX_STRING_ARRAY_BYTES
-        if not fits:
-            holders.payloads.fail(strings.rows[:1], "the array of strings is over the limit of 16 MiB")
-        texts.append(msgspec.json.encode([strings.text(i) for i in range(len(strings.rows) if fits else 0)]))
+        words = []
+        if (strings.counts + 16).sum() <= MAX_STRING_ARRAY_BYTES:
+            words = [strings.text(i) for i in range(len(strings.rows))]
+        else:
+            holders.payloads.reject(strings.rows[:1], "the array of strings is over the limit of 16 MiB")
+        texts.append(msgspec.json.encode(words))
     return texts

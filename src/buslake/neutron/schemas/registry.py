@@ -1,4 +1,7 @@
-"""Sorts a batch of messages by schema. Each ends as rows, as a run command, kept raw, or as a reject."""
+"""Decodes each message by its schema: into rows, a run command, a raw row, or a reject.
+
+To add a schema, write its decoder in a module of this package, and list it in DATA_SCHEMAS.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -6,18 +9,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+from confluent_kafka import Message
 
 from buslake.lake.rejects import Reject
-from buslake.neutron.records import StopRecord
 from buslake.neutron.rows import Columns, from_columns
-from buslake.neutron.schemas import events, histograms, logs
-from buslake.neutron.schemas import run_control as control
-from buslake.neutron.schemas.batch import MessageBatch
-from buslake.neutron.schemas.flatbuffer import Tables
-from buslake.neutron.schemas.run_control import RunStart
+from buslake.neutron.schemas import events, histograms, logs, run_control
+from buslake.neutron.schemas.batch import DecodedRows, MessageBatch
+from buslake.neutron.schemas.flatbuffer import FlatTables
+from buslake.neutron.schemas.run_control import RunCommand
 from buslake.neutron.tables import RAW_MESSAGES, StoredTable
 
-_DATA: dict[str, Callable[[MessageBatch, Tables], events.DecodedRows]] = {
+DATA_SCHEMAS: dict[str, Callable[[MessageBatch, FlatTables], DecodedRows]] = {
     "ev42": events.ev42,
     "ev44": events.ev44,
     "pu00": events.pu00,
@@ -27,16 +29,18 @@ _DATA: dict[str, Callable[[MessageBatch, Tables], events.DecodedRows]] = {
     "hs00": histograms.hs00,
     "hs01": histograms.hs01,
 }
-_COMMANDS: dict[str, Callable[[MessageBatch, Tables], Iterator[RunStart | StopRecord]]] = {
-    "pl72": control.pl72,
-    "6s4t": control.run_stop,
+COMMAND_SCHEMAS: dict[str, Callable[[MessageBatch, FlatTables], Iterator[RunCommand]]] = {
+    "pl72": run_control.pl72,
+    "6s4t": run_control.run_stop,
 }
 
 
 @dataclass
 class DecodedBatch:
+    """What became of the messages of one batch."""
+
     rows: list[tuple[StoredTable, pa.Table]] = field(default_factory=list)
-    commands: list[RunStart | StopRecord] = field(default_factory=list)
+    commands: list[RunCommand] = field(default_factory=list)
     rejects: list[Reject] = field(default_factory=list)
     raw: Counter[str] = field(default_factory=Counter)
     """How many messages of each other schema were kept as they are."""
@@ -46,32 +50,40 @@ class DecodedBatch:
 
 
 def decode(batch: MessageBatch, constants: Columns) -> DecodedBatch:
-    """`constants` are given to every row whose table has those columns."""
-    contents = DecodedBatch()
+    """Decode a batch, one schema at a time. `constants` are given to every row whose table has them."""
+    decoded = DecodedBatch()
     roots, ids = batch.payloads.roots()
-    for number in np.unique(ids[roots.sound]).tolist():
-        tables, name = roots.where(roots.sound & (ids == number)), number.to_bytes(4, "little")
-        if not name.isalnum():
-            tables.refuse(True, "bytes 4 to 7 are no schema id")
-        elif (schema_id := name.decode()) in _COMMANDS:
-            contents.commands += _COMMANDS[schema_id](batch, tables)
-        else:
-            if schema_id not in _DATA:
-                contents.raw[schema_id] = len(tables.rows)
-            for table, count, columns in _DATA.get(schema_id, _raw)(batch, tables):
-                if count:
-                    columns = {**columns, **constants, "schema_id": schema_id}
-                    contents.rows.append((table, from_columns(table, count, columns)))
+    for number in np.unique(ids[roots.intact]).tolist():
+        tables = roots.where(roots.intact & (ids == number))
+        id_bytes = number.to_bytes(4, "little")
+        if not id_bytes.isalnum():
+            tables.reject(True, "bytes 4 to 7 are no schema id")
+            continue
+        schema_id = id_bytes.decode()
+        if schema_id in COMMAND_SCHEMAS:
+            decoded.commands += COMMAND_SCHEMAS[schema_id](batch, tables)
+            continue
+        if schema_id not in DATA_SCHEMAS:
+            decoded.raw[schema_id] = len(tables.rows)
+        for table, count, columns in DATA_SCHEMAS.get(schema_id, _keep_raw)(batch, tables):
+            if count:
+                columns = {**columns, **constants, "schema_id": schema_id}
+                decoded.rows.append((table, from_columns(table, count, columns)))
     for row, fault in sorted(batch.payloads.faults.items()):
-        message = batch.messages[row]
-        topic, payload = str(message.topic()), message.value() or b""
-        reason = f"{payload[4:8].decode()}: {fault}" if len(payload) > 7 and payload[4:8].isalnum() else fault
-        place = (topic, message.partition(), message.offset())
-        contents.rejects.append(Reject(topic, reason, None, *place, len(payload), payload))
-    return contents
+        decoded.rejects.append(_reject(batch.messages[row], fault))
+    return decoded
 
 
-def _raw(batch: MessageBatch, tables: Tables) -> events.DecodedRows:
+def _reject(message: Message, fault: str) -> Reject:
+    """A faulty message as a reject. The reason begins with its schema id, if it has one."""
+    topic = str(message.topic())
+    payload = message.value() or b""
+    id_bytes = payload[4:8]
+    reason = f"{id_bytes.decode()}: {fault}" if len(id_bytes) == 4 and id_bytes.isalnum() else fault
+    return Reject(topic, reason, None, topic, message.partition(), message.offset(), len(payload), payload)
+
+
+def _keep_raw(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
     payloads = pa.array([batch.messages[row].value() for row in tables.rows.tolist()], pa.binary())
     columns = {"sent_at": batch.sent(tables.rows), "payload": payloads}
     yield RAW_MESSAGES, len(payloads), columns | batch.origin(tables.rows)

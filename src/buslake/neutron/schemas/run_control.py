@@ -8,7 +8,7 @@ import xxhash
 
 from buslake.neutron.records import StartRecord, StopRecord
 from buslake.neutron.schemas.batch import MessageBatch
-from buslake.neutron.schemas.flatbuffer import Tables, Values
+from buslake.neutron.schemas.flatbuffer import FlatTables, Values
 from buslake.neutron.tables import LAST_TIME_NS
 
 MAX_NAME_BYTES = 1024
@@ -24,6 +24,8 @@ class SpectrumMap:
 
 @dataclass(frozen=True)
 class RunStart:
+    """A whole pl72 message: the record to store, and what is needed to locate its pixels."""
+
     run_id: str
     """The same for a start that is sent or read twice."""
     start: StartRecord
@@ -37,12 +39,16 @@ class RunStart:
 RunCommand = RunStart | StopRecord
 
 
-def pl72(batch: MessageBatch, tables: Tables) -> Iterator[RunCommand]:
-    starts, stops, periods = tables.scalar(0, "u8"), tables.scalar(1, "u8"), tables.scalar(9, "u4", default=1)
+def pl72(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
+    starts = tables.scalar(0, "u8")
+    stops = tables.scalar(1, "u8")
+    periods = tables.scalar(9, "u4", default=1)
     slots = {"instrument_name": 3, "nexus_structure": 4, "filename": 8, "metadata": 11}
     strings = {name: tables.string(slot) for name, slot in slots.items()}
     mapping = tables.table(10)
-    spectra, detectors, declared = mapping.vector(0, "i4"), mapping.vector(1, "i4"), mapping.scalar(2, "i4")
+    spectra = mapping.vector(0, "i4")
+    detectors = mapping.vector(1, "i4")
+    declared = mapping.scalar(2, "i4")
     for index, name, job_id, sent, start_ns in _commands(batch, tables, starts, name_slot=2, job_slot=5):
         row = int(tables.rows[index])
         texts = {field: vectors.text(index) for field, vectors in strings.items()}
@@ -56,35 +62,41 @@ def pl72(batch: MessageBatch, tables: Tables) -> Iterator[RunCommand]:
         )
         identity = (name, job_id, int(starts[index]) or batch.messages[row].timestamp()[1])
         spectrum_map = SpectrumMap(spectra.one(index), detectors.one(index), int(declared[index]))
-        if batch.payloads.sound[row]:
+        if batch.payloads.intact[row]:
             yield RunStart(xxhash.xxh3_64_hexdigest(repr(identity).encode()), start, texts, spectrum_map, row)
 
 
-def run_stop(batch: MessageBatch, tables: Tables) -> Iterator[RunCommand]:
+def run_stop(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
     times = tables.scalar(0, "u8")
     for _, name, job_id, sent, stop_ns in _commands(batch, tables, times, name_slot=1, job_slot=2):
         yield StopRecord(name, job_id, stop_ns, sent)
 
 
 def _commands(
-    batch: MessageBatch, tables: Tables, times: Values, name_slot: int, job_slot: int
+    batch: MessageBatch, tables: FlatTables, times: Values, name_slot: int, job_slot: int
 ) -> Iterator[tuple[int, str, str, int, int]]:
-    """The index, run name, job id, sending time and own time of each sound message. Time 0 means now."""
+    """The index, run name, job id, sending time and own time of each intact message. Time 0 means when sent."""
     names, jobs = tables.string(name_slot), tables.string(job_slot)
     too_long = np.maximum(names.counts, jobs.counts) > MAX_NAME_BYTES
-    tables.refuse(too_long, f"run_name or job_id is over the limit of {MAX_NAME_BYTES} bytes")
+    tables.reject(too_long, f"run_name or job_id is over the limit of {MAX_NAME_BYTES} bytes")
     instants = [_nanoseconds(value) for value in times.tolist()]
-    tables.refuse(np.array([at is None for at in instants]), "a time lies outside 1970 to 2261")
+    tables.reject(np.array([at is None for at in instants]), "a time lies outside 1970 to 2261")
     for index, (row, sent) in enumerate(zip(tables.rows, batch.sent(tables.rows).tolist(), strict=True)):
         name, job_id = names.text(index), jobs.text(index)
-        if batch.payloads.sound[row]:
+        if batch.payloads.intact[row]:
             yield index, name, job_id, sent, instants[index] or sent
 
 
 def _nanoseconds(value: int) -> int | None:
-    """The schemas say milliseconds, but producers written for Mantid send finer units.
+    """Convert a run time to nanoseconds, taking its unit from its size. Returns None if it is out of range.
 
-    The three ranges do not overlap for any date from 1973 to 2261.
+    The schemas say milliseconds, but producers written for Mantid send finer units. The three ranges do
+    not overlap for any date from 1973 to 2261.
     """
-    nanoseconds = value * (10**6 if value < 10**14 else 10**3 if value < 10**17 else 1)
+    if value < 10**14:
+        nanoseconds = value * 10**6
+    elif value < 10**17:
+        nanoseconds = value * 10**3
+    else:
+        nanoseconds = value
     return nanoseconds if nanoseconds < LAST_TIME_NS else None

@@ -59,7 +59,7 @@ FROM ({_BINNED_EVENTS}) GROUP BY ALL"""
 
 
 def run_by_time(with_grace: bool) -> str:
-    """For tables whose times within one update can lie years apart."""
+    """SQL that gives each row its run by an ASOF join, for tables whose times in one update lie far apart."""
     return f"""
 SELECT w.run_name, stored.*, w.run_id FROM ({{stored}}) stored
 ASOF JOIN (FROM neutron.run_windows WHERE with_grace = {with_grace}) w
@@ -69,8 +69,8 @@ ASOF JOIN (FROM neutron.run_windows WHERE with_grace = {with_grace}) w
 def _newest_bins(messages: str, group: str, extra: str = "") -> str:
     """A row per bin of the newest message of each histogram, or slice of one, in each group.
 
-    A message is no newer than its sending, whatever time it claims. The choice is made without the
-    arrays, which are then read for the chosen messages alone.
+    A message's time counts as no later than its Kafka timestamp, so that a wrong date cannot stay the
+    newest. The choice is made without the arrays, which are then read for the chosen messages alone.
     """
     message = "update_id, topic, kafka_partition, kafka_offset"
     return f"""
@@ -89,6 +89,7 @@ FROM (
 
 
 def _shown(table: str, listener: str) -> str:
+    """A FROM clause that joins a table's rows with the workspaces that show their run."""
     return f"""neutron.{table} m JOIN neutron.outputs o
     ON o.listener = '{listener}' AND o.instrument = m.instrument AND o.run_id IS NOT DISTINCT FROM m.run_id"""
 

@@ -76,8 +76,8 @@ def _windows(instruments: list[str], scanner: Scanner) -> Listing:
         runs = stored_runs(scanner.snapshot, instrument)
         for with_grace in (False, True):
             for since, until, run in windows(runs, with_grace):
-                owner = (run.start.name, run.run_id) if run else (None, None)
-                rows.append(dict(zip(_WINDOWS, (instrument, with_grace, since, until, *owner), strict=True)))
+                names = (run.start.name, run.run_id) if run else (None, None)
+                rows.append(dict(zip(_WINDOWS, (instrument, with_grace, since, until, *names), strict=True)))
     return Listing(_WINDOWS, rows)
 
 
