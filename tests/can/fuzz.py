@@ -17,7 +17,7 @@ from asammdf import MDF
 
 from buslake import catalog
 from buslake.can.databases.dbc import read_dbc
-from buslake.can.decode.multiplexing import Rows, branches
+from buslake.can.decode.multiplexing import BatchFrames, branches
 from buslake.can.decode.routing import Router
 from buslake.can.decode.signals import SignalDecoder, schema_of
 from buslake.can.decode.sorting import sort_frames
@@ -92,7 +92,7 @@ def decode_all(data, dbc):
     ordered = sort_frames(recording.frames, Router([read_dbc("a.dbc", dbc)], False))
     for destination, frames in ordered.destinations.items():
         for _, signals, rows in branches(
-            destination.message, Rows(frames, np.array([len(frames)])), ordered.heap
+            destination.message, BatchFrames(frames, np.array([len(frames)])), ordered.heap
         ):
             if signals:
                 schema_of(signals)

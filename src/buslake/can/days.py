@@ -27,10 +27,12 @@ def day_folder(day: int) -> str:
 
 
 def write_by_day(transaction: Transaction, table: str, stem: str, rows: pa.Table, owner: str) -> None:
-    """`rows` start with `t`, and are sorted by it."""
+    """Write rows as one file per day. They must start with `t`, and be sorted by it."""
+    if not rows.num_rows:
+        return
     days = np.asarray(rows["t"].cast(pa.int64())) // DAY_US
     encoding = Encoding(tuple(rows.column_names[1:]), {"t": "DELTA_BINARY_PACKED"}, time_column="t")
     start = 0
-    for end in [*(np.flatnonzero(np.diff(days)) + 1).tolist(), len(days)] if len(days) else ():
+    for end in [*(np.flatnonzero(np.diff(days)) + 1).tolist(), len(days)]:
         transaction.write(table, f"{day_folder(int(days[start]))}/{stem}", rows[start:end], owner, encoding)
         start = end

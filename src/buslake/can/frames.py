@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pyarrow as pa
 
+from buslake.can.identifiers import BUS_SHIFT
 from buslake.errors import BadInputError
 from buslake.kernels import Bytes, Integers, inlined, kernel, load, low_bits
 
@@ -71,7 +72,8 @@ class Recording:
         self.start_ns = self.written_start_ns = written_ns
         if zone:
             wall = datetime.fromtimestamp(written_ns // 10**9, UTC).replace(tzinfo=ZoneInfo(zone))
-            self.start_ns, self.zone = int(wall.timestamp()) * 10**9 + written_ns % 10**9, zone
+            self.start_ns = int(wall.timestamp()) * 10**9 + written_ns % 10**9
+            self.zone = zone
             self.notices.append(f"its start time is local, and was read as {zone} (the timezone setting)")
         if written_ns < _FIRST_PLAUSIBLE_NS:
             self.notices.append(
@@ -79,7 +81,28 @@ class Recording:
             )
 
 
+def frames_from_columns(
+    times_us: Integers, buses: Integers, identifiers: Integers, lengths: Integers, payloads: Bytes
+) -> Frames:
+    """Build frames from a column for each of their fields, which is how most readers have them.
+
+    Times count from 1970 in UTC. A LIN bus has the bit LIN set, and a 29-bit identifier the bit EXTENDED.
+    `payloads` has a row of bytes per frame, and a length is cut to fit that row.
+    """
+    count, width = payloads.shape
+    lengths = lengths.astype(np.int64).clip(0, min(width, 64))
+    keys = (buses.astype(np.int64) << BUS_SHIFT) | identifiers.astype(np.int64)
+    rows = np.empty((count, 3), np.int64)
+    rows[:, TIME] = times_us
+    rows[:, HEAD] = (keys << KEY_SHIFT) | lengths
+    heap = np.empty(lengths[lengths > 8].sum(), np.uint8)
+    every = np.arange(count)
+    fill_payloads(rows, every, np.require(payloads.ravel(), requirements="W"), every * width, heap, 0)
+    return Frames(rows, heap)
+
+
 def join(parts: list[Frames]) -> Frames:
+    """Put frames end to end, with one heap."""
     if len(parts) == 1:
         return parts[0]
     rows = np.concatenate([part.rows for part in [NO_FRAMES, *parts]])
@@ -88,7 +111,8 @@ def join(parts: list[Frames]) -> Frames:
         if base and part.heap.size:
             span = rows[at : at + len(part.rows)]
             span[(span[:, HEAD] & LENGTH_MASK) > 8, WORD] += base
-        at, base = at + len(part.rows), base + part.heap.size
+        at += len(part.rows)
+        base += part.heap.size
     return Frames(rows, np.concatenate([part.heap for part in [NO_FRAMES, *parts]]))
 
 

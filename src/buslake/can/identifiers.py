@@ -20,8 +20,9 @@ def identifier_of(key: int) -> int:
 
 def pgn(identifier: int) -> int:
     """The J1939 parameter group of a 29-bit identifier, without any destination address."""
-    number = identifier >> 8 & 0x3FFFF
-    return number if number >> 8 & 0xFF >= 0xF0 else number & 0x3FF00
+    number = (identifier >> 8) & 0x3FFFF
+    is_broadcast = ((number >> 8) & 0xFF) >= 0xF0
+    return number if is_broadcast else number & 0x3FF00
 
 
 def bus_name(bus: int) -> str:

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable
 
 import charset_normalizer
@@ -10,12 +9,10 @@ import charset_normalizer
 from buslake.can.databases.dbc_syntax import STRING, statements, unquote
 from buslake.can.databases.model import Database, Message, Signal
 from buslake.can.identifiers import EXTENDED, ID_MASK
-from buslake.can.records import RESERVED_COLUMNS
 from buslake.errors import SettingsError
 
 MAX_DBC_BYTES = 64 << 20
 MAX_PAYLOAD_BYTES = 0xFFFF
-MAX_MULTIPLEX_DEPTH = 16
 
 _NUMBER = r"\s*+([^\s,|()\[\]]++)\s*+"
 _MESSAGE = re.compile(r"(\d+)\s+([^\s:]+)\s*:\s*(\d+)")
@@ -37,7 +34,7 @@ _PARKED = "VECTOR__INDEPENDENT_SIG_MSG"
 
 
 def read_dbc(name: str, data: bytes) -> Database:
-    """Raises SettingsError if the file defines no message, or needs a protocol that we lack."""
+    """Read a DBC file. Raises SettingsError if it defines no message."""
     # With the choice limited to these, the first that decodes cleanly is the right one.
     decoded = charset_normalizer.from_bytes(
         data,
@@ -64,7 +61,7 @@ class _DbcParser:
         self._warnings: list[tuple[int, str]] = []
         self._line = 0
         self._is_whole = True
-        self._lines: dict[Message | Signal, int] = {}
+        self._lines: dict[Message, int] = {}
         self._messages: dict[int, Message] = {}
         self._current: Message | None = None
         self._selectors: set[Signal] = set()
@@ -93,7 +90,8 @@ class _DbcParser:
             if handler := self._handlers.get(keyword):
                 handler(text)
         except ValueError as error:
-            self._is_whole &= keyword not in ("BO_", "SG_") or self._current is not None
+            if keyword in ("BO_", "SG_") and self._current is None:
+                self._is_whole = False
             self._warn(f"skipped {f'{keyword} {text}'.strip()[:60]!r}: {str(error)[:100]}")
 
     def finish(self) -> Database:
@@ -101,19 +99,20 @@ class _DbcParser:
         if not self._messages:
             detail = "; line {}: {}".format(*self._warnings[0]) if self._warnings else ""
             raise SettingsError(f"{self._name}: defines no message (no BO_ line was found){detail}")
-        for message in self._messages.values():
+        for message in messages:
             self._line = self._lines[message]
-            if message.name != _PARKED:
-                self._settle_protocol(message)
-                self._settle_multiplexing(message)
-                self._settle_columns(message)
-        warnings = [f"{self._name} line {line}: {text}" for line, text in sorted(self._warnings)]
+            self._apply_message_attributes(message)
+            self._apply_signal_attributes(message)
+            self._link_simple_multiplexing(message)
         if not messages:
-            warnings.append(f"{self._name}: all its signals are parked in {_PARKED}, so it decodes nothing")
-        return Database(self._name, messages, self._value(None, "BusType").upper(), warnings, self._is_whole)
+            self._warnings.append((0, f"all its signals are parked in {_PARKED}, so it decodes nothing"))
+        bus_type = self._value(None, "BusType").upper()
+        return Database(
+            self._name, messages, bus_type=bus_type, problems=self._warnings, is_whole=self._is_whole
+        )
 
-    def _warn(self, text: str, about: Signal | None = None) -> None:
-        self._warnings.append((self._lines[about] if about else self._line, text))
+    def _warn(self, text: str) -> None:
+        self._warnings.append((self._line, text))
 
     def _message(self, text: str) -> None:
         self._current = None
@@ -147,11 +146,11 @@ class _DbcParser:
             self._selectors.add(signal)
         if signal.bytes_needed > self._current.length and self._current.name != _PARKED:
             self._warn(f"{name} lies outside the {self._current.length} bytes of {self._current.name}")
-        self._lines[signal] = self._line
+        signal.line = self._line
         self._current.signals.append(signal)
 
     def _find_message(self, number: str) -> Message:
-        parked = self._messages.get(-1) if int(number) >> 30 & 1 else None
+        parked = self._messages.get(-1) if int(number) & (1 << 30) else None
         if message := parked or self._messages.get(_identifier(number)):
             return message
         raise ValueError(f"there is no message {number}")
@@ -163,7 +162,9 @@ class _DbcParser:
 
     def _comment(self, text: str) -> None:
         _, number, name, _, comment = _match(_COMMENT, text).groups()
-        for signal in self._find_signals(number, name) if name else ():
+        if not name:
+            return
+        for signal in self._find_signals(number, name):
             signal.comment = unquote(comment)
 
     def _definition(self, text: str) -> None:
@@ -184,9 +185,11 @@ class _DbcParser:
 
     def _labels(self, text: str) -> None:
         number, name, pairs = _match(_LABELS, text).groups()
-        for signal in self._find_signals(number, name) if number else ():
+        if not number:
+            return
+        for signal in self._find_signals(number, name):
             found = ((int(raw), unquote(label)) for raw, label in _LABEL.findall(pairs))
-            signal.labels = {raw: label for raw, label in found if abs(raw) < 1 << 64}
+            signal.labels = {raw: label for raw, label in found if abs(raw) < (1 << 64)}
 
     def _value_type(self, text: str) -> None:
         number, name, kind = _match(_VALUE_TYPE, text).groups()
@@ -212,9 +215,11 @@ class _DbcParser:
     def _is_set(self, target: Message | Signal, name: str) -> bool:
         return self._value(target, name).lower() in ("1", "1.0", "yes", "true")
 
-    def _settle_protocol(self, message: Message) -> None:
-        marks = (self._value(None, "ProtocolType"), self._value(message, "VFrameFormat"))
-        by_pgn = any(mark.upper().startswith(("J1939", "NMEA2000", "ISO11783")) for mark in marks)
+    def _apply_message_attributes(self, message: Message) -> None:
+        declarations = (self._value(None, "ProtocolType"), self._value(message, "VFrameFormat"))
+        by_pgn = any(
+            declaration.upper().startswith(("J1939", "NMEA2000", "ISO11783")) for declaration in declarations
+        )
         message.by_pgn = by_pgn and bool(message.identifier & EXTENDED)
         message.ignored = self._is_set(message, "MessageIgnore")
         message.full_name = self._value(message, "SystemMessageLongSymbol") or message.name
@@ -231,37 +236,19 @@ class _DbcParser:
                 f"{message.name} uses the transport protocol {name}, which is unsupported; it is not decoded"
             )
 
-    def _settle_multiplexing(self, message: Message) -> None:
+    def _apply_signal_attributes(self, message: Message) -> None:
+        for signal in message.signals:
+            signal.ignored = self._is_set(signal, "SignalIgnore")
+            signal.full_name = self._value(signal, "SystemSignalLongSymbol") or signal.name
+
+    def _link_simple_multiplexing(self, message: Message) -> None:
+        """Give a signal that is marked `m1`, and has no SG_MUL_VAL_ line, the message's one `M` as its multiplexor."""
         roots = [signal for signal in message.signals if signal in self._selectors and not signal.ranges]
         for signal in message.signals:
             if signal.ranges and not signal.selector and len(roots) == 1:
                 signal.selector = roots[0]
-        for signal in list(message.signals):
-            top = signal
-            for _ in range(MAX_MULTIPLEX_DEPTH):
-                top = top.selector if top.selector and top.selector.bits <= 64 else top
-            if top.ranges:
-                message.signals.remove(signal)
-                self._warn(f"{signal.name} is left out: no single multiplexor leads to it", signal)
-
-    def _settle_columns(self, message: Message) -> None:
-        written = {signal.name.lower() for signal in message.signals}
-        taken = set(RESERVED_COLUMNS)
-        repeats: defaultdict[str, int] = defaultdict(lambda: 1)
-        for signal in message.signals:
-            signal.ignored = self._is_set(signal, "SignalIgnore")
-            signal.full_name = self._value(signal, "SystemSignalLongSymbol") or signal.name
-            signal.column = base = re.sub(r"\W", "_", signal.name)
-            while signal.column.lower() in taken or (
-                signal.column != base and signal.column.lower() in written
-            ):
-                repeats[base.lower()] += 1
-                signal.column = f"{base}_{repeats[base.lower()]}"
-            taken.add(signal.column.lower())
-            if signal.column != signal.name:
-                self._warn(f"the column of {signal.name} in {message.name} is {signal.column}", signal)
 
 
 def _identifier(text: str) -> int:
     number = int(text)
-    return number & ID_MASK | (EXTENDED if number > 0x7FF else 0)
+    return (number & ID_MASK) | (EXTENDED if number > 0x7FF else 0)

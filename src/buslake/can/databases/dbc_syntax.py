@@ -30,10 +30,16 @@ class Statement(NamedTuple):
 
 
 def statements(text: str) -> Iterator[Statement]:
-    """A statement that lacks its semicolon or a closing quote ends where the next one starts."""
-    at, counted, line, previous = 0, 0, 1, ""
+    """Split a text into statements.
+
+    One that lacks its semicolon or a closing quote ends where the next one starts.
+    """
+    at = counted = 0
+    line = 1
+    previous = ""
     while (found := _START.match(text, at)) and (found[1] or found[2]):
-        keyword, rest, at = found[1], found[2], found.end()
+        keyword, rest = found.groups()
+        at = found.end()
         line += text.count("\n", counted, found.start(1))
         counted = found.start(1)
         if keyword in _LINE_KEYWORDS:
@@ -50,7 +56,8 @@ def statements(text: str) -> Iterator[Statement]:
                 at = ending.end()
             elif following := _NEXT_STATEMENT.search(text, at):
                 at = following.start()
-            previous, rest = keyword, text[found.start(2) : at].rstrip().removesuffix(";")
+            previous = keyword
+            rest = text[found.start(2) : at].rstrip().removesuffix(";")
         else:
             keyword, rest = "", keyword + rest
         yield Statement(line, keyword, rest.strip())

@@ -24,14 +24,18 @@ class BatchFrames(NamedTuple):
     """Where each log's frames end."""
 
     def split(self, labels: Integers) -> Iterator[tuple[int, "BatchFrames"]]:
-        """The frames of each label, in their present order. Labels are small and not negative."""
+        """Split the frames by label, keeping their order.
+
+        Labels index an array, so they must be small and not negative.
+        """
         sizes = np.bincount(labels)
         present = np.flatnonzero(sizes)
         if len(present) == 1:
             yield int(present[0]), self
             return
         starts = sizes.cumsum() - sizes
-        frames, ends = scratch(np.int64, len(labels), 3), np.empty((len(present), len(self.ends)), np.int64)
+        frames = scratch(np.int64, len(labels), 3)
+        ends = np.empty((len(present), len(self.ends)), np.int64)
         _partition(self.frames, self.ends, labels, present, starts.copy(), frames, ends)
         for label, start, own in zip(present.tolist(), starts[present].tolist(), ends, strict=True):
             yield label, BatchFrames(frames[start : own[-1]], own - start)
@@ -101,20 +105,23 @@ def branches(
             )
         else:
             labels = choice.branch_of(raw)
-        for label, part in rows.split(labels if inside.all() else labels * inside):
+        for label, part in rows.split(labels if inside.all() else np.where(inside, labels, 0)):
             name, chosen = choice.branches[label]
             nested = [signal for signal in chosen if signal in choices]
             pending.append((suffix + name, present + chosen, nested + selectors[1:], part))
 
 
 def _choice(selector: Signal, signals: list[Signal]) -> _Choice:
-    """A branch is named after the start of its range. Where ranges overlap, the inner one has its own name."""
+    """Work out which signals each value of a multiplexor selects.
+
+    A branch is named after the start of its range, and where ranges overlap the inner one has its own name.
+    """
     opening: defaultdict[int, list[tuple[Signal, int, int]]] = defaultdict(list)
     for signal in signals:
         for low, high in signal.ranges:
             opening[low].append((signal, low, high))
     edges = {0, *opening, *(high + 1 for signal in signals for _, high in signal.ranges)}
-    starts = sorted(edge for edge in edges if edge < 1 << 64)
+    starts = sorted(edge for edge in edges if edge < (1 << 64))
     name = safe_name(selector.column.replace("_", ""), 40)
     found: list[tuple[str, list[Signal]]] = [("", [])]
     known: dict[tuple[int, frozenset[Signal]], int] = {(0, frozenset()): 0}

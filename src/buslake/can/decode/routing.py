@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -25,11 +25,15 @@ from buslake.lake.log.records import safe_name
 
 _PREFIX = re.compile(r"(can|lin)(\d{1,2})(?![a-z0-9])", re.IGNORECASE)
 _J1939_TRANSPORT_PGNS = (0xEC00, 0xEB00)
+_PRIORITY_AND_FORMAT_BITS = 0x1FFF0000
+_ANY_SENDER = 0xFE
 
 
 def scope(database: Database) -> str:
     """The bus that a DBC applies to, such as CAN1, or CAN or LIN for every bus of that type."""
-    name = PurePosixPath(database.name).name
+    if database.bus:
+        return database.bus
+    name = PurePosixPath(database.file).name
     if prefix := _PREFIX.match(name):
         return f"{prefix[1].upper()}{int(prefix[2])}"
     return "LIN" if name.lower() == "lin.dbc" or database.bus_type == "LIN" else "CAN"
@@ -37,7 +41,10 @@ def scope(database: Database) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Destination:
-    """The frames of one message from one sender. Multiplexing adds suffixes between `name` and `sender`."""
+    """Where the frames of one message from one sender go.
+
+    Their table is `name`, any suffixes for multiplexing, then `sender`.
+    """
 
     name: str
     sender: str
@@ -46,7 +53,7 @@ class Destination:
 
 
 class TransportConnection(NamedTuple):
-    """Frames that carry one transfer at a time."""
+    """The frames that pass between two nodes, and carry one transfer at a time."""
 
     transport: Transport
     key: int
@@ -64,44 +71,90 @@ class Match(NamedTuple):
     """For each DBC that knows the frame, a digest of all that it does with it."""
 
 
+class _MessageIndex:
+    """Finds the message that one database has for an identifier."""
+
+    def __init__(self, database: Database) -> None:
+        self._by_identifier: dict[int, Message] = {}
+        self._by_pgn_and_sender: dict[tuple[int, int], Message] = {}
+        self._by_pgn: dict[int, Message] = {}
+        for message in database.messages:
+            self._by_identifier[message.identifier] = message
+            if message.by_pgn:
+                group = pgn(message.identifier)
+                sender = message.identifier & 0xFF
+                self._by_pgn_and_sender[group, sender] = message
+                if sender == _ANY_SENDER or group not in self._by_pgn:
+                    self._by_pgn[group] = message
+
+    def find(self, identifier: int) -> Message | None:
+        if identifier in self._by_identifier or not identifier & EXTENDED:
+            return self._by_identifier.get(identifier)
+        group = pgn(identifier)
+        return self._by_pgn_and_sender.get((group, identifier & 0xFF)) or self._by_pgn.get(group)
+
+    def is_j1939_segment(self, key: int) -> bool:
+        """Tell whether this is a J1939 database and the frame belongs to that protocol's transport."""
+        if not self._by_pgn or key & WHOLE or not key & EXTENDED:
+            return False
+        return pgn(identifier_of(key)) in _J1939_TRANSPORT_PGNS
+
+
+class _Hit(NamedTuple):
+    """What one database knows of a frame."""
+
+    dbc: str
+    is_j1939_segment: bool
+    is_ignored: bool
+    destination: Destination | None
+
+
 class _Bus:
-    """The DBCs of one bus, indexed, with a table name for each message."""
+    """The databases of one bus, indexed, with a table name for each message."""
 
     def __init__(self, bus: int, databases: Sequence[Database]) -> None:
-        kinds = (bus_name(bus), "LIN" if bus & LIN else "CAN")
-        self.indexes: dict[str, dict[object, Message]] = {}
-        self.names: dict[Message, str] = {}
-        self.j1939: set[str] = set()
+        scopes = (bus_name(bus), "LIN" if bus & LIN else "CAN")
+        own = [database for database in databases if scope(database) in scopes]
+        self._indexes = {database.name: _MessageIndex(database) for database in own}
+        self._names: dict[Message, str] = {}
         namesakes: defaultdict[str, list[tuple[Database, Message]]] = defaultdict(list)
-        for database in (database for database in databases if scope(database) in kinds):
-            index = self.indexes[database.name] = {}
+        for database in own:
             for message in database.messages:
-                index[message.identifier] = message
-                if message.by_pgn:
-                    self.j1939.add(database.name)
-                    index[pgn(message.identifier), message.identifier & 0xFF] = message
-                    # Source 0xFE is how a DBC writes "any sender", so it beats one for a given sender.
-                    if message.identifier & 0xFF == 0xFE or (pgn(message.identifier),) not in index:
-                        index[(pgn(message.identifier),)] = message
                 if not message.ignored:
                     namesakes[safe_name(message.name).lower()].append((database, message))
         for group in namesakes.values():
             self._name(bus_name(bus), group)
 
+    def look_up(self, key: int) -> Iterator[_Hit]:
+        """Yield a hit for each database that knows a frame."""
+        for dbc, index in self._indexes.items():
+            is_segment = index.is_j1939_segment(key)
+            message = index.find(identifier_of(key))
+            if message is None:
+                if is_segment:
+                    yield _Hit(dbc, is_segment, is_ignored=False, destination=None)
+            elif message.ignored or all(signal.ignored for signal in message.signals):
+                yield _Hit(dbc, is_segment, is_ignored=True, destination=None)
+            else:
+                sender = f"_S{key & 0xFF:02X}" if message.by_pgn else ""
+                destination = Destination(self._names[message], sender, message, dbc)
+                yield _Hit(dbc, is_segment, is_ignored=False, destination=destination)
+
     def _name(self, bus: str, group: list[tuple[Database, Message]]) -> None:
+        """Name the tables of messages that share a name. They share a table only if their layouts are equal."""
         name = f"{bus}_{safe_name(group[0][1].name)}"
         if len(group) == 1 or len({message.layout for _, message in group}) == 1:
-            self.names |= {message: name for _, message in group}
+            self._names |= {message: name for _, message in group}
             return
         layouts: dict[int, str] = {}
         for database, message in group:
-            self.names[message] = f"{name}_{identifier_text(message.identifier)}"
+            self._names[message] = f"{name}_{identifier_text(message.identifier)}"
             if layouts.setdefault(message.identifier, message.layout) != message.layout:
-                self.names[message] += f"_{safe_name(PurePosixPath(database.name).stem, 40)}"
+                self._names[message] += f"_{safe_name(PurePosixPath(database.file).stem + database.part, 40)}"
 
 
 class Router:
-    """Safe to share between threads."""
+    """Matches frames to the messages of some databases, and remembers each match. Threads may share it."""
 
     def __init__(self, databases: Sequence[Database], null_out_of_range: bool) -> None:
         self.databases = databases
@@ -126,32 +179,40 @@ class Router:
         return {name: xxhash.xxh3_64_hexdigest("".join(digests).encode()) for name, digests in found.items()}
 
     def _match(self, key: int) -> Match:
-        if bus_of(key) not in self._buses:
-            self._buses[bus_of(key)] = _Bus(bus_of(key), self.databases)
-        bus, identifier = self._buses[bus_of(key)], identifier_of(key)
-        group = pgn(identifier) if identifier & EXTENDED else None
-        destinations: dict[Destination, None] = {}
+        bus = bus_of(key)
+        if bus not in self._buses:
+            self._buses[bus] = _Bus(bus, self.databases)
+        hits = list(self._buses[bus].look_up(key))
+        return Match(self._route(key, hits), {hit.dbc: self._digest(key, hit) for hit in hits})
+
+    def _route(self, key: int, hits: list[_Hit]) -> Route | None:
+        is_reassembled = bool(key & WHOLE)
+        destinations = []
         connection = None
-        digests = {}
-        for name, index in bus.indexes.items():
-            digest = ""
-            if name in bus.j1939 and group in _J1939_TRANSPORT_PGNS and not key & WHOLE:
-                connection = TransportConnection("J1939", key & ~0x1FFF0000)  # by bus, destination and source
-                digest = "transport"
-            message = index.get(identifier) or index.get((group, identifier & 0xFF)) or index.get((group,))
-            if message and (message.ignored or all(signal.ignored for signal in message.signals)):
-                digest += "ignored"
-            elif message:
-                sender = f"_S{identifier & 0xFF:02X}" if message.by_pgn else ""
-                nulls = self.null_out_of_range or message.marks_absence_by_range
-                digest += f"{bus.names[message]}{sender}{nulls}{message.layout}"
-                if message.transport and not key & WHOLE:
-                    connection = connection or TransportConnection(message.transport, key)
-                elif message.transport or message.by_pgn or not key & WHOLE:
-                    destination = Destination(bus.names[message], sender, message, name)
-                    destinations[self._destinations.setdefault((destination.name, sender), destination)] = (
-                        None
-                    )
-            if digest:
-                digests[name] = xxhash.xxh3_64_hexdigest(f"{key}{digest}".encode())
-        return Match(Route(tuple(destinations), connection) if destinations or connection else None, digests)
+        for hit in hits:
+            if hit.is_j1939_segment:  # its bus, receiver and sender make the connection
+                connection = TransportConnection("J1939", key & ~_PRIORITY_AND_FORMAT_BITS)
+            if hit.destination is None:
+                continue
+            message = hit.destination.message
+            if message.transport and not is_reassembled:
+                connection = connection or TransportConnection(message.transport, key)
+            elif message.transport or message.by_pgn or not is_reassembled:
+                # All frames of one table get the same object, so that they are written together.
+                table = (hit.destination.name, hit.destination.sender)
+                destinations.append(self._destinations.setdefault(table, hit.destination))
+        if not destinations and not connection:
+            return None
+        return Route(tuple(dict.fromkeys(destinations)), connection)
+
+    def _digest(self, key: int, hit: _Hit) -> str:
+        """Digest what a database does with a frame. It is stored, so the text must keep its form."""
+        text = str(key)
+        if hit.is_j1939_segment:
+            text += "transport"
+        if hit.is_ignored:
+            text += "ignored"
+        if destination := hit.destination:
+            nulls = self.null_out_of_range or destination.message.marks_absence_by_range
+            text += f"{destination.name}{destination.sender}{nulls}{destination.message.layout}"
+        return xxhash.xxh3_64_hexdigest(text.encode())

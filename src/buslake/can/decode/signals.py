@@ -32,6 +32,9 @@ from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema
 
 _SIGNED, _UNSIGNED, _FLOAT32, _FLOAT64 = range(4)
 _WINDOW, _COLUMN, _SHIFT, _BITS, _KIND, _NEEDS, _EXACT = range(7)
+"""The fields of a signal's spec, which `_spec` makes."""
+_DICTIONARY_AT, _DATA_AT, _END, _NULLS = range(4)
+"""What the kernel reports of each column: where its pages lie, and how many NULLs it has."""
 _MAX_DICTIONARY = 1 << 16
 
 
@@ -44,7 +47,37 @@ class EncodedRowGroup(NamedTuple):
     """Per log, the values outside their DBC range."""
 
 
+class _Scratch(NamedTuple):
+    """The kernel's working arrays, since it cannot allocate any."""
+
+    lengths: NDArray[np.uint16]
+    """Per row, the length of its payload."""
+    words: Integers
+    """Per row, the 64 bits that the present signal is cut from."""
+    raw: Integers
+    """Per row, the present signal's value."""
+    indices: NDArray[np.uint16]
+    """Per row, the place of that value in `distinct`."""
+    present: NDArray[np.uint16]
+    """Per row, whether the value is not NULL."""
+    distinct: Integers
+    """The present signal's dictionary."""
+    places: NDArray[np.uint16]
+    """Per raw value, counted from the least, its place in `distinct`."""
+    out_of_range: NDArray[np.uint16]
+    """Per entry of the dictionary, or per row if there is none."""
+
+
+def _scratch_for(rows: int) -> _Scratch:
+    words, raw, distinct = scratch(np.int64, 3, rows)
+    lengths, indices, present, out_of_range = scratch(np.uint16, 4, rows)
+    places = scratch(np.uint16, _MAX_DICTIONARY)
+    return _Scratch(lengths, words, raw, indices, present, distinct, places, out_of_range)
+
+
 class SignalDecoder:
+    """Decodes the signals of one table. It keeps nothing between calls, so threads may share it."""
+
     def __init__(self, signals: Sequence[Signal], null_out_of_range: bool) -> None:
         self.signals = signals
         self._null_out_of_range = null_out_of_range
@@ -59,24 +92,35 @@ class SignalDecoder:
         room = count + 4 * encodings.BLOCK
         # A column is at most a dictionary entry, an index and a level per row.
         out = scratch(np.uint8, (len(self.signals) + 1) * (11 * room + 2048))
-        layout, counts = np.empty((len(self.signals), 4), np.int64), np.zeros((2, len(ends)), np.int64)
-        work = scratch(np.int64, 3, room), scratch(np.uint16, 4, room), scratch(np.uint16, _MAX_DICTIONARY)
+        extents = np.empty((len(self.signals), 4), np.int64)
+        too_short = np.zeros(len(ends), np.int64)
+        out_of_range = np.zeros(len(ends), np.int64)
         time_end, first, last = _decode(
-            rows, ends, heap, self._specs, self._scales, self._null_out_of_range, out, layout, counts, *work
+            rows,
+            ends,
+            heap,
+            self._specs,
+            self._scales,
+            self._null_out_of_range,
+            _scratch_for(room),
+            out,
+            extents,
+            too_short,
+            out_of_range,
         )
         view = out.data
         chunks = [ColumnChunk(view[:0], view[:time_end], deltas=True, bounds=(first, last))]
-        for signal, (start, middle, end, nulls) in zip(self.signals, layout.tolist(), strict=True):
+        for signal, (start, middle, end, nulls) in zip(self.signals, extents.tolist(), strict=True):
             chunks.append(
-                _wide(signal, rows, heap)
+                _bytes_column(signal, rows, heap)
                 if signal.bits > 64
                 else ColumnChunk(view[start:middle], view[middle:end], nulls)
             )
-        return EncodedRowGroup(chunks, counts[0], counts[1])
+        return EncodedRowGroup(chunks, too_short, out_of_range)
 
 
 def schema_of(signals: Sequence[Signal]) -> FileSchema:
-    """`t`, then a column per signal. The DBC alone decides it."""
+    """Make the schema of a table: `t`, then a column per signal."""
     columns = [pa.field("t", pa.timestamp("us"), nullable=False)]
     for signal in signals:
         kind = (pa.int64() if signal.signed else pa.uint64()) if signal.stays_integer else pa.float64()
@@ -86,34 +130,39 @@ def schema_of(signals: Sequence[Signal]) -> FileSchema:
 
 def raw_values(signal: Signal, rows: Integers, heap: Bytes) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
     """A multiplexor's bits in each frame, and whether the frame is long enough to hold them."""
-    spec, words = _spec(signal, 0), np.empty(len(rows), np.int64)
+    spec = _spec(signal, 0)
+    words = np.empty(len(rows), np.int64)
     _gather(rows, heap, spec[_WINDOW], words)
-    raw = words.view(np.uint64) >> np.uint64(spec[_SHIFT]) & np.uint64((1 << signal.bits) - 1)
-    return raw, rows[:, HEAD] & LENGTH_MASK >= signal.bytes_needed
+    raw = (words.view(np.uint64) >> np.uint64(spec[_SHIFT])) & np.uint64((1 << signal.bits) - 1)
+    return raw, (rows[:, HEAD] & LENGTH_MASK) >= signal.bytes_needed
 
 
 def _spec(signal: Signal, column: int) -> tuple[int, ...]:
-    """Signals are cut from windows of 64 bits, and those that fit in the same window share its loading."""
+    """Describe a signal to the kernel.
+
+    Signals are cut from windows of 64 bits, and those in the same window share its loading.
+    """
     bits = min(signal.bits, 64)
     within = signal.first_bit % 64
-    origin, within = (signal.first_bit - within, within) if within + bits <= 64 else (signal.first_bit, 0)
+    if within + bits > 64:  # it needs a window that starts at its own first bit
+        within = 0
+    origin = signal.first_bit - within
+    window = (origin << 1) | signal.big_endian
     shift = 64 - within - bits if signal.big_endian else within
-    kind = (
-        (_FLOAT32 if bits == 32 else _FLOAT64) if signal.is_float else _SIGNED if signal.signed else _UNSIGNED
-    )
-    return (
-        origin << 1 | signal.big_endian,
-        column,
-        shift,
-        bits,
-        kind,
-        signal.bytes_needed,
-        signal.stays_integer,
-    )
+    if signal.is_float:
+        kind = _FLOAT32 if bits == 32 else _FLOAT64
+    elif signal.signed:
+        kind = _SIGNED
+    else:
+        kind = _UNSIGNED
+    return window, column, shift, bits, kind, signal.bytes_needed, signal.stays_integer
 
 
 def _limits(signal: Signal) -> tuple[float, float]:
-    """DBC files round their limits, as in 250.996 for 250.99609375, so allow for that but never half a step."""
+    """Widen a signal's range a little, but never by half a step.
+
+    DBC files round their limits, as in 250.996 for 250.99609375.
+    """
     if not signal.has_range or signal.bits > 64:
         return -np.inf, np.inf
     size = max(abs(signal.minimum), abs(signal.maximum))
@@ -121,18 +170,20 @@ def _limits(signal: Signal) -> tuple[float, float]:
     return signal.minimum - slack, signal.maximum + slack
 
 
-def _wide(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:
-    """A signal of over 64 bits is no number: it is kept as its bytes, in the order of the frame."""
-    first, end, size = signal.first_bit // 8, signal.bytes_needed, (signal.bits + 7) // 8
+def _bytes_column(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:
+    """Encode a signal of over 64 bits as its bytes, in the order of the frame. No type of number could hold it."""
+    first = signal.first_bit // 8
+    end = signal.bytes_needed
+    size = (signal.bits + 7) // 8
     shift = 8 * end - signal.first_bit - signal.bits if signal.big_endian else signal.first_bit % 8
-    inside = rows[:, HEAD] & LENGTH_MASK >= end
+    inside = (rows[:, HEAD] & LENGTH_MASK) >= end
     levels = np.empty(len(rows) + 4 * encodings.BLOCK, np.uint8)
     flags = np.pad(inside, (0, encodings.BLOCK)).astype(np.uint16)
     page = bytearray(levels[: _levels(levels, 0, flags, len(rows), True)].data)
     for at in rows[inside, WORD].tolist():
         number = int.from_bytes(heap[at + first : at + end].data, "big" if signal.big_endian else "little")
         page += size.to_bytes(4, "little")
-        page += (number >> shift & (1 << signal.bits) - 1).to_bytes(
+        page += ((number >> shift) & ((1 << signal.bits) - 1)).to_bytes(
             size, "big" if signal.big_endian else "little"
         )
     return ColumnChunk(memoryview(b""), memoryview(page), len(rows) - int(inside.sum()))
@@ -140,36 +191,42 @@ def _wide(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:
 
 @inlined
 def _swap_bytes(word: int) -> int:
-    word = (word & 0x00FF00FF00FF00FF) << 8 | shift_down(word, 8) & 0x00FF00FF00FF00FF
-    word = (word & 0x0000FFFF0000FFFF) << 16 | shift_down(word, 16) & 0x0000FFFF0000FFFF
-    return word << 32 | shift_down(word, 32)
+    word = ((word & 0x00FF00FF00FF00FF) << 8) | (shift_down(word, 8) & 0x00FF00FF00FF00FF)
+    word = ((word & 0x0000FFFF0000FFFF) << 16) | (shift_down(word, 16) & 0x0000FFFF0000FFFF)
+    return (word << 32) | shift_down(word, 32)
 
 
 @kernel
 def _gather(rows: Integers, heap: Bytes, window: int, words: Integers) -> None:
     """Load one window of each payload. Bits past a payload's end are arbitrary."""
-    big_endian, byte, bit = window & 1, window >> 4, window >> 1 & 7
+    big_endian = window & 1
+    byte = window >> 4
+    bit = (window >> 1) & 7
     for row in range(len(rows)):
-        word, ninth = rows[row, WORD], 0
-        if rows[row, HEAD] & LENGTH_MASK > 8:
-            word, ninth = load(heap, word + byte), load(heap, word + byte + 8) & 0xFF if bit else 0
+        word = rows[row, WORD]
+        ninth = 0
+        if (rows[row, HEAD] & LENGTH_MASK) > 8:
+            if bit:
+                ninth = load(heap, word + byte + 8) & 0xFF
+            word = load(heap, word + byte)
         else:
-            word = shift_down(word, 8 * byte & 63)
+            word = shift_down(word, (8 * byte) & 63)
         if big_endian:
-            word = _swap_bytes(word) << bit | ninth >> 8 - bit
+            word = (_swap_bytes(word) << bit) | (ninth >> (8 - bit))
         elif bit:
-            word = shift_down(word, bit) | ninth << 64 - bit
+            word = shift_down(word, bit) | (ninth << (64 - bit))
         words[row] = word
 
 
 @subroutine
 def _cut(words: Integers, count: int, spec: Integers, raw: Integers) -> tuple[int, int]:
     """A signal's raw values, and the least and greatest of them."""
-    up, down = 64 - spec[_SHIFT] - spec[_BITS] & 63, 64 - spec[_BITS] & 63
+    up = (64 - spec[_SHIFT] - spec[_BITS]) & 63
+    down = (64 - spec[_BITS]) & 63
     mask = -1 if spec[_KIND] == _SIGNED else low_bits(-1, spec[_BITS])
     least, greatest = (1 << 63) - 1, -(1 << 63)
     for row in range(count):
-        value = raw[row] = words[row] << up >> down & mask
+        value = raw[row] = ((words[row] << up) >> down) & mask
         least, greatest = min(least, value), max(greatest, value)
     return least, greatest
 
@@ -187,11 +244,13 @@ def _index(
     """List the distinct raw values, give each row its place in that list, and return the list's length."""
     for value in range(span):
         places[value] = span == 1
-    for row in range(count if span > 1 else 0):
-        places[np.uint64(raw[row] - least)] = 1
+    if span > 1:
+        for row in range(count):
+            places[np.uint64(raw[row] - least)] = 1
     found = 0
     for value in range(span):
-        distinct[found], seen = least + value, places[value]
+        distinct[found] = least + value
+        seen = places[value]
         places[value] = found
         found += seen
     for row in range(count):
@@ -201,10 +260,12 @@ def _index(
 
 @subroutine
 def _scale(
-    values: Integers, count: int, spec: Integers, scale: NDArray[np.float64], strays: NDArray[np.uint16]
+    values: Integers, count: int, spec: Integers, scale: NDArray[np.float64], out_of_range: NDArray[np.uint16]
 ) -> int:
     """Turn raw values into the bits of physical ones, mark those out of range, and return how many are."""
-    kind, exact, total = spec[_KIND], spec[_EXACT], 0
+    kind = spec[_KIND]
+    exact = spec[_EXACT]
+    total = 0
     factor, offset, low, high = scale[0], scale[1], scale[2], scale[3]
     for index in range(count):
         raw = values[index]
@@ -218,21 +279,21 @@ def _scale(
             number = np.int64(raw).view(np.float64)
         number = number * factor + offset
         values[index] = raw if exact else np.float64(number).view(np.int64)
-        stray = strays[index] = (number < low) | (number > high)
-        total += i64(stray)
+        outside = out_of_range[index] = (number < low) | (number > high)
+        total += i64(outside)
     return total
 
 
 @kernel
 def _levels(out: Bytes, at: int, present: NDArray[np.uint16], count: int, has_nulls: bool) -> int:
-    """The start of a data page: which rows have a value, after the length of that list."""
+    """Write the start of a data page: the length of its list of rows that have a value, then that list."""
     end = (
         encodings.hybrid(out, at + 4, present, count, 1)
         if has_nulls
         else encodings.run(out, at + 4, 1, count, 1)
     )
     for byte in range(4):
-        out[at + byte] = end - at - 4 >> 8 * byte & 0xFF
+        out[at + byte] = ((end - at - 4) >> (8 * byte)) & 0xFF
     return end
 
 
@@ -243,6 +304,77 @@ def _plain(out: Bytes, at: int, values: Integers, count: int) -> int:
     return at + 8 * count
 
 
+@inlined
+def _read_heads(rows: Integers, times: Integers, lengths: NDArray[np.uint16]) -> tuple[int, int, int]:
+    """Copy out each frame's time and length. Returns the first and last time, and the shortest length."""
+    first = last = rows[0, TIME]
+    shortest = LENGTH_MASK
+    for row in range(len(rows)):
+        time = times[row] = rows[row, TIME]
+        length = lengths[row] = rows[row, HEAD] & LENGTH_MASK
+        first, last = min(first, time), max(last, time)
+        shortest = min(shortest, length)
+    return first, last, shortest
+
+
+@inlined
+def _drop_nulls(
+    work: _Scratch, ends: Integers, needs: int, indexed: bool, null_out_of_range: bool, out_of_range: Integers
+) -> int:
+    """Mark the rows that have a value, close the gaps of the others, and return how many are left.
+
+    It also adds each log's values out of range to `out_of_range`. No branch depends on a value,
+    since the processor could not predict it.
+    """
+    kept = start = 0
+    for log in range(ends.size):
+        found = 0
+        for row in range(np.uint64(start), np.uint64(ends[log])):
+            in_frame = work.lengths[row] >= needs
+            entry = np.uint64(work.indices[row]) if indexed else row
+            outside = in_frame & (work.out_of_range[entry] != 0)
+            keep = in_frame & (not (outside & null_out_of_range))
+            work.present[row] = keep
+            if indexed:
+                work.indices[np.uint64(kept)] = work.indices[row]
+            else:
+                work.raw[np.uint64(kept)] = work.raw[row]
+            kept += keep
+            found += outside
+        out_of_range[log] += found
+        start = ends[log]
+    return kept
+
+
+@inlined
+def _write_pages(
+    out: Bytes, at: int, work: _Scratch, dictionary_size: int, count: int, kept: int, extent: Integers
+) -> int:
+    """Write a signal's dictionary page, if it has one, and its data page. Returns where they end."""
+    extent[_DICTIONARY_AT] = at
+    at = _plain(out, at, work.distinct, dictionary_size)
+    extent[_DATA_AT] = at
+    at = _levels(out, at, work.present, count, kept < count)
+    if dictionary_size:
+        width = max(1, encodings.bit_width(dictionary_size - 1))
+        out[at] = width
+        at = encodings.hybrid(out, at + 1, work.indices, kept, width)
+    else:
+        at = _plain(out, at, work.raw, kept)
+    extent[_END] = at
+    extent[_NULLS] = count - kept
+    return at
+
+
+@inlined
+def _count_too_short(lengths: NDArray[np.uint16], ends: Integers, needed: int, too_short: Integers) -> None:
+    start = 0
+    for log in range(ends.size):
+        for row in range(start, ends[log]):
+            too_short[log] += lengths[row] < needed
+        start = ends[log]
+
+
 @kernel
 def _decode(
     rows: Integers,
@@ -251,63 +383,43 @@ def _decode(
     specs: Integers,
     scales: NDArray[np.float64],
     null_out_of_range: bool,
+    work: _Scratch,
     out: Bytes,
-    layout: Integers,
-    counts: Integers,
-    wide: Integers,
-    narrow: NDArray[np.uint16],
-    places: NDArray[np.uint16],
+    extents: Integers,
+    too_short: Integers,
+    out_of_range: Integers,
 ) -> tuple[int, int, int]:
-    """Fill `out` with the time page, then each signal's dictionary and data page, at the places in `layout`."""
-    words, raw, distinct = wide[0], wide[1], wide[2]
-    lengths, indices, strays, present = narrow[0], narrow[1], narrow[2], narrow[3]
-    count, first, last, shortest = len(rows), rows[0, TIME], rows[0, TIME], LENGTH_MASK
-    for row in range(count):
-        time, length = rows[row, TIME], rows[row, HEAD] & LENGTH_MASK
-        raw[row], lengths[row] = time, length
-        first, last, shortest = min(first, time), max(last, time), min(shortest, length)
-    at = time_end = encodings.deltas(out, 0, raw, count, distinct)
-    window, most_needed = -1, 0
+    """Fill `out` with the time page and then each signal's pages, and the last three arrays with what it found.
+
+    Returns where the time page ends, and the first and last time.
+    """
+    count = len(rows)
+    first, last, shortest = _read_heads(rows, work.raw, work.lengths)
+    at = time_end = encodings.deltas(out, 0, work.raw, count, work.distinct)
+    window = -1
+    most_needed = 0
     for number in range(len(specs)):
         spec = specs[number]
-        column, needs = spec[_COLUMN], spec[_NEEDS]
-        most_needed = max(most_needed, needs)
+        column = spec[_COLUMN]
+        most_needed = max(most_needed, spec[_NEEDS])
         if spec[_WINDOW] != window:
             window = spec[_WINDOW]
-            _gather(rows, heap, window, words)
-        least, greatest = _cut(words, count, spec, raw)
+            _gather(rows, heap, window, work.words)
+        least, greatest = _cut(work.words, count, spec, work.raw)
+
         indexed = 0 <= greatest - least < min(_MAX_DICTIONARY, 256 + 4 * count)
-        values = distinct if indexed else raw
-        size = (
-            _index(raw, count, least, greatest - least + 1, places, distinct, indices) if indexed else count
-        )
-        kept = count
-        if _scale(values, size, spec, scales[column], strays) or shortest < needs:
-            kept = start = 0
-            for log in range(ends.size):
-                found = 0
-                for row in range(np.uint64(start), np.uint64(ends[log])):
-                    inside = lengths[row] >= needs
-                    stray = inside & (strays[np.uint64(indices[row]) if indexed else row] != 0)
-                    keep = present[row] = inside & (not (stray & null_out_of_range))
-                    if indexed:
-                        indices[np.uint64(kept)] = indices[row]
-                    else:
-                        raw[np.uint64(kept)] = raw[row]
-                    kept, found = kept + keep, found + stray
-                counts[1, log], start = counts[1, log] + found, ends[log]
-        layout[column, 0] = at
-        at = layout[column, 1] = _plain(out, at, values, size if indexed else 0)
-        at = _levels(out, at, present, count, kept < count)
         if indexed:
-            width = out[at] = max(1, encodings.bit_width(size - 1))
-            at = encodings.hybrid(out, at + 1, indices, kept, width)
+            span = greatest - least + 1
+            dictionary_size = _index(work.raw, count, least, span, work.places, work.distinct, work.indices)
+            outside = _scale(work.distinct, dictionary_size, spec, scales[column], work.out_of_range)
         else:
-            at = _plain(out, at, raw, kept)
-        layout[column, 2], layout[column, 3] = at, count - kept
-    log = 0
-    for row in range(count if shortest < most_needed else 0):
-        while row >= ends[log]:
-            log += 1
-        counts[0, log] += lengths[row] < most_needed
+            dictionary_size = 0
+            outside = _scale(work.raw, count, spec, scales[column], work.out_of_range)
+
+        kept = count
+        if outside or shortest < spec[_NEEDS]:
+            kept = _drop_nulls(work, ends, spec[_NEEDS], indexed, null_out_of_range, out_of_range)
+        at = _write_pages(out, at, work, dictionary_size, count, kept, extents[column])
+    if shortest < most_needed:
+        _count_too_short(work.lengths, ends, most_needed, too_short)
     return time_end, first, last

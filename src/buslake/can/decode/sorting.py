@@ -1,4 +1,4 @@
-"""Sorting one log's frames by the stream that they go to, with its transfers reassembled."""
+"""Sorting one log's frames by their destination, with its transfers reassembled."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _FIRST_TABLE_BITS = 12
 @dataclass
 class SortedLog:
     destinations: dict[Destination, Integers] = field(default_factory=dict)
-    """Each stream's frames, in time order."""
+    """Each destination's frames, in time order."""
     heap: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
     keys: list[int] = field(default_factory=list)
     unknown: dict[int, int] = field(default_factory=dict)
@@ -32,7 +32,10 @@ class SortedLog:
 
 
 def sort_frames(frames: Frames, router: Router, transfers_only: bool = False) -> SortedLog:
-    """`transfers_only` is for segments whose own log already decoded them as frames, if a DBC defines them."""
+    """Sort frames by destination, and reassemble their transfers.
+
+    `transfers_only` leaves out the frames themselves, for segments that their own log has already decoded.
+    """
     log = SortedLog(heap=frames.heap, counts=Counter(frames=len(frames.rows)))
     if not len(frames.rows):
         return log
@@ -58,9 +61,12 @@ def sort_frames(frames: Frames, router: Router, transfers_only: bool = False) ->
 
 def rebase(log: SortedLog, base: int) -> None:
     """Make a log's long payloads point into a heap in which its own starts at `base`."""
-    for destination, rows in log.destinations.items() if base and log.heap.size else ():
-        log.destinations[destination] = moved = rows.copy()  # two streams may share their frames
-        moved[:, WORD] += base * ((rows[:, HEAD] & LENGTH_MASK) > 8)
+    if not base or not log.heap.size:
+        return
+    for destination, rows in log.destinations.items():
+        moved = rows.copy()  # two destinations may share their frames
+        moved[:, WORD] += np.where((rows[:, HEAD] & LENGTH_MASK) > 8, base, 0)
+        log.destinations[destination] = moved
 
 
 def _merge(pieces: list[Integers]) -> Integers:
@@ -78,10 +84,10 @@ def _distribute(
     destinations: defaultdict[Destination, list[Integers]],
     connections: defaultdict[TransportConnection, list[Integers]],
 ) -> tuple[int, int]:
-    """Add the frames to their streams and channels, count them, and return their first and last time."""
+    """Add the frames to their destinations and connections, count them, and return their first and last time."""
     slots = scratch(np.int32, len(rows))
     for bits in (_FIRST_TABLE_BITS, 20):
-        census = np.zeros((min(1 << bits - 2, MAX_IDENTIFIERS), 2), np.int64)
+        census = np.zeros((min(1 << (bits - 2), MAX_IDENTIFIERS), 2), np.int64)
         found, first, last = _census(rows, bits, np.full(1 << bits, -1, np.int32), slots, census)
         if found >= 0:
             break
@@ -119,17 +125,19 @@ def _census(
     rows: Integers, bits: int, table: NDArray[np.int32], slots: NDArray[np.int32], census: Integers
 ) -> tuple[int, int, int]:
     """Number the different keys and count each. Returns how many there are, or -1 if too many."""
-    found, first, last = 0, rows[0, TIME], rows[0, TIME]
+    found = 0
+    first = last = rows[0, TIME]
     for row in range(len(rows)):
         key = rows[row, HEAD] >> KEY_SHIFT
         first, last = min(first, rows[row, TIME]), max(last, rows[row, TIME])
         place = shift_down(key * -0x61C8864680B583EB, 64 - bits)
         while table[place] >= 0 and census[table[place], 0] != key:
-            place = place + 1 & table.size - 1
+            place = (place + 1) & (table.size - 1)
         if table[place] < 0:
             if found == len(census):
                 return -1, first, last
-            table[place], census[found, 0] = found, key
+            table[place] = found
+            census[found, 0] = key
             found += 1
         slots[row] = table[place]
         census[table[place], 1] += 1
@@ -141,7 +149,8 @@ def _group(
 ) -> Iterator[Integers]:
     """A stable counting sort by target, of the rows that have one. Yields each target's rows, in time order."""
     ends = sizes.cumsum()
-    ordered, unsorted = scratch(np.int64, int(sizes.sum()), 3), np.zeros(len(sizes), np.bool_)
+    ordered = scratch(np.int64, int(sizes.sum()), 3)
+    unsorted = np.zeros(len(sizes), np.bool_)
     _scatter(rows, slots, targets, ends - sizes, ordered, np.full(len(sizes), -(1 << 62)), unsorted)
     for end, size, resort in zip(ends.tolist(), sizes.tolist(), unsorted.tolist(), strict=True):
         piece = ordered[end - size : end]
@@ -163,12 +172,8 @@ def _scatter(
     for row in range(len(rows)):
         target = targets[np.uint64(slots[row])]
         if target >= 0:
-            at, time, head, word = (
-                np.uint64(cursors[target]),
-                rows[row, TIME],
-                rows[row, HEAD],
-                rows[row, WORD],
-            )
+            at = np.uint64(cursors[target])
+            time, head, word = rows[row, TIME], rows[row, HEAD], rows[row, WORD]
             ordered[at, TIME], ordered[at, HEAD], ordered[at, WORD] = time, head, word
             cursors[target] += 1
             if time < latest[target]:

@@ -7,7 +7,7 @@ import numpy as np
 from buslake.can.databases.model import Transport
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, store_payload
 from buslake.can.identifiers import BUS_SHIFT, EXTENDED, WHOLE
-from buslake.kernels import Bytes, Integers, i64, inlined, kernel
+from buslake.kernels import Bytes, Integers, i64, inlined, kernel, store
 
 TIMEOUT_US = 2_000_000
 """The longest pause between two segments. The protocols themselves allow up to 1.25 s."""
@@ -17,6 +17,9 @@ MAX_EDGE_FRAMES = 600
 _ISOTP, _NMEA, _J1939 = range(3)
 _PROTOCOLS = {"ISOTP": _ISOTP, "NMEATP": _NMEA, "J1939": _J1939}
 _OTHER, _START, _NEXT, _ABORT = range(4)
+"""The roles of a frame."""
+_IN_HEAD, _IDLE, _OPEN, _BROKEN = range(4)
+"""The states of a connection. `_reassemble` has their table."""
 
 
 class Transfers(NamedTuple):
@@ -31,95 +34,171 @@ class Transfers(NamedTuple):
 
 
 def reassemble(transport: Transport, rows: Integers, heap: Bytes) -> Transfers:
-    """Put together the transfers of one channel, whose frames are given in time order."""
+    """Put together the transfers of one connection, whose frames are given in time order."""
     whole = np.empty_like(rows)
     payloads = np.empty(int((rows[:, HEAD] & LENGTH_MASK).sum()), np.uint8)
-    work = np.zeros(64, np.uint8), np.empty(LENGTH_MASK + 64, np.uint8)
-    count, used, broken, head, tail = _reassemble(_PROTOCOLS[transport], rows, heap, whole, payloads, *work)
+    frame = np.zeros(64, np.uint8)
+    message = np.empty(LENGTH_MASK + 64, np.uint8)
+    count, used, broken, head, tail = _reassemble(
+        _PROTOCOLS[transport], rows, heap, whole, payloads, frame, message
+    )
     if len(rows) - tail > MAX_EDGE_FRAMES:
-        broken, tail = broken + 1, len(rows)
+        broken += 1
+        tail = len(rows)
     return Transfers(
         Frames(whole[:count], payloads[:used]), broken, rows[: min(head, MAX_EDGE_FRAMES)], rows[tail:]
     )
 
 
+class _Segment(NamedTuple):
+    """What the transport header of a frame says."""
+
+    role: int
+    data_at: int
+    counter: int
+    size: int
+    """The size of the message that a start announces, or 0 if that size is impossible."""
+
+
 @inlined
-def _segment(protocol: int, key: int, frame: Bytes, length: int) -> tuple[int, int, int, int]:
-    """A frame's role, where its data begins, its counter, and the size that a start announces."""
+def _isotp_segment(frame: Bytes, length: int) -> _Segment:
     first, second = i64(frame[0]), i64(frame[1])
-    role, begin, counter, size = _OTHER, 1, 0, 0
+    kind = first >> 4
+    if kind == 2:  # a consecutive frame
+        return _Segment(_NEXT, 1, first & 15, 0)
+    if first == 0 and length > 8:  # a single frame of CAN FD
+        return _Segment(_START, 2, 0, second if second <= length - 2 else 0)
+    if 0 < first < 16:  # a single frame
+        return _Segment(_START, 1, 0, first if first <= length - 1 else 0)
+    if kind != 1:
+        return _Segment(_OTHER, 0, 0, 0)
+    size = ((first & 15) << 8) | second  # a first frame
+    if size:
+        return _Segment(_START, 2, 0, size)
+    for index in range(2, 6):  # a size of over 12 bits follows in four bytes
+        size = (size << 8) | i64(frame[index])
+    return _Segment(_START, 6, 0, size if size <= LENGTH_MASK else 0)
+
+
+@inlined
+def _fast_packet_segment(frame: Bytes) -> _Segment:
+    counter = i64(frame[0])
+    if counter & 31:
+        return _Segment(_NEXT, 1, counter, 0)
+    return _Segment(_START, 2, counter, i64(frame[1]))
+
+
+@inlined
+def _j1939_segment(key: int, frame: Bytes, length: int) -> _Segment:
+    first = i64(frame[0])
+    if ((key >> 16) & 0xFF) == 0xEB:  # data transfer
+        return _Segment(_NEXT, 1, first, 0)
+    if first in (0x10, 0x20) and length >= 8:  # request to send, or broadcast announcement
+        return _Segment(_START, length, 0, i64(frame[1]) | (i64(frame[2]) << 8))
+    return _Segment(_ABORT if first == 0xFF else _OTHER, 0, 0, 0)
+
+
+@inlined
+def _segment(protocol: int, key: int, frame: Bytes, length: int) -> _Segment:
     if length < 2:
-        pass
-    elif protocol == _ISOTP:
-        if first >> 4 == 2:
-            role, counter = _NEXT, first & 15
-        elif first == 0 and length > 8:
-            role, begin, size = _START, 2, second
-        elif 0 < first < 16:
-            role, size = _START, first
-        elif first >> 4 == 1:
-            role, begin, size = _START, 2, (first & 15) << 8 | second
-            if not size:
-                begin = 6
-                for index in range(2, 6):
-                    size = size << 8 | frame[index]
-    elif protocol == _NMEA:
-        role, begin, counter, size = (_NEXT, 1, first, 0) if first & 31 else (_START, 2, first, second)
-    elif key >> 16 & 0xFF == 0xEB:
-        role, counter = _NEXT, first
-    elif first in (0x10, 0x20) and length >= 8:
-        role, begin, size = _START, length, second | i64(frame[2]) << 8
-    elif first == 0xFF:
-        role = _ABORT
-    return role, begin, counter, size
+        return _Segment(_OTHER, 0, 0, 0)
+    if protocol == _ISOTP:
+        return _isotp_segment(frame, length)
+    if protocol == _NMEA:
+        return _fast_packet_segment(frame)
+    return _j1939_segment(key, frame, length)
+
+
+@inlined
+def _announced_key(key: int, frame: Bytes) -> int:
+    """Make the key that the message which a J1939 start announces would have as a single frame."""
+    group = (i64(frame[5]) | (i64(frame[6]) << 8) | (i64(frame[7]) << 16)) & 0x3FFFF
+    addresses = key & 0xFF
+    if frame[6] < 0xF0:  # the group is sent to one receiver
+        group &= 0x3FF00
+        addresses = key & 0xFFFF
+    bus = (key >> BUS_SHIFT) << BUS_SHIFT
+    default_priority = 6 << 26
+    return bus | EXTENDED | default_priority | (group << 8) | addresses
+
+
+@inlined
+def _copy_payload(rows: Integers, row: int, heap: Bytes, frame: Bytes) -> int:
+    """Copy a frame's payload to `frame`, and return its length."""
+    word = rows[row, WORD]
+    length = min(i64(rows[row, HEAD] & LENGTH_MASK), 64)
+    if length <= 8:
+        store(frame, 0, word)
+    else:
+        for index in range(length):
+            frame[index] = heap[word + index]
+    return length
 
 
 @kernel
 def _reassemble(
     protocol: int, rows: Integers, heap: Bytes, whole: Integers, payloads: Bytes, frame: Bytes, message: Bytes
 ) -> tuple[int, int, int, int, int]:
-    count = used = broken = head = opened = size = filled = expected = key = last_time = 0
-    is_open, in_head, in_wreck = False, True, False
+    """Fill `whole` and `payloads` with the complete messages. `frame` and `message` are working space.
+
+    Returns the messages, their bytes in `payloads`, the broken transfers, the end of the head and
+    the start of the tail. Each frame moves the state as below, where * counts a broken transfer:
+
+        state     start    expected segment     other segment   abort
+        IN_HEAD   OPEN     -                    IN_HEAD         BROKEN
+        IDLE      OPEN     -                    BROKEN *        BROKEN
+        OPEN      OPEN *   OPEN; IDLE if last   BROKEN *        BROKEN *
+        BROKEN    OPEN     -                    BROKEN          BROKEN
+
+    A start with an impossible size, and a short segment that is not the last, also lead to BROKEN *.
+    """
+    count = used = broken = head_end = 0
+    state = _IN_HEAD
+    last_time = 0
+    first_row = key = size = filled = expected = 0  # these describe the open transfer
     for row in range(len(rows)):
-        time, word = rows[row, TIME], rows[row, WORD]
-        length, frame_key = min(rows[row, HEAD] & LENGTH_MASK, 64), rows[row, HEAD] >> KEY_SHIFT
-        for index in range(max(length, 8)):
-            frame[index] = word >> 8 * index & 0xFF if length <= 8 else heap[word + index]
-        role, begin, counter, announced = _segment(protocol, frame_key, frame, length)
-        if role == _OTHER:  # flow control
+        time = rows[row, TIME]
+        frame_key = rows[row, HEAD] >> KEY_SHIFT
+        length = _copy_payload(rows, row, heap, frame)
+        segment = _segment(protocol, frame_key, frame, length)
+        if segment.role == _OTHER:  # flow control
             continue
-        in_head = in_head and role == _NEXT
-        if in_head:
-            head = row + 1
+        if state == _IN_HEAD and segment.role == _NEXT:
+            head_end = row + 1
             continue
-        late, last_time = time - last_time > TIMEOUT_US, time
-        if role == _NEXT and is_open and not late and protocol == _J1939 and 0 < counter < expected:
-            filled, expected = 7 * (counter - 1), counter  # the receiver asked for packets again
-        if role != _NEXT or not is_open or late or counter != expected:
-            # The further segments of a transfer that broke are not more broken transfers.
-            broken += is_open or (role == _NEXT and not in_wreck)
-            is_open, in_wreck = False, True
-            if role != _START:
+
+        may_continue = state == _OPEN and segment.role == _NEXT and time - last_time <= TIMEOUT_US
+        last_time = time
+        if may_continue and protocol == _J1939 and 0 < segment.counter < expected:
+            expected = segment.counter  # the receiver asked for packets again
+            filled = 7 * (expected - 1)
+        if not may_continue or segment.counter != expected:
+            if state == _OPEN or (state == _IDLE and segment.role == _NEXT):
+                broken += 1
+            state = _BROKEN
+            if segment.role != _START:
                 continue
-            single = protocol == _ISOTP and frame[0] < 16
-            if not 0 < announced <= (length - begin if single else LENGTH_MASK):
+            if not segment.size:
                 broken += 1
                 continue
-            is_open, in_wreck, opened, size, filled, key = True, False, row, announced, 0, frame_key
-            if protocol == _J1939:
-                group = (frame[5] | i64(frame[6]) << 8 | i64(frame[7]) << 16) & 0x3FFFF
-                address = frame_key & 0xFF | (0 if frame[6] >= 0xF0 else frame_key & 0xFF00)
-                identifier = 6 << 26 | (group if frame[6] >= 0xF0 else group & 0x3FF00) << 8 | address
-                key = frame_key >> BUS_SHIFT << BUS_SHIFT | EXTENDED | identifier
-        expected = counter + 1 & 15 if protocol == _ISOTP else counter + 1
-        for index in range(begin, length):
+            state = _OPEN
+            first_row = row
+            key = _announced_key(frame_key, frame) if protocol == _J1939 else frame_key
+            size = segment.size
+            filled = 0
+
+        expected = (segment.counter + 1) & 15 if protocol == _ISOTP else segment.counter + 1
+        for index in range(segment.data_at, length):
             message[filled] = frame[index]
             filled += 1
         if filled >= size:
-            whole[count, TIME], whole[count, HEAD] = time, (key | WHOLE) << KEY_SHIFT | size
+            whole[count, TIME] = time
+            whole[count, HEAD] = ((key | WHOLE) << KEY_SHIFT) | size
             used = store_payload(whole, count, message, 0, payloads, used)
             count += 1
-            is_open = False
-        elif role == _NEXT and length < 8:  # only the last segment may be short
-            broken, is_open, in_wreck = broken + 1, False, True
-    return count, used, broken, head, opened if is_open else len(rows)
+            state = _IDLE
+        elif segment.role == _NEXT and length < 8:
+            broken += 1
+            state = _BROKEN
+    tail_start = first_row if state == _OPEN else len(rows)
+    return count, used, broken, head_end, tail_start

@@ -38,7 +38,7 @@ class LogOutput:
 
 
 def write_tables(transaction: Transaction, device: str, outputs: Sequence[LogOutput]) -> None:
-    """Decode and write every stream, and add to each output its tables and counts."""
+    """Decode and write the frames of some logs, and add to each output its tables and counts."""
     if not outputs:
         return
     heaps = [output.log.heap for output in outputs]
@@ -105,7 +105,10 @@ def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple
 def _write_rows(
     file: PageWriter, decoder: SignalDecoder, rows: BatchFrames, heap: Bytes, owners: list[str]
 ) -> Integers:
-    """Returns, per log, the rows written, the frames that were too short and the values out of range."""
+    """Write frames as row groups.
+
+    Returns, per log, the rows written, the frames that were too short and the values out of range.
+    """
     counts = np.zeros((3, len(owners)), np.int64)
     total = len(rows.frames)
     groups = -(-total // max(1, min(_GROUP_ROWS, _GROUP_VALUES // len(decoder.signals))))

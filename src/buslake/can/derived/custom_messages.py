@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.can.days import DAY_US, write_by_day
-from buslake.can.derived.functions import BUILT_IN, FunctionContext
+from buslake.can.derived.functions import FunctionContext
 from buslake.can.derived.series import TIME, DeviceTables, numbers, stack, sweep_with_state, times
-from buslake.can.inputs.rules import NEEDED_SIGNALS, CustomMessage, Rules, user_function
+from buslake.can.inputs.rules import CustomMessage, Rules, import_function
 from buslake.can.records import ADOPTION, KIND
 from buslake.can.takeover import supersede
 from buslake.errors import BuslakeError
@@ -20,71 +20,102 @@ def compute_custom(
     transaction: Transaction, tables: DeviceTables, rules: Rules, custom: CustomMessage
 ) -> int:
     """Bring one custom message of one device up to date, and return how many rows were written."""
-    table = f"{tables.device}/{custom.custom_message_name}"
-    own = rules.functions.get(custom.function)
-    function = user_function(own) if own else BUILT_IN[custom.function]
-    columns = None if own or custom.function == "combine_dtcs" else NEEDED_SIGNALS.get(custom.function)
-    sets = custom.sets(set(tables.messages) - {other.custom_message_name for other in rules.custom})
-    days = {message: tables.days(message, custom.raster) for messages in sets for message in messages}
-    definition = (
-        custom,
-        rules.geofences if own or custom.function == "custom_geofences" else None,
-        rules.code.get(custom.function),
+    days = _CustomDays(transaction, tables, rules, custom)
+    sweep_with_state(
+        transaction, f"custom/{days.table}", days.table, days.with_inputs(), days.inputs, days.compute
     )
-    written = 0
+    return days.rows_written
 
-    def chosen(day: int) -> list[str]:
-        """Of several `equals` sets, the last one that is complete on this day."""
-        if custom.messages_match_type != "equals":
-            return [message for message in sets[0] if day in days[message]]
-        return next((found for found in reversed(sets) if all(day in days[message] for message in found)), [])
 
-    def compute(day: int, state: bytes, owner: str) -> bytes:
-        nonlocal written
-        sources = {message: tables.sampled(message, day, custom.raster, columns) for message in chosen(day)}
-        rows = _combine(sources, custom)
+class _CustomDays:
+    """Computes the days of one custom message of one device."""
+
+    def __init__(
+        self, transaction: Transaction, tables: DeviceTables, rules: Rules, custom: CustomMessage
+    ) -> None:
+        self.table = f"{tables.device}/{custom.custom_message_name}"
+        self.rows_written = 0
+        self._transaction = transaction
+        self._tables = tables
+        self._rules = rules
+        self._custom = custom
+        self._function = rules.function_of(custom)
+        self._apply = import_function(self._function.path)
+        self._sets = custom.sets(set(tables.messages) - {other.custom_message_name for other in rules.custom})
+        self._days = {
+            message: tables.days(message, custom.raster) for messages in self._sets for message in messages
+        }
+
+    def with_inputs(self) -> set[int]:
+        """Find the days that have the messages it takes."""
+        days = {day for found in self._days.values() for day in found}
+        return {day for day in days if self._messages_on(day)}
+
+    def inputs(self, day: int) -> object:
+        """Describe all that a day's rows depend on. A digest of this is stored, so it must keep its form."""
+        geofences = self._rules.geofences if self._function.uses_geofences else None
+        definition = (self._custom, geofences, self._rules.code.get(self._custom.function))
+        contents = [
+            (message, self._tables.sampled_content(message, day, self._custom.raster))
+            for message in self._messages_on(day)
+        ]
+        return definition, contents
+
+    def compute(self, day: int, state: bytes, owner: str) -> bytes:
+        """Write a day's rows, and return the state for the next day."""
+        columns = None if self._function.keeps_inputs else self._function.needs
+        sources = {
+            message: self._tables.sampled(message, day, self._custom.raster, columns)
+            for message in self._messages_on(day)
+        }
+        rows = _combine(sources, self._custom)
         if not rows.num_rows:
             return state
+        result = self._call(rows, state)
+        write_by_day(self._transaction, self.table, self._custom.custom_message_name, result, owner)
+        if self._transaction.get(ADOPTION, KIND):
+            supersede(self._transaction, self.table, day * DAY_US, (day + 1) * DAY_US - 1)
+        self.rows_written += result.num_rows
+        return _last_row(rows) if self._function.has_state else b""
+
+    def _messages_on(self, day: int) -> list[str]:
+        """Choose a day's input messages. Of several `equals` sets, the last one that is complete counts."""
+        if self._custom.messages_match_type != "equals":
+            return [message for message in self._sets[0] if day in self._days[message]]
+        for messages in reversed(self._sets):
+            if all(day in self._days[message] for message in messages):
+                return messages
+        return []
+
+    def _call(self, rows: pa.Table, state: bytes) -> pa.Table:
+        """Apply the function, and put its result in time order with `t` first."""
         try:
-            result = function(
-                rows, FunctionContext(tables.device, rules.geofences, msgspec.json.decode(state or b"{}"))
+            context = FunctionContext(
+                self._tables.device, self._rules.geofences, msgspec.json.decode(state or b"{}")
             )
+            result = self._apply(rows, context)
             result = result.select(
                 ["t", *(name for name in result.column_names if name not in ("t", "Message"))]
             )
-            result = stack([result.set_column(0, "t", result["t"].cast(TIME))])
+            return stack([result.set_column(0, "t", result["t"].cast(TIME))])
         except Exception as error:
             raise BuslakeError(
-                f"{custom.function} failed for {custom.custom_message_name}: {error!r}"
+                f"{self._custom.function} failed for {self._custom.custom_message_name}: {error!r}"
             ) from error
-        write_by_day(transaction, table, custom.custom_message_name, result, owner)
-        if transaction.get(ADOPTION, KIND):
-            supersede(transaction, table, day * DAY_US, (day + 1) * DAY_US - 1)
-        written += result.num_rows
-        if not own and custom.function != "delta_distance":
-            return b""
-        last = rows.slice(rows.num_rows - 1)
-        previous = {name: float(numbers(last, name)[0]) for name in last.column_names if name != "Message"}
-        return msgspec.json.encode(previous | {"t": int(times(last)[0])})
 
-    def inputs(day: int) -> object:
-        return definition, [
-            (message, tables.sampled_content(message, day, custom.raster)) for message in chosen(day)
-        ]
 
-    sweep_with_state(
-        transaction,
-        f"custom/{table}",
-        table,
-        set(filter(chosen, set().union(*days.values()))),
-        inputs,
-        compute,
-    )
-    return written
+def _last_row(rows: pa.Table) -> bytes:
+    last = rows.slice(rows.num_rows - 1)
+    values = {name: float(numbers(last, name)[0]) for name in last.column_names if name != "Message"}
+    return msgspec.json.encode(values | {"t": int(times(last)[0])})
 
 
 def _combine(sources: dict[str, pa.Table], custom: CustomMessage) -> pa.Table:
-    """With a raster, the grid points that all messages have. Without one, all rows in time order."""
+    """Make one table of several messages.
+
+    With a raster it has the grid points that all of them have, and without one all their rows in time
+    order.
+    """
     if custom.prefix:
         sources = {
             m: rows.rename_columns(["t", *(f"{m}_{c}" for c in rows.column_names[1:])])

@@ -61,7 +61,7 @@ def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events
 def _crossings(
     device: str, event: Event, message: str, rows: pa.Table, levels: dict[str, int], key: str
 ) -> Iterator[pa.Table]:
-    """The edges of each trigger signal. `levels` holds 1 for high and -1 for low, and is updated."""
+    """Yield the events of each trigger signal. `levels` holds 1 for high and -1 for low, and is updated."""
     for signal in dict.fromkeys(event.trigger_signals):
         values = numbers(rows, signal)
         high = values == event.upper_threshold if event.exact_match else values >= event.upper_threshold
@@ -75,7 +75,8 @@ def _crossings(
         levels[f"{key}/{signal}"] = int(level[decisive[-1]])
         if not (edges := decisive[steps != 0]).size:
             continue
-        stamps, starts = times(rows)[edges], (level[edges] > 0) == event.rising_as_start
+        stamps = times(rows)[edges]
+        starts = (level[edges] > 0) == event.rising_as_start
         seconds = pc.strftime(pa.array(stamps // 10**6, pa.timestamp("s")), "%Y%m%dT%H%M%S")
         yield pa.table(
             {
@@ -101,7 +102,8 @@ def _locate(
     general: General,
 ) -> pa.Table:
     """Add each event's position, from the first message that has one. An event without one is kept."""
-    stamps, columns = times(rows), [general.signal_latitude, general.signal_longitude]
+    stamps = times(rows)
+    columns = [general.signal_latitude, general.signal_longitude]
     position = np.full((2, rows.num_rows), np.nan)
     for message in reversed(messages):
         before = tables.read(message, day - 1, columns, since=day * DAY_US - int(ages.max()))

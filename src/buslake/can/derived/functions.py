@@ -1,6 +1,6 @@
 """The vendor's four functions for custom messages. A user's own has the same form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +23,6 @@ class FunctionContext:
     geofences: Sequence[Geofence]
     previous: dict[str, Any]
     """The numbers of the last input row before these, with `t` in microseconds; empty at the very start."""
-
-
-Function = Callable[[pa.Table, FunctionContext], pa.Table]
 
 
 def resample(rows: pa.Table, context: FunctionContext) -> pa.Table:
@@ -69,8 +66,3 @@ def delta_distance(rows: pa.Table, context: FunctionContext) -> pa.Table:
     }
     arrays = {name: pa.array(values, from_pandas=True) for name, values in columns.items()}
     return pa.table({"t": rows["t"], **arrays}).filter(~np.isnan(delta))
-
-
-BUILT_IN: dict[str, Function] = {
-    f.__name__: f for f in (resample, combine_dtcs, custom_geofences, delta_distance)
-}

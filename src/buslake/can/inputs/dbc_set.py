@@ -9,8 +9,8 @@ import msgspec
 import xxhash
 from pydantic import Field
 
-from buslake.can.databases.dbc import read_dbc
-from buslake.can.databases.model import Database
+from buslake.can.databases.formats import database_suffixes, read_databases
+from buslake.can.databases.model import Database, is_from_files
 from buslake.can.decode.routing import Router, scope
 from buslake.can.identifiers import identifier_text
 from buslake.can.inputs.folder import ControlModel, Device, InputFolder
@@ -20,7 +20,7 @@ from buslake.lake.log.snapshot import Snapshot
 
 _GROUPS = "dbc-groups.json"
 
-_read = lru_cache(maxsize=64)(read_dbc)  # a remote worker gets the same files with every batch
+_read = lru_cache(maxsize=64)(read_databases)  # a remote worker gets the same files with every batch
 
 
 class _DbcGroup(ControlModel):
@@ -34,6 +34,8 @@ class _DbcGroups(ControlModel):
 
 
 class DatabaseSet:
+    """The databases of an input folder, with a router for each group of devices. Threads may share it."""
+
     def __init__(
         self,
         files: dict[str, bytes],
@@ -42,13 +44,14 @@ class DatabaseSet:
         null_out_of_range: bool,
     ) -> None:
         self._arguments = (files, groups, present, null_out_of_range)
-        self.databases: dict[str, Database] = {name: _read(name, data) for name, data in files.items()}
+        self._by_file = {file: _read(file, data) for file, data in files.items()}
+        self.databases = {database.name: database for found in self._by_file.values() for database in found}
         self._present = present
         self.digest = xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(self._arguments, order="sorted"))
         self._groups = groups
         self._default = tuple(name for name in files if "/" not in name)
         self._null_out_of_range = null_out_of_range
-        self._codebooks: dict[tuple[str, ...], Router] = {}
+        self._routers: dict[tuple[str, ...], Router] = {}
         self._would_change: dict[tuple[str, Router], bool] = {}
         self._lock = threading.Lock()
 
@@ -57,7 +60,7 @@ class DatabaseSet:
 
     @classmethod
     def load(cls, folder: InputFolder, null_out_of_range: bool) -> "DatabaseSet":
-        dbcs = {key: entry for key, entry in folder.others.items() if key.endswith(".dbc")}
+        dbcs = {key: entry for key, entry in folder.others.items() if key.endswith(database_suffixes())}
         groups: dict[str, tuple[str, ...]] = {}
 
         def find(names: list[str], place: str) -> Iterator[str]:
@@ -84,16 +87,17 @@ class DatabaseSet:
         return loaded
 
     def router(self, *devices: str) -> Router:
-        """That of the first device that is in a group, else that of all DBCs in the root."""
+        """Give the router of the first device that is in a group, or else that of all databases in the root."""
         names = next((self._groups[device] for device in devices if device in self._groups), self._default)
         with self._lock:
-            if names not in self._codebooks:
-                self._codebooks[names] = Router([self.databases[n] for n in names], self._null_out_of_range)
-            return self._codebooks[names]
+            if names not in self._routers:
+                databases = [database for file in names for database in self._by_file[file]]
+                self._routers[names] = Router(databases, self._null_out_of_range)
+            return self._routers[names]
 
     def is_present(self, name: str) -> bool:
         """Tell whether a database's file is in the folder, in use or not. If not, its rows are left alone."""
-        return name in self._present
+        return is_from_files(name, self._present)
 
     def would_change(self, snapshot: Snapshot, key: str, router: Router) -> bool:
         """Tell whether `router` would give other rows than the decoding that is recorded under `key`."""

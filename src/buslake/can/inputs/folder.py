@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from buslake import folders
+from buslake.can.databases.formats import database_suffixes
 from buslake.can.logs.formats import log_suffixes
 from buslake.errors import SettingsError
 from buslake.lake.log.records import safe_name
@@ -52,6 +53,8 @@ class ControlModel(BaseModel):
 
 @dataclass
 class InputFolder:
+    """The logs, databases and control files of an input folder, and the notices that reading them gave."""
+
     store: Store
     logs: list[Entry]
     others: dict[str, Entry]
@@ -67,7 +70,9 @@ class InputFolder:
         entries = sorted(entry for entry in store.walk() if "/." not in f"/{entry.key}")
         suffixes = log_suffixes()
         logs = [entry for entry in entries if entry.key.lower().endswith(suffixes)]
-        others = {e.key.lower(): e for e in entries if e.key.lower().endswith((".json", ".dbc"))}
+        others = {
+            e.key.lower(): e for e in entries if e.key.lower().endswith((".json", *database_suffixes()))
+        }
         return cls(store, logs, others)
 
     def read(self, entry: Entry) -> bytes:
@@ -82,7 +87,10 @@ class InputFolder:
 
 
 def parse_control(name: str, data: bytes, kind: type[T], notices: list[str]) -> T:
-    """Errors give the file, the place and the problem, and never a value, which may be a password."""
+    """Validate a control file.
+
+    An error gives the file, the place and the problem, and never a value, which may be a password.
+    """
     try:
         content = TypeAdapter(kind).validate_python(json.loads(data))
     except ValidationError as error:

@@ -14,7 +14,6 @@ from buslake.can.inputs.dbc_set import DatabaseSet
 from buslake.can.inputs.rules import (
     CUSTOM_FILE,
     EVENTS_FILE,
-    NEEDED_SIGNALS,
     TRIPS_FILE,
     CustomMessage,
     Event,
@@ -26,10 +25,6 @@ from buslake.lake.lake import Lake
 from buslake.lake.log.records import files_of, safe_name
 from buslake.lake.log.snapshot import Snapshot
 
-_MADE = {
-    "custom_geofences": {"GeofenceId"},
-    "delta_distance": {"DeltaDistance", "DeltaDistanceHighSpeed", "DeltaDistanceLowSpeed"},
-}
 _TABLE = re.compile(r"((CAN|LIN)\d+)_(.+)")
 _SUFFIXES = re.compile(r"(_[0-9A-F]{3}(\w*)|_[0-9A-F]{8}(\w*))?(_[^_]+_M[0-9A-F]{2,})*(_S[0-9A-F]{2})?")
 
@@ -50,18 +45,17 @@ def check_names(rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Sn
                 names.problems.append(
                     f"{CUSTOM_FILE}: [{index}]: one custom message cannot use another: {made[0]}"
                 )
-            needed = [] if custom.function in rules.functions else NEEDED_SIGNALS.get(custom.function, [])
-            names.check(f"{CUSTOM_FILE}: [{index}]", messages, needed)
-    for index, event in enumerate(rules.events.events if rules.events else ()):
+            names.check(f"{CUSTOM_FILE}: [{index}]", messages, rules.function_of(custom).needs)
+    for index, event in enumerate(rules.event_rules):
         messages = [message for found in event.sets([*names.decoded(), *names.custom]) for message in found]
         names.check(f"{EVENTS_FILE}: events[{index}]", messages, event.trigger_signals)
     if rules.events and (general := rules.events.general).include_gps_data:
         messages = [message for message in general.messages_gps if names.columns(message)]
         names.check(f"{EVENTS_FILE}: general", messages, [general.signal_latitude, general.signal_longitude])
-    for index, entry in enumerate(rules.trips.cluster_details if rules.trips else ()):
+    for index, details in enumerate(rules.trip_details):
         place = f"{TRIPS_FILE}: cluster_details[{index}].details"
-        names.check(f"{place}.trip_identifier", [entry.details.trip_identifier.message], [])
-        for position, measure in enumerate(entry.details.aggregations):
+        names.check(f"{place}.trip_identifier", [details.trip_identifier.message], [])
+        for position, measure in enumerate(details.aggregations):
             names.check(f"{place}.aggregations[{position}]", [measure.message], measure.signal)
     if names.problems:
         raise SettingsError("\n".join(names.problems))
@@ -75,7 +69,7 @@ def unused_names(rules: Rules, snapshot: Snapshot, said: list[str]) -> list[str]
     """
     filters: dict[str, Sequence[CustomMessage | Event]] = {
         CUSTOM_FILE: rules.custom,
-        EVENTS_FILE: rules.events.events if rules.events else [],
+        EVENTS_FILE: rules.event_rules,
     }
     named = [
         (file, name)
@@ -84,9 +78,9 @@ def unused_names(rules: Rules, snapshot: Snapshot, said: list[str]) -> list[str]
         for names in rule.sets([])
         for name in names
     ]
-    for entry in rules.trips.cluster_details if rules.trips else ():
-        named.append((TRIPS_FILE, entry.details.trip_identifier.message))
-        named += [(TRIPS_FILE, measure.message) for measure in entry.details.aggregations]
+    for details in rules.trip_details:
+        named.append((TRIPS_FILE, details.trip_identifier.message))
+        named += [(TRIPS_FILE, measure.message) for measure in details.aggregations]
     stored = {table for _, table in device_tables(snapshot)} if named else set()
     return [
         f"{file}: no device has rows of {name}{_nearest(name, stored)}"
@@ -106,9 +100,12 @@ class _NameChecker:
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.custom = {custom.custom_message_name: custom for custom in rules.custom}
-        self._functions, self._lake, self._snapshot = rules.functions, lake, snapshot
+        self._rules = rules
+        self._lake = lake
+        self._snapshot = snapshot
         self._defined: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        for database in dbcs.databases.values() if dbcs else ():
+        databases = dbcs.databases if dbcs else {}
+        for database in databases.values():
             for message in database.messages:
                 columns = {signal.column for signal in message.signals if not signal.ignored}
                 self._defined[scope(database), safe_name(message.name)] |= columns
@@ -119,9 +116,9 @@ class _NameChecker:
     def decoded(self) -> set[str]:
         """Known table names. Those with a branch or a sender are known only once they have rows."""
         defined = {f"{bus if bus[3:] else f'{bus}1'}_{name}" for bus, name in self._defined}
-        return defined | self._stored.keys() - self.custom.keys()
+        return defined | (self._stored.keys() - self.custom.keys())
 
-    def check(self, place: str, messages: list[str], signals: list[str]) -> None:
+    def check(self, place: str, messages: list[str], signals: Sequence[str]) -> None:
         found = {message: self.columns(message) for message in messages}
         for message in (message for message, columns in found.items() if columns == set()):
             self.notices.append(f"{place}: there is no message {message}{_nearest(message, self.decoded())}")
@@ -138,7 +135,10 @@ class _NameChecker:
                     )
 
     def columns(self, table: str) -> set[str] | None:
-        """Empty for an unknown message, and None if only running the user's function would tell."""
+        """Find a table's columns.
+
+        The set is empty for an unknown message, and None means that only computing the table would tell.
+        """
         if table in self.custom:
             return self._custom_columns(self.custom[table])
         columns: set[str] = set()
@@ -153,13 +153,18 @@ class _NameChecker:
         return columns or set(self._stored_columns(table, every=False))
 
     def _custom_columns(self, custom: CustomMessage) -> set[str] | None:
-        if custom.function in self._functions or custom.messages_match_type != "equals":
-            return None if custom.function in self._functions else _MADE.get(custom.function)
-        columns = {"SA", "DM01_SPN_Final"} if custom.function == "combine_dtcs" else set()
+        function = self._rules.function_of(custom)
+        if function.makes is None:
+            return None
+        columns = set(function.makes)
+        if not function.keeps_inputs:
+            return columns
+        if custom.messages_match_type != "equals":
+            return None
         for message in {name for names in custom.sets([]) for name in names} - self.custom.keys():
             for column in self.columns(message) or ():
                 columns |= {f"{message}_{column}"} | (set() if custom.prefix else {column})
-        return _MADE.get(custom.function, columns)
+        return columns
 
     def _stored_columns(self, table: str, every: bool) -> Iterator[str]:
         """The columns of one stored file, or of one for every schema."""

@@ -1,4 +1,8 @@
-"""The control files that derive tables from decoded ones, as the vendor defines them."""
+"""The control files that derive tables from decoded ones, as the vendor defines them.
+
+The `repr` of these classes goes into stored digests. Renaming one, or one of its fields, makes every lake
+derive its tables again.
+"""
 
 import inspect
 import pkgutil
@@ -13,17 +17,12 @@ import xxhash
 from pydantic import BeforeValidator, Field, model_validator
 
 from buslake.can.days import DAY_US
+from buslake.can.inputs.custom_functions import BUILT_IN, CustomFunction, users_function
 from buslake.can.inputs.folder import ControlModel, Device, InputFolder
 from buslake.can.records import LISTS
 from buslake.errors import SettingsError
 
 EVENTS_FILE, CUSTOM_FILE, TRIPS_FILE = "events.json", "custom-messages.json", "aggregations.json"
-NEEDED_SIGNALS: dict[str, list[str]] = {
-    "combine_dtcs": ["DM01_SPN", "DM01_SPN_High"],
-    "custom_geofences": ["Latitude", "Longitude"],
-    "delta_distance": ["DistanceTrip", "Speed", "SpeedValid"],
-}
-BUILT_IN_FUNCTIONS = ("resample", *NEEDED_SIGNALS)
 
 _UNITS_US = {"ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6, "min": 6e7, "h": 3.6e9, "d": DAY_US}
 _UNITS_US |= {old: _UNITS_US[new] for old, new in {"n": "ns", "u": "us", "l": "ms", "t": "min"}.items()}
@@ -213,33 +212,50 @@ class Rules:
         custom = folder.control(CUSTOM_FILE, list[CustomMessage]) or []
         geofences = folder.control("geofences.json", list[Geofence])
         events = folder.control(EVENTS_FILE, Events)
-        taken, code = {LISTS}, {}
+        taken = {LISTS}
+        code = {}
         for index, message in enumerate(custom):
-            place, function = f"{CUSTOM_FILE}: [{index}]", message.function
+            place = f"{CUSTOM_FILE}: [{index}]"
+            function = message.function
             if message.custom_message_name.lower() in taken:
                 raise SettingsError(f"{place}.custom_message_name: {message.custom_message_name} is taken")
             taken.add(message.custom_message_name.lower())
             if function in functions:
-                source = Path(inspect.getfile(inspect.unwrap(user_function(functions[function]))))
+                source = Path(inspect.getfile(inspect.unwrap(import_function(functions[function]))))
                 code[function] = xxhash.xxh3_64_hexdigest(functions[function].encode() + source.read_bytes())
-            elif function not in BUILT_IN_FUNCTIONS:
-                known = ", ".join([*BUILT_IN_FUNCTIONS, *functions])
+            elif function not in BUILT_IN:
+                known = ", ".join([*BUILT_IN, *functions])
                 raise SettingsError(
                     f"{place}.function: {function!r} is not one of {known}; add it to the functions setting"
                 )
-            elif function == "custom_geofences" and geofences is None:
-                raise SettingsError(f"{place}.function: custom_geofences needs geofences.json")
-            elif function != "resample" and message.prefix:
+            elif BUILT_IN[function].uses_geofences and geofences is None:
+                raise SettingsError(f"{place}.function: {function} needs geofences.json")
+            elif BUILT_IN[function].needs and message.prefix:
                 raise SettingsError(f"{place}.prefix: {function} needs its signals under their own names")
-        for index, event in enumerate(events.events if events else ()):
-            if event.lower_threshold > event.upper_threshold and not event.exact_match:
-                folder.notices.append(
-                    f"{EVENTS_FILE}: events[{index}]: lower_threshold is above upper_threshold"
-                )
+        if events:
+            for index, event in enumerate(events.events):
+                if event.lower_threshold > event.upper_threshold and not event.exact_match:
+                    folder.notices.append(
+                        f"{EVENTS_FILE}: events[{index}]: lower_threshold is above upper_threshold"
+                    )
         return cls(custom, geofences or [], functions, code, events, folder.control(TRIPS_FILE, Trips))
 
+    @property
+    def event_rules(self) -> list[Event]:
+        return self.events.events if self.events else []
 
-def user_function(path: str) -> Callable[..., Any]:
+    @property
+    def trip_details(self) -> list[Details]:
+        return [entry.details for entry in self.trips.cluster_details] if self.trips else []
+
+    def function_of(self, custom: CustomMessage) -> CustomFunction:
+        """Find a custom message's function. The user's own wins over a built-in one of the same name."""
+        if custom.function in self.functions:
+            return users_function(self.functions[custom.function])
+        return BUILT_IN[custom.function]
+
+
+def import_function(path: str) -> Callable[..., Any]:
     try:
         function: Callable[..., Any] = pkgutil.resolve_name(path)
     except Exception as error:  # importing runs the user's module

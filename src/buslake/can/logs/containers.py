@@ -23,7 +23,7 @@ class PasswordError(BadInputError):
 
 
 def unwrap(data: bytes, password_for: Callable[[str], str | None]) -> bytes:
-    """The file inside any containers. No error holds a password."""
+    """Take a file out of any containers. No error that it raises holds a password."""
     for _ in range(_MAX_LAYERS):
         if not data.startswith(MAGIC):
             return data
@@ -68,12 +68,12 @@ def _decrypt(data: bytes, password_for: Callable[[str], str | None]) -> bytes:
 def _decompress(data: bytes, has_checksum: bool) -> bytes:
     lookahead_bits, window = struct.unpack_from(">II", data, 20)
     window_bits = window.bit_length() - 1
-    if not (3 <= lookahead_bits < window_bits <= 15 and window == 1 << window_bits):
+    if not (3 <= lookahead_bits < window_bits <= 15 and window == (1 << window_bits)):
         raise BadInputError(
             f"the compressed container is damaged: window {window}, lookahead {lookahead_bits}"
         )
-    stream = memoryview(data)[28 : len(data) - 4 * has_checksum]
-    if has_checksum and zlib.crc32(stream) ^ 0xFFFFFFFF != int.from_bytes(data[-4:], "big"):
+    stream = memoryview(data)[28:-4] if has_checksum else memoryview(data)[28:]
+    if has_checksum and (zlib.crc32(stream) ^ 0xFFFFFFFF) != int.from_bytes(data[-4:], "big"):
         raise BadInputError("the compressed container fails its checksum: it is cut or damaged")
     packed = np.frombuffer(stream, np.uint8)
     # Logs shrink to about a quarter. A stream that outgrows our guess was measured by then, but not held.
@@ -97,27 +97,29 @@ def _heatshrink(stream: Bytes, window_bits: int, lookahead_bits: int, output: By
     The heatshrink2 package does the same several times slower, and with no limit on the size.
     """
     position, end = 0, stream.size * 8
-    at, room = 1 << window_bits, output.size - (1 << lookahead_bits)
+    at = 1 << window_bits
+    room = output.size - (1 << lookahead_bits)
     reference_bits = 1 + window_bits + lookahead_bits
     while True:
         word = load(stream, position >> 3)
+        # Take five bytes as a big-endian number, and shift the next unread bit to bit 39.
         word = (
-            (word & 0xFF) << 32
-            | (word & 0xFF00) << 16
-            | word & 0xFF0000
-            | (word >> 16) & 0xFF00
-            | (word >> 32) & 0xFF
+            ((word & 0xFF) << 32)
+            | ((word & 0xFF00) << 16)
+            | (word & 0xFF0000)
+            | ((word >> 16) & 0xFF00)
+            | ((word >> 32) & 0xFF)
         )
-        word = word << (position & 7) & (1 << 40) - 1
+        word = (word << (position & 7)) & ((1 << 40) - 1)
         literal = word >> 39
         position += 9 if literal else reference_bits
         if position > end:
             return at
-        count = 1 if literal else 1 + (word >> 40 - reference_bits & (1 << lookahead_bits) - 1)
+        count = 1 if literal else 1 + ((word >> (40 - reference_bits)) & ((1 << lookahead_bits) - 1))
         if at <= room and literal:
-            output[np.uint64(at)] = word >> 31 & 0xFF
+            output[np.uint64(at)] = (word >> 31) & 0xFF
         elif at <= room:
-            source = at - 1 - (word >> 39 - window_bits)
+            source = at - 1 - (word >> (39 - window_bits))
             for index in range(count):
                 output[np.uint64(at + index)] = output[np.uint64(source + index)]
         at += count

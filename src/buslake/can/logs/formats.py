@@ -57,6 +57,8 @@ def read_log(data: bytes, zone: str) -> "Recording":
     for log_format in LOG_FORMATS:
         if re.match(log_format.signature, data[:FIRST_BYTES], re.DOTALL):
             recording: Recording = pkgutil.resolve_name(log_format.reader)(data, zone)
+            if not recording.whole_bytes:  # a reader that knows nothing of cut records has read it all
+                recording.whole_bytes = recording.trusted_bytes = len(data)
             return recording
     names = " or ".join(log_format.name for log_format in LOG_FORMATS)
     raise BadInputError(f"not an {names} file: it starts with {data[:8]!r}")

@@ -30,7 +30,7 @@ _UNSIGNED, _FLOAT = 0, 4
 
 
 class RecordLayout(NamedTuple):
-    """Arrays indexed by record id."""
+    """Where the fields of each kind of record lie, as arrays indexed by record id."""
 
     groups: Integers
     tables: NDArray[np.int16]
@@ -54,14 +54,17 @@ _known: dict[tuple[int, int], list[tuple[int, bytes, RecordLayout]]] = {}
 
 
 def layout_of(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
-    """A logger repeats its channel blocks in every file, and comparing them is far quicker than parsing."""
+    """Parse the layout of a data group, or reuse one that was parsed from the same bytes.
+
+    A logger repeats its channel blocks in every file, and comparing them is far quicker than parsing.
+    """
     candidates = _known.get((first_group, id_bytes), [])
     for low, content, layout in candidates:
         if blocks.data.startswith(content, low):
             return layout
     blocks.low, blocks.high = len(blocks.data), 0
     layout = _parse(blocks, first_group, id_bytes)
-    if id_bytes and blocks.high - blocks.low < 1 << 20:
+    if id_bytes and blocks.high - blocks.low < (1 << 20):
         if len(_known) > 64:
             _known.clear()
         _known[first_group, id_bytes] = [
@@ -83,7 +86,8 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
         if record >= count or layout.groups[record, KIND] or not (id_bytes or size):
             raise BadInputError("the header is damaged: its record ids or sizes are impossible")
         row = layout.groups[record]
-        row[KIND], row[SIZE] = PAYLOAD if flags & 1 else SKIPPED, size + invalidation
+        row[KIND] = PAYLOAD if flags & 1 else SKIPPED
+        row[SIZE] = size + invalidation
         channels = {} if flags & 1 else _channels(blocks, block.links[1])
         for parent, bus_type in FRAME_CHANNELS.items():
             members = {
@@ -98,11 +102,9 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
             _place_members(blocks, members, bus_type, row, layout.tables[record])
             payload = members["DataBytes"]
             if payload.kind != _VLSD:
-                row[PAYLOADS], row[DATA_AT], row[DATA_BYTES] = (
-                    INLINE,
-                    payload.byte,
-                    min(payload.bits // 8, 64),
-                )
+                row[PAYLOADS] = INLINE
+                row[DATA_AT] = payload.byte
+                row[DATA_BYTES] = min(payload.bits // 8, 64)
                 if payload.byte + row[DATA_BYTES] > size:
                     raise BadInputError("the header is damaged: a payload lies outside its record")
                 continue
@@ -184,7 +186,7 @@ def _place_members(
 
 
 def _conversion(blocks: MdfBlocks, channel: _Channel) -> tuple[int, tuple[float, ...]]:
-    """Kind 1 with an offset and a factor, or kind 4 or 5 with pairs of raw and physical values."""
+    """Read a channel's conversion: kind 1 with an offset and a factor, or kind 4 or 5 with pairs of values."""
     if channel.block.links[4]:
         block = blocks.read(channel.block.links[4], b"CC")
         kind, count = blocks.fields(block, "<B5xH")

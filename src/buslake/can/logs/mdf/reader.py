@@ -16,7 +16,10 @@ _LENGTH_IS_STALE = 0x04
 
 
 def read_mdf(data: bytes, zone: str) -> Recording:
-    """Raises BadInputError if nothing can be read. `zone` applies to a start time that is flagged as local."""
+    """Read an MDF file, or raise BadInputError if nothing can be read.
+
+    `zone` applies to a start time that is flagged as local.
+    """
     if len(data) < 128:
         raise BadInputError(f"the file is cut: its header ends after {len(data)} bytes")
     recording = Recording(
@@ -88,8 +91,11 @@ def _content(blocks: MdfBlocks, at: int, kind: bytes, to_end: bool) -> range:
 
 
 def _check_ending(result: Walk, data: bytes, span: range, recording: Recording) -> Frames:
-    """Tell a harmless ending from a cut record, and both from damage."""
+    """Record whether a walk ended cleanly, in a cut record or at damage, and return the frames to keep."""
     frames = result.frames
+    harmless_orphans = (
+        1 if span.stop == len(data) else 0
+    )  # a cut file may end between a frame and its payload
     left = len(data[result.stop : span.stop].rstrip(b"\x00\xff" if not result.ran_out else b""))
     if span.stop == len(data):
         recording.whole_bytes = result.stop
@@ -108,7 +114,7 @@ def _check_ending(result: Walk, data: bytes, span: range, recording: Recording) 
         jumps = np.flatnonzero(np.abs(np.diff(tail)) > 3600 * 10**6)
         if jumps.size:
             frames = frames._replace(rows=frames.rows[: jumps[0] + 1 - len(tail)])
-    elif result.orphans > (span.stop == len(data)):
+    elif result.orphans > harmless_orphans:
         recording.damage = (
             f"damaged: the payloads of {result.orphans:,} frames are missing; the rest was kept"
         )

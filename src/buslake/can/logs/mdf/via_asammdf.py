@@ -11,11 +11,17 @@ import pyarrow as pa
 from asammdf import MDF
 from numpy.typing import NDArray
 
-from buslake.can.frames import HEAD, KEY_SHIFT, TIME, Frames, Recording, fill_payloads, join
-from buslake.can.identifiers import BUS_SHIFT, EXTENDED, ID_MASK, LIN
+from buslake.can.columns import unique_columns
+from buslake.can.frames import (
+    Frames,
+    Recording,
+    frames_from_columns,
+    join,
+)
+from buslake.can.identifiers import EXTENDED, ID_MASK, LIN
 from buslake.can.logs.mdf.layout import DEFAULT_BUS, DLC_BYTES, FRAME_CHANNELS
 from buslake.can.logs.mdf.walk import MAX_ELAPSED_NS
-from buslake.can.records import LISTS, RESERVED_COLUMNS
+from buslake.can.records import LISTS
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
 from buslake.lake.log.records import safe_name
@@ -43,45 +49,69 @@ def read_via_asammdf(data: bytes, recording: Recording, zone: str) -> Recording:
 
 
 def _read(mdf: Any, recording: Recording, zone: str) -> None:
-    if (
-        sum(g.channel_group.cycles_nr * g.channel_group.samples_byte_nr for g in mdf.groups)
-        > MAX_RECORD_BYTES
-    ):
+    record_bytes = sum(
+        group.channel_group.cycles_nr * group.channel_group.samples_byte_nr for group in mdf.groups
+    )
+    if record_bytes > MAX_RECORD_BYTES:
         raise BadInputError(f"its records take more than the limit of {MAX_RECORD_BYTES >> 30} GiB")
     if mdf.version < "4":
-        if getattr(mdf.header, "abs_time", 0):
-            recording.set_start(mdf.header.abs_time, "")
-        else:  # only a wall clock, which asammdf would read in the host's zone
-            wall = datetime.strptime(
-                f"{mdf.header.date.decode()} {mdf.header.time.decode()} Z", "%d:%m:%Y %H:%M:%S %z"
+        _read_version_3_start(mdf.header, recording, zone)
+    frame_groups, signal_groups = _classify_groups(mdf)
+    if frame_groups:
+        _read_frames(mdf, frame_groups, recording)
+        if signal_groups:
+            recording.notices.append(
+                f"it also has {len(signal_groups)} groups of other signals, which were not read"
             )
-            recording.set_start(int(wall.timestamp()) * 10**9, zone)
-    parts, signal_groups, is_bus_log = [], [], False
+    else:
+        _read_tables(mdf, signal_groups, recording)
+
+
+def _read_version_3_start(header: Any, recording: Recording, zone: str) -> None:
+    if getattr(header, "abs_time", 0):
+        recording.set_start(header.abs_time, "")
+    else:  # only a wall clock, which asammdf would read in the host's zone
+        wall = datetime.strptime(f"{header.date.decode()} {header.time.decode()} Z", "%d:%m:%Y %H:%M:%S %z")
+        recording.set_start(int(wall.timestamp()) * 10**9, zone)
+
+
+def _classify_groups(mdf: Any) -> tuple[dict[int, str], list[int]]:
+    """Find the groups of frames, each with the name of its frame channel, and the groups that have signals."""
+    frame_groups = {}
+    signal_groups = []
     for index, group in enumerate(mdf.groups):
-        names = {channel.name: position for position, channel in enumerate(group.channels)}
-        parent = next((name for name in FRAME_CHANNELS if f"{name}.ID" in names), None)
-        is_bus_log |= parent is not None
-        if parent and group.channel_group.cycles_nr:
-            members = {
-                member: names[f"{parent}.{member}"] for member in _MEMBERS if f"{parent}.{member}" in names
-            }
-            if "DataLength" in members:  # asammdf unpacks the group anew for each channel, so ask for few
-                members.pop("DLC", None)
-            parts.append(_frames(mdf, index, members, FRAME_CHANNELS[parent], recording))
+        names = {channel.name for channel in group.channels}
+        if parent := next((name for name in FRAME_CHANNELS if f"{name}.ID" in names), None):
+            frame_groups[index] = parent
         elif group.channel_group.cycles_nr and not any(map(_OTHER_BUS_EVENT.match, names)):
             signal_groups.append(index)
+    return frame_groups, signal_groups
+
+
+def _read_frames(mdf: Any, groups: dict[int, str], recording: Recording) -> None:
+    parts = []
+    for index, parent in groups.items():
+        group = mdf.groups[index]
+        if not group.channel_group.cycles_nr:
+            continue
+        positions = {channel.name: position for position, channel in enumerate(group.channels)}
+        members = {
+            name: positions[f"{parent}.{name}"] for name in _MEMBERS if f"{parent}.{name}" in positions
+        }
+        if "DataLength" in members:  # asammdf unpacks the group anew for each channel, so ask for few
+            members.pop("DLC", None)
+        parts.append(_frames(mdf, index, members, FRAME_CHANNELS[parent], recording))
     recording.frames = join(parts)
-    if is_bus_log and signal_groups:
-        recording.notices.append(
-            f"it also has {len(signal_groups)} groups of other signals, which were not read"
-        )
-    for index in () if is_bus_log else signal_groups:
+
+
+def _read_tables(mdf: Any, groups: list[int], recording: Recording) -> None:
+    for index in groups:
         name = safe_name(getattr(mdf.groups[index].channel_group, "acq_name", "") or f"Group{index}")
         while name.lower() in (LISTS, *map(str.lower, recording.tables)):
             name = f"{name}_{index}"
         if (table := _signals(mdf, index, recording)) is not None:
             recording.tables[name] = table
-    if not is_bus_log and not recording.tables:
+    if not recording.tables:
         raise BadInputError("it holds neither CAN or LIN frames nor signals over time")
 
 
@@ -122,23 +152,17 @@ def _frames(mdf: Any, group: int, members: dict[str, int], bus_type: int, record
     payloads = np.ascontiguousarray(payloads).view(np.uint8).reshape(count, -1)
     if "BusChannel" not in signals:
         recording.notices.append(f"its frames name no bus; they were read as channel {DEFAULT_BUS}")
-    keys = member("ID", 0) & (EXTENDED | ID_MASK) | (member("IDE", 0) != 0) * EXTENDED
-    keys |= (member("BusChannel", DEFAULT_BUS) & LIN - 1 | bus_type) << BUS_SHIFT
-    lengths = (
-        member("DataLength", 0)
-        if "DataLength" in signals
-        else np.take(DLC_BYTES, member("DLC", 15), mode="clip")
+    identifiers = member("ID", 0) & (EXTENDED | ID_MASK)
+    identifiers[member("IDE", 0) != 0] |= EXTENDED
+    coded_lengths = np.take(DLC_BYTES, member("DLC", 15), mode="clip")
+    lengths = member("DataLength", 0) if "DataLength" in signals else coded_lengths
+    return frames_from_columns(
+        times_us=_microseconds(signals["ID"].timestamps, recording.start_ns),
+        buses=(member("BusChannel", DEFAULT_BUS) & (LIN - 1)) | bus_type,
+        identifiers=identifiers,
+        lengths=np.minimum(lengths, member("ReceivedDataByteCount", 64)),
+        payloads=payloads,
     )
-    lengths = np.minimum(lengths, member("ReceivedDataByteCount", 64)).clip(0, min(payloads.shape[1], 64))
-    rows = np.empty((count, 3), np.int64)
-    rows[:, TIME] = _microseconds(signals["ID"].timestamps, recording.start_ns)
-    rows[:, HEAD] = keys << KEY_SHIFT | lengths
-    heap = np.empty(lengths[lengths > 8].sum(), np.uint8)
-    every = np.arange(count)
-    fill_payloads(
-        rows, every, np.require(payloads.ravel(), requirements="W"), every * payloads.shape[1], heap, 0
-    )
-    return Frames(rows, heap)
 
 
 def _signals(mdf: Any, group: int, recording: Recording) -> pa.Table | None:
@@ -150,7 +174,7 @@ def _signals(mdf: Any, group: int, recording: Recording) -> pa.Table | None:
         return None
     signals = _select(mdf, group, others)
     columns = {"t": pa.array(_microseconds(signals[0].timestamps, recording.start_ns), pa.timestamp("us"))}
-    taken = set(RESERVED_COLUMNS)
+    names, arrays = [], []
     for signal in signals:
         samples = signal.samples
         if samples.dtype.names and len(samples.dtype.names) == 1:
@@ -158,14 +182,10 @@ def _signals(mdf: Any, group: int, recording: Recording) -> pa.Table | None:
         if samples.dtype.kind not in "buifSU":
             recording.notices.append(f"channel {signal.name} is a structure; only its members were read")
             continue
-        name = base = re.sub(r"\W", "_", signal.name) or "_"
-        repeat = 1
-        while name.lower() in taken:
-            repeat += 1
-            name = f"{base}_{repeat}"
-        taken.add(name.lower())
         invalid = None if signal.invalidation_bits is None else np.asarray(signal.invalidation_bits, bool)
-        columns[name] = _column(samples, invalid, signal.encoding)
+        names.append(signal.name)
+        arrays.append(_column(samples, invalid, signal.encoding))
+    columns.update(zip(unique_columns(names), arrays, strict=True))
     return pa.table(columns).sort_by("t")
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, store_payload
 from buslake.can.identifiers import BUS_SHIFT, EXTENDED, ID_MASK
-from buslake.can.logs.mdf import layout as at
+from buslake.can.logs.mdf import layout
 from buslake.kernels import Bytes, Integers, i64, inlined, kernel, load, scratch, shift_down
 
 MAX_ELAPSED_NS = 2e18
@@ -28,10 +28,10 @@ class Walk(NamedTuple):
 
 
 def walk(
-    data: Bytes, span: range, id_bytes: int, layout: at.RecordLayout, start_ns: int, signal_data: range
+    data: Bytes, span: range, id_bytes: int, records: layout.RecordLayout, start_ns: int, signal_data: range
 ) -> Walk:
     """Read the records in `span`. `signal_data` is where a finalized file keeps their payloads."""
-    sizes = layout.groups[layout.groups[:, at.KIND] == at.FRAME, at.SIZE]
+    sizes = records.groups[records.groups[:, layout.KIND] == layout.FRAME, layout.SIZE]
     # These are bounds. Pages that are never written take no memory.
     rows = scratch(np.int64, len(span) // max(1, id_bytes + int(sizes.min())) + 1, 3)
     heap = np.empty(len(span) + len(signal_data) + 64, np.uint8)
@@ -41,9 +41,9 @@ def walk(
         span.start,
         span.stop,
         id_bytes,
-        layout.groups,
-        layout.tables,
-        layout.clocks,
+        records.groups,
+        records.tables,
+        records.clocks,
         start_ns,
         rows,
         heap,
@@ -59,10 +59,10 @@ def walk(
 
 
 @inlined
-def _field(data: Bytes, record: int, layout: Integers, column: int) -> int:
-    if not layout[column + 2]:
+def _field(data: Bytes, record: int, fields: Integers, column: int) -> int:
+    if not fields[column + 2]:
         return 0
-    return shift_down(load(data, record + layout[column]), layout[column + 1]) & layout[column + 2]  # type: ignore[no-any-return]
+    return shift_down(load(data, record + fields[column]), fields[column + 1]) & fields[column + 2]  # type: ignore[no-any-return]
 
 
 @kernel
@@ -84,17 +84,18 @@ def _walk(
     ran_out = True
     while position < end:
         group = i64(data[np.uint64(position)]) if id_bytes else 0
-        record, layout = position + id_bytes, groups[np.uint64(group)]
-        kind, size = layout[at.KIND], layout[at.SIZE]
-        if kind == at.PAYLOAD:
+        record = position + id_bytes
+        fields = groups[np.uint64(group)]
+        kind, size = fields[layout.KIND], fields[layout.SIZE]
+        if kind == layout.PAYLOAD:
             size = 4 + (load(data, record) & 0xFFFFFFFF)
-        if kind == at.UNKNOWN or (kind == at.PAYLOAD and size > 4 + 64 and record + 4 <= end):
+        if kind == layout.UNKNOWN or (kind == layout.PAYLOAD and size > 4 + 64 and record + 4 <= end):
             ran_out = False
             break
         if record + size > end:
             break
-        if kind == at.PAYLOAD and id_bytes:
-            pointer = group << _OFFSET_BITS | offsets[group]
+        if kind == layout.PAYLOAD and id_bytes:
+            pointer = (group << _OFFSET_BITS) | offsets[group]
             offsets[group] += size
             last = count - 1
             # Loggers write a payload right after its frame. Any other order is sorted out later.
@@ -105,29 +106,31 @@ def _walk(
             else:
                 payloads[found, 0], payloads[found, 1] = pointer, record
                 found += 1
-        elif kind == at.FRAME:
-            meanings, frame = tables[np.uint64(group)], rows[np.uint64(count)]
-            raw = _field(data, record, layout, at.TIME_AT)
-            ticks = np.int64(raw).view(np.float64) if layout[at.TIME_IS_FLOAT] else np.float64(raw)
+        elif kind == layout.FRAME:
+            meanings = tables[np.uint64(group)]
+            frame = rows[np.uint64(count)]
+            raw = _field(data, record, fields, layout.TIME_AT)
+            ticks = np.int64(raw).view(np.float64) if fields[layout.TIME_IS_FLOAT] else np.float64(raw)
             elapsed_ns = ticks * clocks[group, 0] + clocks[group, 1]
             if not abs(elapsed_ns) < MAX_ELAPSED_NS:
                 ran_out = False
                 break
-            key = _field(data, record, layout, at.ID_AT) & (EXTENDED | ID_MASK)
-            key |= meanings[at.IDE_TABLE, _field(data, record, layout, at.IDE_AT) & 0xFF] * EXTENDED
-            bus = meanings[at.BUS_TABLE, _field(data, record, layout, at.BUS_AT) & 0xFF]
+            key = _field(data, record, fields, layout.ID_AT) & (EXTENDED | ID_MASK)
+            is_extended = meanings[layout.IDE_TABLE, _field(data, record, fields, layout.IDE_AT) & 0xFF]
+            key |= EXTENDED if is_extended else 0
+            bus = meanings[layout.BUS_TABLE, _field(data, record, fields, layout.BUS_AT) & 0xFF]
             length = min(
-                meanings[at.LENGTH_TABLE, _field(data, record, layout, at.LENGTH_AT) & 0xFF],
-                meanings[at.RECEIVED_TABLE, _field(data, record, layout, at.RECEIVED_AT) & 0xFF],
-                layout[at.DATA_BYTES],
+                meanings[layout.LENGTH_TABLE, _field(data, record, fields, layout.LENGTH_AT) & 0xFF],
+                meanings[layout.RECEIVED_TABLE, _field(data, record, fields, layout.RECEIVED_AT) & 0xFF],
+                fields[layout.DATA_BYTES],
             )
             frame[TIME] = (start_ns + np.int64(elapsed_ns + 0.5) + 500) // 1000
-            frame[HEAD] = (key | np.int64(bus) << BUS_SHIFT) << KEY_SHIFT | length
-            if layout[at.PAYLOADS] == at.INLINE:
-                used = store_payload(rows, count, data, record + layout[at.DATA_AT], heap, used)
+            frame[HEAD] = ((key | (np.int64(bus) << BUS_SHIFT)) << KEY_SHIFT) | length
+            if fields[layout.PAYLOADS] == layout.INLINE:
+                used = store_payload(rows, count, data, record + fields[layout.DATA_AT], heap, used)
             else:
-                offset = _field(data, record, layout, at.POINTER_AT) & _OFFSET_MASK
-                frame[WORD] = layout[at.PAYLOADS] << _OFFSET_BITS | offset
+                offset = _field(data, record, fields, layout.POINTER_AT) & _OFFSET_MASK
+                frame[WORD] = (fields[layout.PAYLOADS] << _OFFSET_BITS) | offset
                 frame[HEAD] |= _WAITING
                 waiting += 1
             count += 1
@@ -145,8 +148,9 @@ def _attach(
         for column in range(3):
             rows[kept, column] = rows[row, column]
         if rows[kept, HEAD] & _WAITING:
-            pointer, position, end = rows[kept, WORD], -1, data.size
-            if pointer >> _OFFSET_BITS == at.SIGNAL_DATA:
+            pointer = rows[kept, WORD]
+            position, end = -1, data.size
+            if (pointer >> _OFFSET_BITS) == layout.SIGNAL_DATA:
                 position, end = block_start + (pointer & _OFFSET_MASK), block_end
             else:
                 low, high = 0, len(payloads)
