@@ -117,12 +117,18 @@ def credentials(port):
     }
 
 
+def reply(status, code=None):
+    """An HTTP reply for `proxy` to give, with an object store's error code if there is one."""
+    body = f"<Error><Code>{code}</Code></Error>" if code else ""
+    return f"HTTP/1.1 {status} Made Up\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
 @contextmanager
 def proxy(target, delay=0.0, fault=lambda request: None):
     """Gives a port that forwards HTTP to another one, late or badly.
 
-    `fault` gets each request's first line, and may answer "refuse" for an error reply, or "drop"
-    to let the request through and lose its reply.
+    `fault` gets each request's first line, and may answer "refuse" for an error reply, "drop"
+    to let the request through and lose its reply, or a `reply` to give in the server's place.
     """
 
     async def handle(client_in, client_out):
@@ -145,7 +151,9 @@ def proxy(target, delay=0.0, fault=lambda request: None):
                 verdict = fault(head.partition(b"\r\n")[0].decode())
                 dropping = verdict == "drop"
                 if verdict == "refuse":
-                    client_out.write(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
+                    client_out.write(reply(503))
+                elif isinstance(verdict, bytes):
+                    client_out.write(verdict)
                 else:
                     server_out.write(head + body)
         replying.cancel()

@@ -17,6 +17,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+OnError = Callable[[str, OSError], None]
+"""Told of each key or folder that a listing passes over, and why."""
+
 _AHEAD_BYTES = 24 << 20
 
 
@@ -34,7 +37,7 @@ def new_stamp() -> str:
 
 
 def stamp_time(name: str) -> float:
-    """When a name that starts with a stamp was made. Any other name is never old."""
+    """The time in a name that starts with a stamp. Other names give infinity, so they never expire."""
     return int(name[:8], 16) if re.match(r"[0-9a-f]{18}", name) else math.inf
 
 
@@ -47,7 +50,9 @@ def transfers() -> ThreadPoolExecutor:
 class Store(ABC):
     """Files under one root, addressed by keys with forward slashes.
 
-    A missing file raises FileNotFoundError. Any other failure raises OSError, which jobs retry.
+    A missing file raises FileNotFoundError, and one that is denied or archived PermissionError. Wrong
+    credentials, a missing bucket and a bucket that may not be listed or changed raise SettingsError.
+    Any other failure raises OSError, which jobs retry.
     """
 
     root: str
@@ -81,7 +86,7 @@ class Store(ABC):
         return reads()
 
     def _fetch(self, key: str) -> Any:
-        """A file as any buffer. Copying it is left to the reader, whose thread then reuses the memory."""
+        """Read a file into any kind of buffer. The reader copies it, so that its thread reuses the memory."""
         return self.read(key)
 
     def read_if_present(self, key: str) -> bytes | None:
@@ -91,8 +96,12 @@ class Store(ABC):
             return None
 
     @abstractmethod
-    def walk(self, folder: str = "", after: str = "") -> Iterator[Entry]:
-        """Every file below a folder whose key sorts after `after`, in no set order. A missing folder has none."""
+    def walk(self, folder: str = "", after: str = "", on_error: OnError | None = None) -> Iterator[Entry]:
+        """Every file below a folder whose key sorts after `after`, in no set order. A missing folder has none.
+
+        `on_error` is told of what is passed over. Without it, a subfolder that cannot be listed raises, and
+        broken links and keys that cannot be addressed are skipped. A failure of `folder` itself always raises.
+        """
 
     @abstractmethod
     def stat(self, key: str) -> Entry: ...
@@ -102,11 +111,18 @@ class Store(ABC):
 
     @abstractmethod
     def read_range(self, key: str, start: int, end: int) -> bytes:
-        """The bytes from `start` up to `end`, or up to the file's end if that comes first."""
+        """The bytes from `start` up to `end`, or up to the file's end if that comes first. There may be none."""
 
     @abstractmethod
     def open(self, key: str) -> BinaryIO:
         """A seekable reader, for files too large to hold."""
+
+    @abstractmethod
+    def open_ranged(self, entry: Entry) -> BinaryIO:
+        """A seekable reader that fetches only what is read, for a footer or a header.
+
+        On a network each read is a request, so use `open` to read a whole file.
+        """
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
@@ -125,7 +141,11 @@ class Store(ABC):
         """Store a finished scratch file durably, and consume it."""
 
     @abstractmethod
-    def move(self, key: str, target: str) -> None: ...
+    def move(self, key: str, target: str) -> None:
+        """Give a file another key, replacing any file there. The source goes only once the target is whole.
+
+        A missing source raises FileNotFoundError, as it may for the losers when several move one file.
+        """
 
     @abstractmethod
     def delete(self, key: str) -> None:

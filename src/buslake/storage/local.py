@@ -6,9 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISREG
 from typing import BinaryIO
 
-from buslake.storage.base import Entry, Store, new_stamp
+from buslake.storage.base import Entry, OnError, Store, new_stamp
 
 # A byte of a file name that is not UTF-8 cannot be stored as text, so in a key it is a private character.
 _TO_KEY = {0xDC00 + byte: 0x10FF00 + byte - 0x80 for byte in range(0x80, 0x100)}
@@ -23,6 +24,27 @@ def _sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
+def _is_folder(item: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # `_entry` meets the same error, and reports it
+        return item.is_dir()
+    return False
+
+
+def _entry(key: str, item: os.DirEntry[str], on_error: OnError | None) -> Entry | None:
+    """The entry of a regular file, or None for anything else."""
+    try:
+        status = item.stat()
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not item.is_symlink():
+            return None  # another writer deleted it
+        if on_error:
+            on_error(key, error)
+        elif not item.is_symlink():
+            raise
+        return None
+    return Entry(key, status.st_size, str(status.st_mtime_ns)) if S_ISREG(status.st_mode) else None
+
+
 class LocalStore(Store):
     """Files reach the disk before a commit names them, so a power cut is no worse than a kill."""
 
@@ -31,28 +53,37 @@ class LocalStore(Store):
     def __init__(self, location: str) -> None:
         self.root = Path(location).expanduser().resolve().as_posix()
 
-    def walk(self, folder: str = "", after: str = "") -> Iterator[Entry]:
-        pending, seen = [f"{folder}/" if folder else ""], set()
+    def walk(self, folder: str = "", after: str = "", on_error: OnError | None = None) -> Iterator[Entry]:
+        top = f"{folder}/" if folder else ""
+        pending = [top]
+        seen: set[tuple[int, int]] = set()
         while pending:
             prefix = pending.pop()
-            # Other writers delete files and folders while we look; links may lead in a circle.
-            with suppress(FileNotFoundError, NotADirectoryError):
-                status = os.stat(self._path(prefix))
-                if (status.st_dev, status.st_ino) in seen:
-                    continue
+            try:
+                items = self._items(prefix, seen)
+            except OSError as error:
+                if not on_error or prefix == top:
+                    raise
+                on_error(prefix[:-1], error)
+                continue
+            for item in items:
+                key = prefix + (item.name if item.name.isascii() else item.name.translate(_TO_KEY))
+                if _is_folder(item):
+                    holds_later_keys = f"{key}/" > after or after.startswith(f"{key}/")
+                    if holds_later_keys and item.name != "lost+found":
+                        pending.append(f"{key}/")
+                elif key > after and (entry := _entry(key, item, on_error)):
+                    yield entry
+
+    def _items(self, prefix: str, seen: set[tuple[int, int]]) -> list[os.DirEntry[str]]:
+        """What a folder holds. That is nothing if it has gone, or if a link has led to it a second time."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            status = os.stat(self._path(prefix))
+            if (status.st_dev, status.st_ino) not in seen:
                 seen.add((status.st_dev, status.st_ino))
-                for item in list(os.scandir(self._path(prefix))):
-                    name = item.name if item.name.isascii() else item.name.translate(_TO_KEY)
-                    with suppress(FileNotFoundError):
-                        if item.is_symlink() and not os.path.exists(item):
-                            continue
-                        if prefix + name <= after and not after.startswith(f"{prefix}{name}/"):
-                            continue
-                        if item.is_file():
-                            status = item.stat()
-                            yield Entry(prefix + name, status.st_size, str(status.st_mtime_ns))
-                        elif item.is_dir() and item.name != "lost+found":
-                            pending.append(f"{prefix}{name}/")
+                with os.scandir(self._path(prefix)) as items:
+                    return list(items)
+        return []
 
     def stat(self, key: str) -> Entry:
         status = os.stat(self._path(key))
@@ -64,11 +95,17 @@ class LocalStore(Store):
 
     def read_range(self, key: str, start: int, end: int) -> bytes:
         with self.open(key) as file:
+            end = min(end, os.fstat(file.fileno()).st_size)
+            if start >= end:
+                return b""
             file.seek(start)
             return file.read(end - start)
 
     def open(self, key: str) -> BinaryIO:
         return open(self._path(key), "rb")
+
+    def open_ranged(self, entry: Entry) -> BinaryIO:
+        return self.open(entry.key)
 
     def write(self, key: str, data: bytes) -> None:
         self.upload(self._draft(data), key)
