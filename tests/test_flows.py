@@ -15,7 +15,7 @@ from buslake.errors import JobFailedError, SettingsError
 from buslake.lake.lake import Lake
 from tests import servers
 from tests.can.builders import DEVICE, SPEED_DBC, decode, put, speeds, tables_by_listing, tables_by_sql
-from tests.can.test_derived import DBC, event, heats, trip_rules
+from tests.can.rules import DBC, event, heats, trip_rules
 from tests.support import cli, free_port, sql, wait_until
 
 

@@ -20,6 +20,21 @@ START = datetime(2024, 5, 1, 12)
 EXTENDED = 1 << 31
 SPEED_DBC = 'BO_ 256 Speed: 8 X\n SG_ Kph : 0|16@1+ (1,0) [0|0] "km/h" X\n'
 J1939 = 'BA_DEF_ "ProtocolType" STRING;\nBA_ "ProtocolType" "J1939";\n'
+CLEAN_DBC = """VERSION ""
+NS_ :
+    CM_
+    SG_MUL_VAL_
+BS_:
+BU_: A B
+BO_ 100 Engine: 8 A
+ SG_ Heat : 0|8@1+ (1,-40) [-40|215] "°C" B
+ SG_ Rate : 8|8@1+ (0.5,0) [0|0] "µs" B
+CM_ SG_ 100 Heat "Two
+lines; one \\"quote\\"";
+VAL_ 100 Rate 0 "Off" 1 "Größe";
+BO_ 200 Later: 8 A
+ SG_ Last : 0|8@1+ (1,0) [0|0] "" B
+"""
 
 
 def at(seconds, start=START):

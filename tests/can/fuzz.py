@@ -1,10 +1,11 @@
 """Seeded mutation of logs, containers, DBCs and commit records.
 
 Each round must end in a result or in one of our own errors. For a long run with every array access
-checked:  NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python -m tests.can.fuzz 100000
+checked:  NUMBA_BOUNDSCHECK=1 python -m tests.can.fuzz 100000
 """
 
 import io
+import json
 import random
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from buslake.can.decode.multiplexing import BatchFrames, branches
 from buslake.can.decode.routing import Router
 from buslake.can.decode.signals import SignalDecoder, schema_of
 from buslake.can.decode.sorting import sort_frames
+from buslake.can.frames import fill_payloads
 from buslake.can.identifiers import LIN
 from buslake.can.logs.containers import unwrap
 from buslake.can.logs.formats import read_log
@@ -29,12 +31,11 @@ from buslake.lake.lake import Lake
 from buslake.lake.log.commits import commit_key
 from buslake.lake.upkeep.verification import all_files
 from tests.can import segments
-from tests.can.builders import SPEED_DBC, decode, log, put, speeds
-from tests.can.test_containers import SECRET, compressed, encrypted
-from tests.can.test_dbc import CLEAN
+from tests.can.builders import CLEAN_DBC, SPEED_DBC, decode, log, put, speeds
+from tests.can.containers import SECRET, compressed, encrypted
 
 DBC = (
-    CLEAN
+    CLEAN_DBC
     + segments.DBC
     + 'BO_ 1 Mux: 64 X\n SG_ A M : 0|2@1+ (1,0) [0|0] "" X\n SG_ B m1M : 7|2@0- (1,0) [0|1] "" X\n'
     + ' SG_ C m2 : 61|64@1- (1,0) [0|0] "" X\n SG_ D m3 : 99|32@0+ (2,1) [0|9] "" X\n'
@@ -135,7 +136,19 @@ def run(target, rounds, folder):
     return outcomes
 
 
+def bounds_are_checked():
+    """Have a real kernel reach one row too far. The row exists in a larger array, so no harm is done."""
+    rows, row, data = np.zeros((2, 3), np.int64), np.array([1]), np.zeros(8, np.uint8)
+    try:
+        fill_payloads(rows[:1], row, data, row, data, 0)
+    except IndexError:
+        return True
+    return False
+
+
 if __name__ == "__main__":
+    report = {"bounds_are_checked": bounds_are_checked()}
     for target in TARGETS:
         with tempfile.TemporaryDirectory() as scratch:
-            print(target.__name__, dict(run(target, range(int(sys.argv[1])), Path(scratch))), flush=True)
+            report[target.__name__] = run(target, range(int(sys.argv[1])), Path(scratch))
+    print(json.dumps(report))

@@ -1,7 +1,12 @@
 """Damaged and hostile input ends in a result or a clear refusal."""
 
+import json
+import os
 import resource
 import struct
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,10 +15,28 @@ from tests.can.builders import DEVICE, SPEED_DBC, put, speeds
 from tests.support import cli
 
 
-@pytest.mark.parametrize("target", fuzz.TARGETS)
-def test_mutated_input_is_read_or_refused(target, tmp_path):
-    outcomes = fuzz.run(target, range(600), tmp_path)
-    assert min(outcomes["read"], outcomes["refused"]) > 0
+def run_fuzz(rounds, check_bounds):
+    """numba reads the variable when it is imported, so the rounds need a process of their own."""
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.can.fuzz", str(rounds)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"NUMBA_BOUNDSCHECK": str(int(check_bounds))},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_mutated_input_is_read_or_refused_with_every_array_access_checked():
+    report = run_fuzz(600, check_bounds=True)
+    assert report["bounds_are_checked"]
+    for target in fuzz.TARGETS:
+        assert min(report[target.__name__]["read"], report[target.__name__]["refused"]) > 0
+
+
+def test_the_probe_for_bounds_checks_notices_when_they_are_off():
+    assert not run_fuzz(0, check_bounds=False)["bounds_are_checked"]
 
 
 def test_input_past_a_limit_is_refused_within_a_cap_on_memory_and_time(folder, lake):

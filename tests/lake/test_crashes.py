@@ -17,7 +17,7 @@ from buslake.lake.upkeep.verification import verify
 from buslake.storage import open_store
 from tests import servers
 from tests.can.builders import DEVICE, SPEED_DBC, decode, log, put, tables_by_listing, tables_by_sql
-from tests.can.test_derived import event
+from tests.can.rules import event
 from tests.support import cli, need, sql
 
 DBC = SPEED_DBC + SPEED_DBC.replace("256 Speed", "257 Twin")

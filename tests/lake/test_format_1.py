@@ -10,7 +10,7 @@ from buslake.jobs import ingest
 from buslake.jobs.runner import Runner
 from buslake.mqtt.settings import IngestSettings
 from tests.can.builders import DEVICE, SPEED_DBC, at, decode, put, speeds
-from tests.can.test_derived import event
+from tests.can.rules import event
 from tests.support import cli, sql
 
 RULE = event(

@@ -23,7 +23,7 @@ from buslake.lake.upkeep import compaction
 from buslake.mqtt.settings import IngestSettings
 from buslake.settings import LakeSettings, PoolSettings
 from tests.can.builders import DEVICE, SPEED_DBC, at, decode, put, speeds, tables_by_listing, tables_by_sql
-from tests.can.test_derived import event
+from tests.can.rules import event
 from tests.support import cli, sql
 
 KPH = "select Kph from can.can1_speed order by t, Kph"

@@ -4,22 +4,7 @@ import pytest
 
 from buslake.can.databases.dbc import read_dbc
 from buslake.errors import SettingsError
-
-CLEAN = """VERSION ""
-NS_ :
-    CM_
-    SG_MUL_VAL_
-BS_:
-BU_: A B
-BO_ 100 Engine: 8 A
- SG_ Heat : 0|8@1+ (1,-40) [-40|215] "°C" B
- SG_ Rate : 8|8@1+ (0.5,0) [0|0] "µs" B
-CM_ SG_ 100 Heat "Two
-lines; one \\"quote\\"";
-VAL_ 100 Rate 0 "Off" 1 "Größe";
-BO_ 200 Later: 8 A
- SG_ Last : 0|8@1+ (1,0) [0|0] "" B
-"""
+from tests.can.builders import CLEAN_DBC
 
 
 def content(data):
@@ -29,7 +14,7 @@ def content(data):
 
 
 def test_a_clean_file_gives_units_comments_and_labels():
-    signals, _, warnings = content(CLEAN)
+    signals, _, warnings = content(CLEAN_DBC)
     assert signals[:2] == [
         ("Engine", "Heat", "°C", 'Two\nlines; one "quote"', {}),
         ("Engine", "Rate", "µs", "", {0: "Off", 1: "Größe"}),
@@ -40,21 +25,21 @@ def test_a_clean_file_gives_units_comments_and_labels():
 @pytest.mark.parametrize(
     "data",
     [
-        CLEAN.encode("cp1252"),
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\r"),
-        CLEAN.replace("Heat :", "Heat:")
+        CLEAN_DBC.encode("cp1252"),
+        CLEAN_DBC.encode("utf-8-sig"),
+        CLEAN_DBC.encode("utf-16"),
+        CLEAN_DBC.replace("\n", "\r\n"),
+        CLEAN_DBC.replace("\n", "\r"),
+        CLEAN_DBC.replace("Heat :", "Heat:")
         .replace("Engine:", "Engine :")
         .replace(" SG_ Rate", "\n\n\tSG_  Rate"),
-        CLEAN.replace('"";', '""').replace('Größe";', 'Größe"'),
-        CLEAN.replace("BS_:", "BS_: 500000 : 1,1\n// a remark").replace("BU_: A B", "BU_:\n A\n B"),
-        CLEAN.replace("(0.5,0) [0|0]", "( 5E-1 , +0.0 ) [ 0 | 0 ]"),
+        CLEAN_DBC.replace('"";', '""').replace('Größe";', 'Größe"'),
+        CLEAN_DBC.replace("BS_:", "BS_: 500000 : 1,1\n// a remark").replace("BU_: A B", "BU_:\n A\n B"),
+        CLEAN_DBC.replace("(0.5,0) [0|0]", "( 5E-1 , +0.0 ) [ 0 | 0 ]"),
     ],
 )
 def test_another_way_of_saving_or_spelling_gives_the_same_database(data):
-    assert content(data) == content(CLEAN)
+    assert content(data) == content(CLEAN_DBC)
 
 
 @pytest.mark.parametrize("unit", ["°", "€", "m²", "°C", "‰", "Nm·s", "ö"])
@@ -77,7 +62,7 @@ def test_a_lone_special_character_is_read_in_either_encoding(unit, encoding):
     ],
 )
 def test_a_line_that_cannot_be_used_is_reported_with_its_number(old, new, lines):
-    warnings = content(CLEAN.replace(old, new))[2]
+    warnings = content(CLEAN_DBC.replace(old, new))[2]
     assert [warning.split(":")[0] for warning in warnings][: len(lines)] == [
         f"a.dbc line {line}" for line in lines
     ]
@@ -85,11 +70,14 @@ def test_a_line_that_cannot_be_used_is_reported_with_its_number(old, new, lines)
 
 @pytest.mark.parametrize("broken", ["BO_ x Later: 8", "B0_ 200 Later: 8", "BO 200 Later: 8"])
 def test_signals_of_an_unreadable_message_do_not_join_the_one_above(broken):
-    assert [name for _, name, *_ in content(CLEAN.replace("BO_ 200 Later: 8", broken))[0]] == ["Heat", "Rate"]
+    assert [name for _, name, *_ in content(CLEAN_DBC.replace("BO_ 200 Later: 8", broken))[0]] == [
+        "Heat",
+        "Rate",
+    ]
 
 
 def test_a_comment_without_its_closing_quote_swallows_no_message():
-    signals = content(CLEAN.replace('VAL_ 100 Rate 0 "Off" 1 "Größe";', 'CM_ BO_ 100 "never closed;'))[0]
+    signals = content(CLEAN_DBC.replace('VAL_ 100 Rate 0 "Off" 1 "Größe";', 'CM_ BO_ 100 "never closed;'))[0]
     assert signals[-1][:2] == ("Later", "Last")
 
 
@@ -102,7 +90,7 @@ def test_a_circle_of_multiplexors_is_reported():
 def test_mux_tp_is_named_as_unsupported():
     assert (
         "MUX-TP, which is unsupported"
-        in content(CLEAN + 'BA_ "TransportProtocolType" BO_ 200 "MUXTP#11:12:13:14";')[2][0]
+        in content(CLEAN_DBC + 'BA_ "TransportProtocolType" BO_ 200 "MUXTP#11:12:13:14";')[2][0]
     )
 
 
