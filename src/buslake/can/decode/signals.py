@@ -68,11 +68,19 @@ class _Scratch(NamedTuple):
     """Per entry of the dictionary, or per row if there is none."""
 
 
-def _scratch_for(rows: int) -> _Scratch:
-    words, raw, distinct = scratch(np.int64, 3, rows)
-    lengths, indices, present, out_of_range = scratch(np.uint16, 4, rows)
-    places = scratch(np.uint16, _MAX_DICTIONARY)
-    return _Scratch(lengths, words, raw, indices, present, distinct, places, out_of_range)
+@inlined
+def _divide_scratch(integers: Integers, shorts: NDArray[np.uint16], places: NDArray[np.uint16]) -> _Scratch:
+    """Name the rows of the working arrays. The kernel does this itself, because passing it a tuple is slow."""
+    return _Scratch(
+        lengths=shorts[0],
+        words=integers[0],
+        raw=integers[1],
+        indices=shorts[1],
+        present=shorts[2],
+        distinct=integers[2],
+        places=places,
+        out_of_range=shorts[3],
+    )
 
 
 class SignalDecoder:
@@ -102,7 +110,9 @@ class SignalDecoder:
             self._specs,
             self._scales,
             self._null_out_of_range,
-            _scratch_for(room),
+            scratch(np.int64, 3, room),
+            scratch(np.uint16, 4, room),
+            scratch(np.uint16, _MAX_DICTIONARY),
             out,
             extents,
             too_short,
@@ -383,7 +393,9 @@ def _decode(
     specs: Integers,
     scales: NDArray[np.float64],
     null_out_of_range: bool,
-    work: _Scratch,
+    scratch_integers: Integers,
+    scratch_shorts: NDArray[np.uint16],
+    scratch_places: NDArray[np.uint16],
     out: Bytes,
     extents: Integers,
     too_short: Integers,
@@ -393,6 +405,7 @@ def _decode(
 
     Returns where the time page ends, and the first and last time.
     """
+    work = _divide_scratch(scratch_integers, scratch_shorts, scratch_places)
     count = len(rows)
     first, last, shortest = _read_heads(rows, work.raw, work.lengths)
     at = time_end = encodings.deltas(out, 0, work.raw, count, work.distinct)

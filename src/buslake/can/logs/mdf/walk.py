@@ -116,8 +116,8 @@ def _walk(
                 ran_out = False
                 break
             key = _field(data, record, fields, layout.ID_AT) & (EXTENDED | ID_MASK)
-            is_extended = meanings[layout.IDE_TABLE, _field(data, record, fields, layout.IDE_AT) & 0xFF]
-            key |= EXTENDED if is_extended else 0
+            ide_bit = meanings[layout.IDE_TABLE, _field(data, record, fields, layout.IDE_AT) & 0xFF]
+            key |= i64(ide_bit) << 31  # this is EXTENDED
             bus = meanings[layout.BUS_TABLE, _field(data, record, fields, layout.BUS_AT) & 0xFF]
             length = min(
                 meanings[layout.LENGTH_TABLE, _field(data, record, fields, layout.LENGTH_AT) & 0xFF],
