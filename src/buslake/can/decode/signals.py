@@ -327,7 +327,7 @@ def _read_heads(rows: Integers, times: Integers, lengths: NDArray[np.uint16]) ->
     return first, last, shortest
 
 
-@inlined
+@subroutine
 def _drop_nulls(
     work: _Scratch, ends: Integers, needs: int, indexed: bool, null_out_of_range: bool, out_of_range: Integers
 ) -> int:
@@ -356,7 +356,7 @@ def _drop_nulls(
     return kept
 
 
-@inlined
+@subroutine
 def _write_pages(
     out: Bytes, at: int, work: _Scratch, dictionary_size: int, count: int, kept: int, extent: Integers
 ) -> int:
