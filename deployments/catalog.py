@@ -10,9 +10,10 @@ from buslake import settings
 from buslake.can.settings import BacklogSettings, DecodeSettings, TripSettings
 from buslake.defaults import SERVE_PORT
 from buslake.errors import SettingsError
+from buslake.jobs.upkeep.settings import CompactSettings
 from buslake.mqtt.settings import IngestSettings, ReplaySettings
 from buslake.neutron.settings import CaptureSettings
-from buslake.settings import LakeSettings, PoolSettings, Settings
+from buslake.settings import LakeSettings, Settings
 
 
 def _is_cron(text: str) -> str:
@@ -87,9 +88,14 @@ def plan_deployments(path: str, serving: ServeSettings) -> list[DeploymentPlan]:
         DeploymentPlan("metadata_replay", "replay", replay),
         DeploymentPlan("kafka_capture", "capture", capture),
         DeploymentPlan(
-            "compact_lake", "compact", defaults(PoolSettings, "compact"), cron=serving.compact_cron
+            "compact_lake",
+            "compact",
+            settings.load(CompactSettings, "compact", path, {}).model_dump(mode="json", exclude_unset=True),
+            cron=serving.compact_cron,
         ),
         DeploymentPlan("rebuild_mapping", "map", defaults(LakeSettings, "map")),
+        DeploymentPlan("repair_lake", "repair", defaults(LakeSettings, "repair")),
+        DeploymentPlan("forget_data", "forget", defaults(LakeSettings, "forget")),
     ]
     if "capture" in config:
         found.append(DeploymentPlan("kafka_capture", "live-capture", capture, kept_running=True))

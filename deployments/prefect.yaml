@@ -67,6 +67,16 @@ deployments:
     work_pool: *pool
     parameters: {settings: {lake: *lake}}
 
+  - name: repair
+    entrypoint: buslake.flows.repair.repair_lake
+    work_pool: *pool
+    parameters: {settings: {lake: *lake}}
+
+  - name: forget
+    entrypoint: buslake.flows.forget.forget_data
+    work_pool: *pool
+    parameters: {settings: {lake: *lake}}
+
   # Start this one once, from the UI. Its trigger starts it again whenever it dies.
   - name: live-capture
     entrypoint: buslake.flows.capture.kafka_capture

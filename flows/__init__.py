@@ -15,6 +15,8 @@ _MODULES = {
     "kafka_capture": "capture",
     "compact_lake": "compact",
     "rebuild_mapping": "mapping",
+    "repair_lake": "repair",
+    "forget_data": "forget",
 }
 __all__ = list(_MODULES)
 

@@ -19,6 +19,7 @@ def kafka_capture(settings: CaptureSettings) -> CaptureSummary:
     """
     runner = tasks.CaptureRunner(
         tasks.join_stream,  # check the topics, and commit the offsets to read from
+        tasks.restore_stream,  # only after a repair: read again what the lake lost
         tasks.follow_stream,  # again and again: read and commit for up to a minute
         refresh_mapping,  # after each of those, and the pictures with it
     )

@@ -2,23 +2,27 @@
 
 from prefect import flow
 
-from buslake.jobs import upkeep
 from buslake.jobs.summaries.upkeep import CompactSummary
-from buslake.settings import PoolSettings
+from buslake.jobs.upkeep import compact
+from buslake.jobs.upkeep.settings import CompactSettings
 from buslake.tasks import upkeep as tasks
+from buslake.tasks.backlog import refresh_dashboard_tables
 from buslake.tasks.mapping import refresh_mapping
 from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
 @flow(name="compact-lake", flow_run_name="compaction of {settings.lake}")
-def compact_lake(settings: PoolSettings) -> CompactSummary:
+def compact_lake(settings: CompactSettings) -> CompactSummary:
     """Merge each table's small files, per day. Other runs and queries can go on meanwhile."""
     runner = FlowRunner(
+        tasks.delete_leftovers,  # of killed runs, and old commit records
+        tasks.forget_rows,  # those older than keep_days, if that is set
+        refresh_dashboard_tables,  # list the devices and their messages
+        tasks.scrub_records,  # overwrite what old commit records hold of forgotten data
         tasks.plan_compaction,  # find the tables with small files
         tasks.merge_tables,  # per group of tables: merge, and commit
         refresh_mapping,  # bring buslake.duckdb up to date
-        tasks.delete_leftovers,  # of killed runs, and old commit records
         dask=settings.dask,
     )
-    return report("compaction-summary", upkeep.compact(settings, runner))
+    return report("compaction-summary", compact.run(settings, runner))

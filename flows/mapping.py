@@ -2,8 +2,8 @@
 
 from prefect import flow
 
-from buslake.jobs import upkeep
 from buslake.jobs.summaries.upkeep import MapSummary
+from buslake.jobs.upkeep.map import run
 from buslake.settings import LakeSettings
 from buslake.tasks import upkeep as tasks
 from buslake.tasks.backlog import refresh_dashboard_tables
@@ -20,4 +20,4 @@ def rebuild_mapping(settings: LakeSettings) -> MapSummary:
         refresh_dashboard_tables,  # list the devices and their messages
         refresh_mapping,  # make every view anew
     )
-    return report("mapping-summary", upkeep.map_lake(settings, runner))
+    return report("mapping-summary", run(settings, runner))

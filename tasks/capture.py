@@ -19,6 +19,7 @@ join_stream = step_task(
     capture.join_stream,
     lambda joined: "the offsets to read from are committed" if joined else "stopped before it began",
 )
+restore_stream = step_task(capture.restore_stream, lambda outcome: f"{outcome.rows_restored:,} rows restored")
 follow_stream = step_task(
     capture.follow_stream,
     lambda outcome: (

@@ -17,7 +17,8 @@ from prefect.futures import as_completed
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from buslake.errors import SettingsError
-from buslake.jobs.runner import RETRY_DELAYS_S, Runner, is_transient
+from buslake.jobs.runner import Runner
+from buslake.retries import RETRY_DELAYS_S, is_transient
 
 _PROGRESS_EVERY_S = 2.0
 

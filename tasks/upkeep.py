@@ -2,7 +2,8 @@
 
 from buslake.can.vendor import adoption
 from buslake.jobs.summaries.base import counted
-from buslake.lake.upkeep import compaction
+from buslake.jobs.upkeep import forget, repair
+from buslake.lake.upkeep import compaction, erasure
 from buslake.tasks.runner import step_task
 
 adopt_files = step_task(adoption.adopt_files, lambda found: f"took over {counted(found.files, 'file')}")
@@ -15,3 +16,9 @@ merge_tables = step_task(
 delete_leftovers = step_task(
     compaction.delete_leftovers, lambda number: f"deleted {counted(number, 'leftover')}"
 )
+mend_lake = step_task(repair.mend_lake, lambda mending: f"{counted(mending.rows_lost, 'row')} lost")
+forget_rows = step_task(forget.forget_rows, lambda summary: summary.lines()[0])
+sweep_all_staged = step_task(
+    erasure.sweep_all_staged, lambda number: f"deleted {counted(number, 'staged file')}"
+)
+scrub_records = step_task(erasure.scrub_records, lambda number: f"overwrote {counted(number, 'old record')}")

@@ -19,6 +19,11 @@ from tests import servers  # noqa: E402
 from tests.support import SHARED, need  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def _no_memory_of_a_full_disk(monkeypatch):
+    monkeypatch.setattr("buslake.retries._FullDisk.last_seen", -1e9)
+
+
 @pytest.fixture(scope="session")
 def shared():
     need(SHARED.is_dir(), "needs the sample files in ../shared/data")

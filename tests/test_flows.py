@@ -96,10 +96,14 @@ def test_commands_run_their_flows_when_an_api_is_configured(prefect_api, prefect
         == 1
     )
     assert run_on(prefect_api, lake)["name"].startswith("trips of")
-    for command, name in (("compact", "compaction"), ("map", "mapping")):
+    for command, name in (("compact", "compaction"), ("map", "mapping"), ("repair", "repair")):
         cli(command, lake, env={"PREFECT_API_URL": prefect_server})
         run = run_on(prefect_api, lake)
         assert (run["name"], run["state_type"]) == (f"{name} of {lake}", "COMPLETED")
+    assert not flows.forget_data({"lake": lake, "device": DEVICE}).removed
+    cli("forget", lake, "--device", DEVICE, "--yes", env={"PREFECT_API_URL": prefect_server})
+    assert run_on(prefect_api, lake)["name"] == f"forget device {DEVICE}"
+    assert sql(lake, "select status from meta.sources") == [("forgotten",)]
 
 
 def test_events_of_new_uploads_reach_prefect(prefect_api, tmp_path):

@@ -23,3 +23,11 @@ class ConflictError(TransientError):
 
 class JobFailedError(BuslakeError):
     """A job ran to its end but left work undone. All that it did do is committed."""
+
+
+class DamagedLakeError(BuslakeError):
+    """A file or a record of the lake is missing or altered. `buslake repair` mends it."""
+
+
+class UnknownOutcomeError(BuslakeError):
+    """The store went away in the middle of a commit, which may have landed. The next run finds out."""

@@ -35,8 +35,10 @@ def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], 
     """
     lake = Lake.existing(location)
     everything = bool(_LISTS_TABLES.search(sql.lower()))
-    for _ in range(_ATTEMPTS):
-        before = lake.log.head().number
+    attempts_left = _ATTEMPTS
+    while True:
+        before = lake.log.head()
+        attempts_left -= 1
         try:
             with (
                 mapping.open_copy(lake, catalog.describe)
@@ -51,9 +53,8 @@ def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], 
         except (duckdb.ParserException, duckdb.BinderException) as error:
             raise SettingsError(str(error)) from None
         except (duckdb.Error, OSError) as error:
-            if lake.log.head().number == before:
-                raise BuslakeError(str(error)) from None
-    raise BuslakeError(f"writers replaced the query's files {_ATTEMPTS} times in a row; try again")
+            if attempts_left <= 0 or not mapping.is_overtaken(lake, before, error):
+                raise BuslakeError(mapping.cause(error)) from None
 
 
 def _named_in(sql: str, snapshot: Snapshot) -> list[Relation]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from buslake import defaults
 from buslake.errors import SettingsError
 
+SHARED_KEYS = ("lake", "dask", "keep_days")
 SECTIONS = ("backlog", "trips", "ingest", "replay", "capture", "compact", "serve")
 
 
@@ -62,8 +63,8 @@ def read_config(path: str | None) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"{path}: not a readable UTF-8 TOML file: {error}") from error
     for key, value in config.items():
-        if key not in ("lake", "dask", *SECTIONS):
-            raise SettingsError(f"{path}: unknown key {key!r}; expected lake, dask, {', '.join(SECTIONS)}")
+        if key not in (*SHARED_KEYS, *SECTIONS):
+            raise SettingsError(f"{path}: unknown key {key!r}; expected {', '.join(SHARED_KEYS + SECTIONS)}")
         if key in SECTIONS and not isinstance(value, dict):
             raise SettingsError(f"{path}: {key} must be a section, written [{key}]")
     return config
@@ -73,7 +74,7 @@ def load(model: type[S], section: str, path: str | None, flags: Mapping[str, Any
     """Build settings from the file's shared keys, then its section, then the flags that were given."""
     config = read_config(path)
     values: dict[str, Any] = {
-        key: config[key] for key in ("lake", "dask") if key in config and key in model.model_fields
+        key: config[key] for key in SHARED_KEYS if key in config and key in model.model_fields
     }
     if section == "trips":  # they are found in the same input as the logs
         values |= {

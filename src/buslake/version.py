@@ -1,2 +1,2 @@
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 """Stored views are rebuilt when this changes, so a release that alters any view must raise it."""

@@ -7,6 +7,7 @@ checked:  NUMBA_BOUNDSCHECK=1 python -m tests.can.fuzz 100000
 import io
 import json
 import random
+import shutil
 import sys
 import tempfile
 from collections import Counter
@@ -28,8 +29,8 @@ from buslake.can.logs.containers import unwrap
 from buslake.can.logs.formats import read_log
 from buslake.errors import BuslakeError
 from buslake.lake.lake import Lake
-from buslake.lake.log.commits import commit_key
-from buslake.lake.upkeep.verification import all_files
+from buslake.lake.log.keys import COPIES, commit_key
+from buslake.lake.log.records import all_files
 from tests.can import segments
 from tests.can.builders import CLEAN_DBC, SPEED_DBC, decode, log, put, speeds
 from tests.can.containers import SECRET, compressed, encrypted
@@ -111,7 +112,10 @@ def dbcs(rng, folder):
 def commits(rng, folder):
     if not (folder / "sound.json").exists():
         decode(put(folder / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])}), folder / "lake")
-        (folder / "sound.json").write_bytes((folder / "lake" / commit_key(2)).read_bytes())
+        shutil.rmtree(folder / "lake" / COPIES)
+        record = json.loads((folder / "lake" / commit_key(2)).read_bytes())
+        del record["checksum"]  # as in format 1, so that damage gets as far as the parser
+        (folder / "sound.json").write_text(json.dumps(record | {"format": 1}))
     (folder / "lake" / commit_key(2)).write_bytes(
         mutate((folder / "sound.json").read_bytes(), rng, text=True)
     )

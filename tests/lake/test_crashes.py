@@ -6,41 +6,23 @@ import multiprocessing
 import os
 import random
 import signal
-import subprocess
 
 import pytest
 
 from buslake import query
-from buslake.jobs import runner
 from buslake.lake.lake import Lake
 from buslake.lake.upkeep.verification import verify
 from buslake.storage import open_store
 from tests import servers
-from tests.can.builders import DEVICE, SPEED_DBC, decode, log, put, tables_by_listing, tables_by_sql
-from tests.can.rules import event
-from tests.support import cli, need, sql
+from tests.can.builders import DEVICE, decode, put, tables_by_listing, tables_by_sql
+from tests.lake.twins import DBC, EVENTS, twins
+from tests.lake.upkeep.jobs import copy
+from tests.support import cli
 
-DBC = SPEED_DBC + SPEED_DBC.replace("256 Speed", "257 Twin")
-EVENTS = {
-    "events": [
-        event(
-            messages_filtered_list=[["CAN1_Speed"]],
-            trigger_signals=["Kph"],
-            lower_threshold=1,
-            upper_threshold=3,
-        )
-    ]
-}
 COUNTS = "select (select count(*) from can.can1_speed), (select count(*) from can.can1_twin)"
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["tests.lake.writer"])
-
-
-def twins(values, split):
-    return log(
-        [(value, identifier, [value, 0]) for value in values for identifier in (256, 257)], split=split
-    )
 
 
 def start(job, folder, lake, die_at=None):
@@ -54,11 +36,6 @@ def start(job, folder, lake, die_at=None):
 def finish(process):
     process.join(120)
     return process.exitcode
-
-
-def copy(source, target):
-    source, target = open_store(source), open_store(target)
-    source.each(lambda entry: target.write(entry.key, source.read(entry.key)), list(source.walk()))
 
 
 def counts(lake):
@@ -148,28 +125,64 @@ def test_refused_requests_and_lost_replies_change_no_row(place, tmp_path, reques
     )
 
 
-def test_a_full_disk_fails_the_run_and_the_next_one_completes_it(tmp_path, monkeypatch):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "tmpfs", disk], capture_output=True)
-    need(not mounted.returncode, "needs the right to mount a small tmpfs")
-    monkeypatch.setattr(runner, "RETRY_DELAYS_S", ())
-    try:
-        folder = put(
-            tmp_path / "input",
-            {"a.dbc": DBC, "events.json": EVENTS} | {f"{n}.MF4": twins([n], n) for n in range(4)},
-        )
-        failures = []
-        for kilobytes in (*range(4, 60, 4), 200, 400, 8000):
-            subprocess.run(["mount", "-o", f"remount,size={kilobytes}k", disk], check=True)
-            try:
-                failures += decode(folder, disk).failures
-            except OSError as error:
-                failures.append(str(error))
-        assert len(failures) > 8
-        assert all("No space left" in failure for failure in failures)
-        decode(folder, tmp_path / "clean")
-        assert tables_by_sql(disk) == tables_by_listing(disk) == tables_by_sql(tmp_path / "clean")
-        assert sql(disk, "from meta.rejects") == []
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
+def three_logs_in_shared_files(tmp_path, lake):
+    logs = {f"{n}.MF4": twins([2 * n, 2 * n + 1], n) for n in range(3)}
+    folder = put(tmp_path / "input", {"a.dbc": DBC, "events.json": EVENTS} | logs)
+    decode(folder, lake)
+    return folder
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"], indirect=True)
+def test_a_kill_at_each_step_of_a_forget_removes_all_or_nothing(place, tmp_path):
+    folder = three_logs_in_shared_files(tmp_path, f"{place}/before")
+    for step in itertools.count():
+        lake = f"{place}/{step}"
+        copy(f"{place}/before", lake)
+        status = finish(start("forget", folder / "1.MF4", lake, die_at=step))
+        if step % 2:
+            assert counts(lake) in [(6, 6), (4, 4)]
+        assert finish(start("forget", folder / "1.MF4", lake)) == 0
+        assert (counts(lake), verify(Lake(lake))[1:]) == ((4, 4), ([], [], [])), step
+        assert not [entry for entry in open_store(lake).walk("_staging") if not entry.key.endswith(".lease")]
+        if status != -signal.SIGKILL:
+            break
+    assert (status, step >= 10) == (0, True)
+
+
+@pytest.mark.parametrize("damage", ["file", "log"])
+def test_a_kill_at_each_step_of_a_repair_is_made_good_by_the_next(tmp_path, damage):
+    folder = three_logs_in_shared_files(tmp_path, tmp_path / "before")
+    expected = tables_by_sql(tmp_path / "before")
+    if damage == "file":
+        next(tmp_path.glob("before/*/CAN1_Twin/**/*.parquet")).write_bytes(b"PAR1")
+    else:
+        for path in tmp_path.glob("before/_lake/*/*/0000000002.json"):
+            path.unlink()
+    for step in itertools.count():
+        lake = str(tmp_path / str(step))
+        copy(str(tmp_path / "before"), lake)
+        status = finish(start("repair", folder, lake, die_at=step))
+        assert finish(start("repair", folder, lake)) == 0
+        assert finish(start("backlog", folder, lake)) == 0
+        assert tables_by_sql(lake) == tables_by_listing(lake) == expected, step
+        if status != -signal.SIGKILL:
+            break
+    assert (status, step >= 8) == (0, True)
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"], indirect=True)
+def test_a_forget_and_a_repair_can_run_beside_a_backlog_and_a_compaction(place, tmp_path):
+    folder = three_logs_in_shared_files(tmp_path, place)
+    selection = {"config": {"batch_size": {"min": 1, "max": 1}}, "files": [f"{n}.MF4" for n in range(15)]}
+    put(
+        folder, {"backlog.json": selection} | {f"{n}.MF4": twins([2 * n, 2 * n + 1], n) for n in range(3, 15)}
+    )
+    open_store(place).write(f"{DEVICE}/CAN1_Twin/2024/05/01/copy.parquet", b"PAR1")
+    rivals = [start(job, folder, place) for job in ("backlog", "compact", "repair")]
+    rivals.append(start("forget", folder / "1.MF4", place))
+    assert [finish(process) for process in rivals] == [0, 0, 0, 0]
+    decode(folder, place)
+    (folder / "1.MF4").unlink()
+    decode(folder, tmp_path / "clean", all=True)
+    assert tables_by_sql(place) == tables_by_listing(place) == tables_by_sql(tmp_path / "clean")
+    assert verify(Lake(place))[1:] == ([], [], [])

@@ -53,3 +53,15 @@ def test_it_still_knows_its_inputs(lake, tmp_path):
     assert sql(lake, "select count(*) from tbl_aggregations_events") == [(1,)]
     ingest.run(IngestSettings(paths=[write_trial(tmp_path / "trials", 12, agents=1)], lake=lake), Runner())
     assert sql(lake, "select count(*) from mqtt.messages") == [(13,)]
+
+
+def test_it_can_be_repaired_and_can_forget(lake):
+    cli("forget", lake, "--run", "1001", "--yes")
+    next(lake.glob("mqtt/trials/*")).unlink()
+    assert "the input is gone" in cli("repair", lake, status=1).stdout
+    cli("verify", lake)
+    counts = [
+        sql(lake, f"select count(*) from {name}")
+        for name in ("neutron.events", "mqtt.messages", "can.can1_speed")
+    ]
+    assert counts == [[(0,)], [(13,)], [(3,)]]

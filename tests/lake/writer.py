@@ -15,9 +15,10 @@ from buslake.can.decode.sorting import sort_frames
 from buslake.can.derived import events  # noqa: F401 (slow imports, done once)
 from buslake.can.logs.formats import read_log
 from buslake.can.settings import BacklogSettings
-from buslake.jobs import backlog, upkeep
+from buslake.jobs import backlog
 from buslake.jobs.runner import Runner
-from buslake.settings import PoolSettings
+from buslake.jobs.upkeep import compact, forget, repair
+from buslake.jobs.upkeep.settings import CompactSettings, ForgetSettings, RepairSettings
 from buslake.storage.cloud import CloudStore
 from buslake.storage.local import LocalStore
 from tests.can.builders import SPEED_DBC, speeds
@@ -46,7 +47,11 @@ def work(job, folder, lake, environment, die_at=None):
     ):
         setattr(kind, name, deadly(getattr(kind, name)))
     if job == "compact":
-        summary = upkeep.compact(PoolSettings(lake=lake, workers=1), Runner())
+        summary = compact.run(CompactSettings(lake=lake, workers=1), Runner())
+    elif job == "repair":
+        summary = repair.run(RepairSettings(lake=lake), Runner())
+    elif job == "forget":
+        summary = forget.run(ForgetSettings(lake=lake, input=folder, yes=True), Runner())
     else:
         summary = backlog.run(BacklogSettings(input=folder, lake=lake, workers=1), Runner())
     assert not summary.failed, summary.lines()

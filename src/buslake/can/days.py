@@ -1,14 +1,18 @@
 """Days, which are counted from 1970, and the folder that each has in a table."""
 
+from collections.abc import Iterable
 from datetime import date, timedelta
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from buslake.errors import BadInputError
 from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.transaction import Transaction
 
 DAY_US = 86_400 * 10**6
+MAX_LOG_DAYS = 400
 _EPOCH = date(1970, 1, 1)
 
 
@@ -24,6 +28,18 @@ def day_of(key: str) -> int:
 def day_folder(day: int) -> str:
     """The folder of a day that is counted from 1970."""
     return (_EPOCH + timedelta(day)).strftime("%Y/%m/%d")
+
+
+def check_days(span: tuple[int, int] | None, times: Iterable[Any]) -> None:
+    """Refuse a log that has rows on more than MAX_LOG_DAYS days, since each day is a file in every table."""
+    if span and span[1] // DAY_US - span[0] // DAY_US >= MAX_LOG_DAYS:
+        days = len(np.unique(np.concatenate([np.unique(np.asarray(column) // DAY_US) for column in times])))
+        if days > MAX_LOG_DAYS:
+            first, last = (day_folder(time // DAY_US) for time in span)
+            raise BadInputError(
+                f"its times fall on {days:,} days, from {first} to {last}, and the limit for one log is "
+                f"{MAX_LOG_DAYS}; they are probably damaged"
+            )
 
 
 def write_by_day(transaction: Transaction, table: str, stem: str, rows: pa.Table, owner: str) -> None:

@@ -9,6 +9,8 @@ from buslake.lake.log.records import FILES, sources_of
 from buslake.lake.log.snapshot import Section, Snapshot
 
 KIND = "can"
+DECODER_VERSION = 1
+"""Raise it with any change that gives other rows for the same log, and every log is decoded again."""
 INPUTS = sources_of(KIND)
 LISTS = "messages"
 """The folder in which the vendor's lakes list a device's messages."""
@@ -16,6 +18,7 @@ DEVICE_META = "aggregations/devicemeta"
 EVENTS = "aggregations/events"
 TRIPS = "aggregations/tripsummary"
 LOGS = "can/logs/"
+DAYS = "can/days/"
 UNANNOUNCED = "can/unannounced/"
 RESERVED_COLUMNS = ("t", "device", "date_created", "__buslake_path")
 """Names that no signal's column may take."""
@@ -93,6 +96,15 @@ class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The packed segments of transfers that began in an earlier log."""
     tail: bytes = b""
     """The packed segments of transfers that are still open at its end."""
+    decoder: int = 1
+    """The DECODER_VERSION that made its rows."""
+    revision: str = ""
+    """The run that last decoded it again although neither it nor a DBC had changed. Derived rows then follow."""
+    is_lost: bool = False
+    """Whether a repair found some of its rows gone."""
+    is_forgotten: bool = False
+    forgotten_until: dict[str, int] = {}
+    """By table, or under "" for all tables, the last day whose rows were forgotten."""
 
 
 class SplitTransfers(msgspec.Struct, frozen=True):
@@ -119,6 +131,13 @@ NAMES = Section("can/names", str)
 """What users call each device."""
 WATCHED = Section("can/watched", bool)
 """Input folders whose first run over new uploads is done."""
+DERIVED_FROM = Section("can/settled", str)
+"""By device, a digest of what its derived tables were last brought up to date with."""
+
+
+def days_of(name: str) -> Section[dict[str, Any]]:
+    """The records of a derived table's days. `name` is events/<device>, trips/<device> or custom/<device>/<name>."""
+    return Section(DAYS + name, dict[str, Any])
 
 
 def unannounced_of(device: str) -> Section[int]:

@@ -51,3 +51,7 @@ class BacklogSettings(DecodeSettings):
         description="The file that selects the logs. Default: backlog.json in the input, if it is there.",
     )
     all: bool = Field(default=False, description="Decode every log, whatever any backlog file says.")
+    redo: bool | str = Field(
+        default=False,
+        description="Also decode unchanged and forgotten logs: all, or those whose path in the input starts so.",
+    )

@@ -23,6 +23,13 @@ def register(commands: Commands) -> None:
         "--all", action="store_true", default=None, help="every log, whatever backlog.json says"
     )
     backlog.add_argument(
+        "--redo",
+        nargs="?",
+        const=True,
+        metavar="PREFIX",
+        help="also decode unchanged and forgotten logs: all, or those whose path in INPUT starts with PREFIX",
+    )
+    backlog.add_argument(
         "--out-of-range",
         choices=["keep", "null"],
         help=f"values outside their DBC range; default: {defaults.OUT_OF_RANGE}",

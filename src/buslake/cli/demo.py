@@ -22,7 +22,7 @@ FOLDER = "buslake-demo"
 def register(commands: Commands) -> None:
     summary = "generate sample input, run the real flows on embedded servers, and query the result"
     parser = commands.add_parser("demo", help=summary, description=summary.capitalize() + ".")
-    parser.set_defaults(run=_run)
+    parser.set_defaults(command=_run)
     parser.add_argument("folder", metavar="DIR", nargs="?", default=FOLDER, help=f"default: {FOLDER}")
 
 

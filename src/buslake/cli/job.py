@@ -34,7 +34,7 @@ def add_job(
     those that the user typed override the settings file.
     """
     parser = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
-    parser.set_defaults(run=run, section=name)
+    parser.set_defaults(command=run, section=name)
     shared = parser.add_argument_group("options of every job")
     shared.add_argument("--config", metavar="FILE", help="TOML settings file; flags override it")
     shared.add_argument("--json", action="store_true", help="print the summary as JSON")
@@ -48,9 +48,16 @@ def add_job(
 def run_job(
     options: argparse.Namespace, model: type[S], job: Callable[[S, Runner], Summary], flow: str | None
 ) -> int:
-    """Run a job, through its flow if Prefect is in use, print its summary and return the exit status."""
-    import msgspec
+    """Run a job, print its summary and return the exit status."""
+    summary = job_summary(options, model, job, flow)
+    show_summary(options, summary)
+    return int(summary.failed)
 
+
+def job_summary(
+    options: argparse.Namespace, model: type[S], job: Callable[[S, Runner], Summary], flow: str | None
+) -> Summary:
+    """Run a job, through its flow if Prefect is in use."""
     from buslake import settings as config
     from buslake.jobs.runner import Runner
 
@@ -61,12 +68,15 @@ def run_job(
         from buslake import flows
         from buslake.tasks.report import summary_of
 
-        summary = summary_of(getattr(flows, flow), settings)
-    else:
-        with _progress_bar() as show:
-            summary = job(settings, Runner(show))
+        return summary_of(getattr(flows, flow), settings)
+    with _progress_bar() as show:
+        return job(settings, Runner(show))
+
+
+def show_summary(options: argparse.Namespace, summary: Summary) -> None:
+    import msgspec
+
     print(msgspec.json.encode(summary).decode() if options.json else printable("\n".join(summary.lines())))
-    return int(summary.failed)
 
 
 def printable(text: str) -> str:

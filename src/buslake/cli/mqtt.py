@@ -1,15 +1,12 @@
 """`buslake ingest`, `export` and `replay`."""
 
 import argparse
-import os
-import shutil
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from buslake import defaults
 from buslake.cli.job import Commands, add_job, run_job
+from buslake.cli.output import whole_or_nothing
 from buslake.errors import SettingsError
 
 _TRIAL_HELP = "one trial of the lake, by its id or its file's name"
@@ -25,11 +22,14 @@ def register(commands: Commands) -> None:
         nargs="*",
         help="files, gzipped or not, or folders; then the lake",
     )
+    ingest.add_argument(
+        "--redo", action="store_true", default=None, help="also files that are loaded already, or forgotten"
+    )
     ingest.add_argument("--workers", type=int, metavar="N", help=defaults.WORKERS_HELP)
 
     summary = "write messages of the lake back out as a .metadata file"
     export = commands.add_parser("export", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    export.set_defaults(run=_export)
+    export.set_defaults(command=_export)
     export.add_argument("lake", metavar="LAKE")
     export.add_argument("--trial", metavar="ID", help=_TRIAL_HELP)
     export.add_argument("--where", metavar="SQL", help=_WHERE_HELP)
@@ -119,21 +119,10 @@ def _export(options: argparse.Namespace) -> int:
     from buslake.jobs.export import export
     from buslake.jobs.summaries.base import counted
 
-    target = Path(options.output or "selection").expanduser()
-    # Beside a regular file the finished result can be can_rename into place; anything else gets a copy.
-    can_rename = (
-        bool(options.output) and (target.is_file() or not target.exists()) and not target.is_symlink()
-    )
-    if can_rename and not target.parent.is_dir():
-        raise SettingsError(f"{target.parent}: no such folder")
-    with tempfile.TemporaryDirectory(prefix=".buslake-", dir=target.parent if can_rename else None) as folder:
-        draft = Path(folder, f"draft{target.suffix}")
+    if "" in (options.trial, options.where):  # as from a shell variable that is not set
+        raise SettingsError("--trial and --where must not be empty; leave both out to export everything")
+    with whole_or_nothing(options.output) as draft:
         count = export(options.lake, draft, options.trial, options.where)
-        if can_rename:
-            os.replace(draft, target)
-        else:
-            with draft.open("rb") as lines, open(options.output or os.dup(1), "wb") as sink:
-                shutil.copyfileobj(lines, sink)
     print(f"Exported {counted(count, 'line')}.", file=sys.stderr)
     return 0
 

@@ -16,7 +16,7 @@ def register(commands: Commands) -> None:
         description="Draw a query's result: a track if it has latitude and longitude, counts if it starts with "
         "x and y, and else lines over its first column. Text columns divide it into series.",
     )
-    parser.set_defaults(run=_run)
+    parser.set_defaults(command=_run)
     parser.add_argument("lake", metavar="LAKE")
     parser.add_argument("query", metavar="QUERY")
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="a .png, .svg or .pdf file")

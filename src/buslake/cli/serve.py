@@ -14,7 +14,7 @@ from buslake.cli.job import Commands, prefect_api_is_configured
 def register(commands: Commands) -> None:
     summary = "serve every flow, with its schedule and the Prefect UI"
     parser = commands.add_parser("serve", help=summary, description=f"Serve{summary[5:]}.")
-    parser.set_defaults(run=_run)
+    parser.set_defaults(command=_run)
     parser.add_argument(
         "config", metavar="CONFIG", nargs="?", help=f"TOML settings; without one, the demo in {FOLDER}"
     )

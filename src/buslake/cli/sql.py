@@ -6,12 +6,12 @@ import argparse
 import io
 import shutil
 import sys
-import tempfile
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from buslake.cli.job import Commands
+from buslake.cli.output import whole_or_nothing
 from buslake.errors import BuslakeError, SettingsError
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _TABLE_ROWS = 1000
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser("sql", help="query the lake", description="Query the lake with DuckDB SQL.")
-    parser.set_defaults(run=_run)
+    parser.set_defaults(command=_run)
     parser.add_argument("lake", metavar="LAKE")
     parser.add_argument("query", metavar="QUERY", nargs="?", help="without one, read queries at a prompt")
     parser.add_argument("--format", choices=_FORMATS, help="default: by the suffix of FILE, else table")
@@ -50,16 +50,8 @@ def answer(lake: str, sql: str, form: str = "table", output: str | None = None) 
     """Print or save a query's result. Nothing is emitted until the whole result is at hand."""
     from buslake import query
 
-    with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
-        result = Path(folder, "result")
+    with whole_or_nothing(output) as result:
         query.run(lake, sql, lambda connection: _save(connection, sql, form, result))
-        if output:
-            shutil.copyfile(result, output)
-        else:
-            sys.stdout.flush()
-            with result.open("rb") as file:
-                shutil.copyfileobj(file, sys.stdout.buffer)
-            sys.stdout.flush()
 
 
 def _save(connection: DuckDBPyConnection, sql: str, form: str, path: Path) -> None:

@@ -4,7 +4,7 @@ from buslake.can.backlog.planning import plan_backlog
 from buslake.can.settings import BacklogSettings
 from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.jobs.can_steps import decode_batches, derive_devices
-from buslake.jobs.mapping import refresh_mapping
+from buslake.jobs.mapping import end_with_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.backlog import BacklogSummary, summarise
 from buslake.lake.lake import Lake
@@ -16,5 +16,5 @@ def run(settings: BacklogSettings, runner: Runner) -> BacklogSummary:
     findings = decode_batches(plan, runner)
     derived = derive_devices(plan, runner, findings.failures)
     runner.call(refresh_dashboard_tables, lake)
-    runner.call(refresh_mapping, lake)
+    end_with_mapping(lake, runner, findings.failures)
     return summarise(plan, findings, derived.written)

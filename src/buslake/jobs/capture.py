@@ -39,6 +39,8 @@ def run(
         display = _StatusDisplay(runner)
         runner.call(join_stream, capture)
         while not capture.outcome.ending:
+            if capture.restorer.has_work:
+                runner.call(restore_stream, capture)
             runner.call(follow_stream, capture, seconds, display)
             runner.call(refresh_mapping, capture.lake)
             if watch:
@@ -50,6 +52,12 @@ def run(
 def join_stream(capture: Capture) -> bool:
     """Check the topics, and commit the offsets to read from."""
     return capture.join()
+
+
+def restore_stream(capture: Capture) -> CaptureOutcome:
+    """Read again the messages whose rows a repair found lost."""
+    capture.restore()
+    return capture.outcome
 
 
 def follow_stream(capture: Capture, seconds: float, show: Callable[[CaptureStatus], None]) -> CaptureOutcome:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from buslake.jobs.mapping import refresh_mapping
+from buslake.jobs.mapping import end_with_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
 from buslake.jobs.summaries.ingest import IngestSummary
@@ -14,12 +14,17 @@ from buslake.mqtt.settings import IngestSettings
 
 def run(settings: IngestSettings, runner: Runner) -> IngestSummary:
     lake = Lake.shared(settings.lake)
-    plan = runner.call(plan_ingest, lake, settings.paths)
-    summary = IngestSummary(unchanged=plan.unchanged, unchanged_rejects=plan.unchanged_rejects)
+    plan = runner.call(plan_ingest, lake, settings.paths, settings.redo)
+    summary = IngestSummary(
+        unchanged=plan.unchanged,
+        unchanged_rejects=plan.unchanged_rejects,
+        forgotten=plan.forgotten,
+        failures=plan.failures,
+    )
     _load_batches(plan, lake, settings, runner, summary)
     if summary.replaced:  # files that were skipped as copies of the replaced content must now be loaded
-        _load_batches(runner.call(plan_ingest, lake, []), lake, settings, runner, summary)
-    runner.call(refresh_mapping, lake)
+        _load_batches(runner.call(plan_ingest, lake, [], False), lake, settings, runner, summary)
+    end_with_mapping(lake, runner, summary.failures)
     return summary
 
 
@@ -33,9 +38,9 @@ class TrialBatch(NamedTuple):
         return self.files[0].path + (f" and {len(self.files) - 1} more" if len(self.files) > 1 else "")
 
 
-def plan_ingest(lake: Lake, paths: list[str]) -> planning.IngestPlan:
+def plan_ingest(lake: Lake, paths: list[str], redo: bool) -> planning.IngestPlan:
     """Find the trial files that are new or changed, and group them into batches."""
-    return planning.plan(lake, paths)
+    return planning.plan(lake, paths, redo)
 
 
 def load_trials(batch: TrialBatch) -> IngestCounts:

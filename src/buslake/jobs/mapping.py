@@ -1,13 +1,20 @@
 """The step that ends every job which writes the lake."""
 
 from buslake import catalog
+from buslake.jobs.runner import Runner
 from buslake.lake.lake import Lake
 from buslake.lake.sql import mapping
 
 
+def end_with_mapping(lake: Lake, runner: Runner, failures: list[str]) -> None:
+    """Refresh the mapping. If that fails the job has failed, but it still reports what it committed."""
+    with runner.reporting(mapping.MAPPING, failures):
+        runner.call(refresh_mapping, lake)
+
+
 def refresh_mapping(lake: Lake, rebuild: bool = False) -> int:
     """Bring `buslake.duckdb` up to date, and return how many tables it holds."""
-    if not lake.log.head().number:  # a job that found nothing still leaves a lake that answers SQL
+    if not lake.snapshot().number:  # a job that found nothing still leaves a lake that answers SQL
         with lake.transaction("map") as transaction:
             transaction.commit()
     return mapping.refresh(lake, catalog.describe, rebuild)

@@ -1,17 +1,15 @@
 """How a job's steps are run. This runner calls them directly; `buslake.tasks` runs them as Prefect tasks."""
 
-import itertools
 import logging
 import os
-import random
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from functools import partial
 from typing import ParamSpec, TypeVar
 
-from buslake.errors import BuslakeError, SettingsError, TransientError
-
-RETRY_DELAYS_S = (0.2, 1.0, 3.0, 8.0)
+from buslake.errors import SettingsError
+from buslake.retries import explain, with_retries
 
 P = ParamSpec("P")
 U = TypeVar("U")
@@ -23,19 +21,6 @@ Progress = Callable[[float, float | None, str], None]
 logger = logging.getLogger("buslake")
 
 
-def is_transient(error: BaseException) -> bool:
-    """Whether trying again may help: storage, network and brokers, but never a bad file or setting."""
-    return isinstance(error, TransientError | OSError) and not isinstance(error, PermissionError)
-
-
-def explain(error: Exception) -> str:
-    """A failed step's error for a summary. One that we did not foresee is logged with its traceback."""
-    if isinstance(error, BuslakeError | OSError):
-        return str(error)
-    logger.error("a step failed unexpectedly", exc_info=error)
-    return repr(error)
-
-
 class Runner:
     """Steps are module-level functions that are safe to run twice, on arguments that pickle."""
 
@@ -44,15 +29,7 @@ class Runner:
 
     def call(self, step: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a step on this thread, with retries."""
-        for attempt in itertools.count():
-            try:
-                return step(*args, **kwargs)
-            except Exception as error:
-                if not is_transient(error) or attempt == len(RETRY_DELAYS_S):
-                    raise
-                logger.info("%s will be tried again: %s", step.__name__, error)
-                time.sleep(RETRY_DELAYS_S[attempt] * random.uniform(0.5, 1.5))
-        raise AssertionError("unreachable")
+        return with_retries(step.__name__, partial(step, *args, **kwargs))
 
     def map(
         self, step: Callable[[U], R], units: Sequence[U], workers: int, failures: list[str]
@@ -63,12 +40,18 @@ class Runner:
         with the unit's `str` and the error.
         """
         for unit, result in self._run_all(step, units, workers):
-            try:
+            outcome = None
+            with self.reporting(str(unit), failures):
                 outcome = result()
-            except Exception as error:
-                failures.append(f"{unit}: {explain(error)}")
-                outcome = None
             yield unit, outcome
+
+    @contextmanager
+    def reporting(self, work: str, failures: list[str]) -> Iterator[None]:
+        """Turn an error of some work into a line of `failures`, so that the job goes on to its summary."""
+        try:
+            yield
+        except Exception as error:
+            failures.append(f"{work}: {explain(error)}")
 
     def _run_all(
         self, step: Callable[[U], R], units: Sequence[U], workers: int

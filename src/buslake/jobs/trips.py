@@ -10,7 +10,7 @@ from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import TRIPS_FILE, Rules, Trips
 from buslake.can.settings import TripSettings
 from buslake.errors import SettingsError
-from buslake.jobs.mapping import refresh_mapping
+from buslake.jobs.mapping import end_with_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.trips import TripSummary
 from buslake.lake.lake import Lake
@@ -27,7 +27,7 @@ def run(settings: TripSettings, runner: Runner) -> TripSummary:
     for done, (work, written) in enumerate(results, 1):
         summary.trips += written or 0
         runner.progress(done, len(devices), work.device)
-    runner.call(refresh_mapping, lake)
+    end_with_mapping(lake, runner, summary.failures)
     return summary
 
 

@@ -5,7 +5,7 @@ from buslake.can.backlog.planning import DecodePlan, plan_uploads
 from buslake.can.settings import DecodeSettings
 from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.jobs.can_steps import decode_batches, derive_devices
-from buslake.jobs.mapping import refresh_mapping
+from buslake.jobs.mapping import end_with_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.backlog import BacklogSummary, summarise
 from buslake.lake.lake import Lake
@@ -19,7 +19,7 @@ def run(settings: DecodeSettings, runner: Runner) -> BacklogSummary:
     if emitted := _emit_events(plan, runner, derived.failed_devices):
         derived.written["emitted event"] = emitted
     runner.call(refresh_dashboard_tables, lake)
-    runner.call(refresh_mapping, lake)
+    end_with_mapping(lake, runner, findings.failures)
     return summarise(plan, findings, derived.written)
 
 

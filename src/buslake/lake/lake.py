@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import threading
 import weakref
-from pathlib import PurePosixPath
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from buslake.errors import SettingsError
+from buslake.errors import DamagedLakeError, SettingsError
+from buslake.lake.integrity import Fault
 from buslake.lake.log import publish
 from buslake.lake.log.commits import CommitLog
-from buslake.lake.log.records import files_of
+from buslake.lake.log.keys import ASIDE, REPLACED, STAGING
+from buslake.lake.log.records import UNIQUE_ENDING, files_of, table_of
 from buslake.lake.log.snapshot import Snapshot
 from buslake.storage import open_store
 
@@ -30,7 +31,7 @@ class Lake:
         if self.store.is_local and os.path.isfile(self.store.root):
             raise SettingsError(f"{location} is a file; a lake is a folder")
         self.log = CommitLog(self.store)
-        self._turn = threading.Lock()
+        self._commit_lock = threading.Lock()
 
     @classmethod
     def shared(cls, location: str) -> Lake:
@@ -39,12 +40,17 @@ class Lake:
         A job keeps one alive while it runs, so that its steps need not each read the log anew.
         """
         lake = cls(location)
+        if lake.store.is_local and {"?", "\\"} & set(lake.store.root):
+            raise SettingsError(
+                f"{lake.store.root!r}: DuckDB cannot write under a path with ? or \\; choose another folder"
+            )
         return _open.setdefault(lake.store.root, lake)
 
     @classmethod
     def existing(cls, location: str) -> Lake:
         lake = cls(location)
         if not lake.log.head().number:
+            lake._refuse_if_log_is_lost()
             raise SettingsError(
                 f"{location} is not a lake: nothing was committed there. To take over Parquet files that "
                 "another tool wrote, run buslake map on it"
@@ -58,28 +64,51 @@ class Lake:
         return head
 
     def snapshot_for_reading(self) -> tuple[Snapshot, dict[str, str]]:
-        """Like `snapshot`, but a reader that may not write gets the files still staged, by final key."""
+        """Like `snapshot`, but a reader that cannot write gets the files still staged, by final key."""
         head = self.log.head()
         try:
             publish.finish(self.log, head)
-        except (OSError, SettingsError) as error:
-            if isinstance(error, OSError) and error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-                raise
-            waiting = {entry.key for entry in self.store.walk("_staging")}
-            commits = [commit for _, _, commit in publish.unpublished(self.log, head) if commit]
+        except (OSError, SettingsError):
+            waiting = {entry.key for entry in self.store.walk(STAGING)}
+            commits = [marker.commit for marker in publish.markers(self.log, head) if marker.commit]
             return head, {key: staged for c in commits for staged, key in c.moves if staged in waiting}
         return head, {}
 
-    def size_of(self, key: str) -> int:
-        """A file's size, from its record if it has one, which spares a request."""
-        tables = (files_of(str(folder)) for folder in PurePosixPath(key).parents)
-        file = next(filter(None, (self.log.known.get(table, key) for table in tables)), None)
-        return file.size if file else self.store.stat(key).size
+    def still_faulty(self, faults: Mapping[str, Fault]) -> dict[str, Fault]:
+        """Leave out the files that a writer has removed since they were looked for."""
+        head = self.log.head() if faults else self.log.known
+        return {key: fault for key, fault in faults.items() if head.get(files_of(table_of(key)), key)}
 
-    def transaction(self, job: str) -> Transaction:
+    def transaction(self, job: str, snapshot: Snapshot | None = None) -> Transaction:
+        """Begin a unit of work on the latest state, or on one that the caller has just looked at."""
         from buslake.lake.transaction import Transaction
 
-        return Transaction(self.log, job, self._turn)
+        if snapshot is None:
+            snapshot = self.log.head()
+            if not snapshot.number:
+                self._refuse_if_log_is_lost()
+        return Transaction(self.log, job, self._commit_lock, snapshot)
+
+    def renew_checkpoints(self, job: str) -> None:
+        """Replace all checkpoints by two new ones, with an empty commit between them."""
+        self.log.write_checkpoint(self.log.head(), keep_older=False)
+        with self.transaction(job) as transaction:
+            transaction.commit(even_if_empty=True)
+        self.log.write_checkpoint(self.log.head())
+
+    def has_files_of_ours(self) -> bool:
+        return any(
+            UNIQUE_ENDING.search(entry.key) and not entry.key.startswith((ASIDE, REPLACED))
+            for entry in self.store.walk(on_error=lambda *_: None)
+        )
+
+    def _refuse_if_log_is_lost(self) -> None:
+        """A new log beside the files of an old one would store every row a second time."""
+        if self.has_files_of_ours() and not self.log.head().number:
+            raise DamagedLakeError(
+                f"{self.store.root} holds a lake's files, but its commit log _lake is gone; restore that "
+                "from a backup, or run buslake repair"
+            )
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return _unpickle, (self.store.root,)

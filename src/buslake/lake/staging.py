@@ -1,19 +1,28 @@
-"""The files that one transaction has written but not yet committed."""
+"""The files that one transaction has written but not yet committed.
+
+Beside them lies the transaction's *lease*. Whoever clears them away deletes the lease first and then
+spares them if there is a commit marker; the writer leaves its marker first and then commits only if
+there is a lease. So, whatever their clocks say, no commit names a file that was cleared away.
+"""
 
 import itertools
 import re
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from buslake.errors import ConflictError
+from buslake.lake.integrity import seal
+from buslake.lake.log.keys import PENDING, STAGING
 from buslake.lake.log.records import DataFile
 from buslake.lake.parquet.arrow_writer import W
-from buslake.storage.base import Store, transfers
+from buslake.storage.base import Store, stamp_time, transfers
 
-STAGING = "_staging"
 _SAFE_PATH = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)
+_ID_DIGITS = 18
 
 
 class Staged(NamedTuple):
@@ -31,6 +40,8 @@ class Staging:
         self._id = commit_id
         self._serial = itertools.count()
         self._uploads: dict[str, Future[None]] = {}
+        self._lease_key = f"{STAGING}/{commit_id}.lease"
+        self._lock = threading.Lock()
 
     @contextmanager
     def create(self, into: list[Staged], table: str, name: str, begin: Callable[[Path], W]) -> Iterator[W]:
@@ -47,9 +58,10 @@ class Staging:
         if not file.parts:
             writer.path.unlink()
             return
+        seal(writer.path, file)
         unique = f"{self._id}{next(self._serial):x}"
-        staged = Staged(table, f"{table}/{name}-{unique}.parquet", f"{STAGING}/{unique}.staged", file)
-        upload = transfers().submit(self._store.upload, writer.path, staged.staged_key)
+        staged = Staged(table, f"{table}/{name}-{unique}.parquet", staged_key(unique), file)
+        upload = transfers().submit(self._upload, self._lease(), writer.path, staged.staged_key)
         upload.add_done_callback(lambda _: writer.path.unlink(missing_ok=True))
         self._uploads[staged.staged_key] = upload
         into.append(staged)
@@ -59,6 +71,19 @@ class Staging:
         for upload in list(self._uploads.values()):
             upload.result()
 
+    def check_files(self) -> None:
+        """Raise unless every file is stored and still there."""
+        self.wait()
+        if self._uploads:
+            listed = {entry.key for entry in self._store.walk(STAGING, after=f"{STAGING}/{self._id}")}
+            if self._uploads.keys() - listed:
+                raise ConflictError("files that were staged for a commit have been deleted")
+
+    def check_lease(self) -> None:
+        """Call this after leaving the commit's marker."""
+        if self._uploads and not self._store.exists(self._lease_key):
+            raise ConflictError("files that were staged for a commit have been cleared away")
+
     def discard(self, keep: frozenset[str] = frozenset()) -> None:
         """Delete staged files. Any that cannot be deleted now are swept by a later compaction."""
         wait(self._uploads.values())
@@ -66,8 +91,30 @@ class Staging:
             self._store.each(self._store.delete, self._uploads.keys() - keep)
         self._uploads.clear()
 
+    def _lease(self) -> Future[None]:
+        with self._lock:
+            if self._lease_key not in self._uploads:
+                self._uploads[self._lease_key] = transfers().submit(self._store.write, self._lease_key, b"")
+            return self._uploads[self._lease_key]
 
-def unstamped(table: str, key: str) -> str:
-    """The name that a stored file was created with: its key without the table and the unique ending."""
-    name = re.sub(r"(-[0-9a-f]{17,})?\.parquet$", "", key.removeprefix(f"{table}/"))
-    return re.sub(r"[^\w/-]", "_", name, flags=re.ASCII)
+    def _upload(self, lease: Future[None], path: Path, key: str) -> None:
+        lease.result()
+        self._store.upload(path, key)
+
+
+def staged_key(unique: str) -> str:
+    return f"{STAGING}/{unique}.staged"
+
+
+def sweep(store: Store, begun_before: float) -> int:
+    """Delete what transactions that began before some time have staged, and return how many files that was.
+
+    A transaction that is still alive then fails at its commit, and its step runs again.
+    """
+    names = [entry.key.rpartition("/")[2] for entry in store.walk(STAGING)]
+    old = [name for name in names if stamp_time(name) < begun_before]
+    store.each(store.delete, {f"{STAGING}/{name[:_ID_DIGITS]}.lease" for name in old})
+    committing = {entry.key[-_ID_DIGITS:] for entry in store.walk(PENDING)}
+    doomed = [name for name in old if name[:_ID_DIGITS] not in committing and not name.endswith(".lease")]
+    store.each(store.delete, [f"{STAGING}/{name}" for name in doomed])
+    return len(doomed)

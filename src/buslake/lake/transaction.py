@@ -1,35 +1,34 @@
 """One unit of work: files and records that become visible together or not at all."""
 
+import logging
 import threading
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Self, TypeVar
 
 import msgspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from buslake.errors import BuslakeError, ConflictError
+from buslake.errors import ConflictError, SettingsError
+from buslake.lake.copying import copy_unselected, count_selected
+from buslake.lake.integrity import damage_error
 from buslake.lake.log import publish
 from buslake.lake.log.commits import CommitLog
+from buslake.lake.log.keys import REPLACED, marker_key
 from buslake.lake.log.records import FILES, LAST_COMMITS, DataFile, LastCommit, Part, files_of
 from buslake.lake.log.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, W
-from buslake.lake.parquet.rewrite import Period, Removal, copy_rows, owned_rows, stored_schema
-from buslake.lake.staging import Staged, Staging, unstamped
-from buslake.storage.base import new_stamp, stamp_time
-
-LEASE_S = 24 * 3600
-"""A transaction must commit within this time. Staged files twice as old count as abandoned."""
-REPLACED = "_replaced"
+from buslake.lake.parquet.selection import FileSelection, Rows
+from buslake.lake.staging import Staged, Staging
+from buslake.storage.base import new_stamp
 
 T = TypeVar("T")
+
+logger = logging.getLogger("buslake")
 
 
 class Transaction:
@@ -41,15 +40,26 @@ class Transaction:
     Files may be written from several threads at once.
     """
 
-    def __init__(self, log: CommitLog, job: str, turn: threading.Lock) -> None:
-        self._log, self._store, self._job, self._turn = log, log.store, job, turn
+    def __init__(self, log: CommitLog, job: str, commit_lock: threading.Lock, snapshot: Snapshot) -> None:
+        self._log = log
+        self._store = log.store
+        self._job = job
+        self._commit_lock = commit_lock
         self.id = new_stamp()
-        self.snapshot = log.head()
+        self.snapshot = snapshot
+        self.keeps_foreign_files = True
+        """Whether another tool's files go to REPLACED when they are rewritten, instead of being deleted."""
+        self.rows_dropped: Counter[str] = Counter()
+        """By table, the rows that the commit removed."""
         self._staging = Staging(log.store, self.id)
         self._added: list[Staged] = []
         self._removed: list[tuple[str, str, DataFile]] = []
-        self._removals: defaultdict[str, Removal] = defaultdict(Removal)
-        self._remainders: dict[str, list[Staged]] = {}
+        self._dropped_owners: defaultdict[str, set[str]] = defaultdict(set)
+        self._dropped_rows: defaultdict[str, list[Rows]] = defaultdict(list)
+        self._withheld: defaultdict[str, list[Rows]] = defaultdict(list)
+        self._remainders: dict[str, list[Staged] | None] = {}
+        self._moves: list[tuple[str, str]] = []
+        self._deletes: list[str] = []
         self._changes: Changes = {}
         self._guarded: set[tuple[str, str]] = set()
         self._guarded_sections: set[str] = set()
@@ -81,7 +91,7 @@ class Transaction:
 
     def declare(self, section: Section[T], key: str, record: T) -> None:
         """Like `put`, for a record on which writers need not agree: the last one stands."""
-        if self.snapshot.raw(section.name, key) != msgspec.Raw(msgspec.json.encode(record)):
+        if self.snapshot.raw(section.name, key) != _encoded(record):
             self._set(section.name, key, record)
 
     def depend_on(self, section: Section[T]) -> None:
@@ -110,18 +120,23 @@ class Transaction:
         """Remove the rows that these owners have in these tables, but not those written here."""
         if owners := set(owners):
             for table in tables:
-                self._removals[table].owners |= owners
+                self._dropped_owners[table] |= owners
 
-    def drop_period(self, table: str, period: Period) -> None:
-        """Like `drop`, for only those rows of an owner that lie within a period."""
-        self._removals[table].periods.append(period)
+    def drop_rows(self, table: str, rows: Rows) -> None:
+        """Like `drop`, for any selection."""
+        self._dropped_rows[table].append(rows)
+
+    def withhold(self, table: str, rows: Rows) -> None:
+        """Leave out some of the rows written here. It keeps forgotten rows out when an input is read again."""
+        self._withheld[table].append(rows)
 
     def merge(self, table: str, files: dict[str, DataFile]) -> None:
         """Replace files of one schema by a single one that holds their rows end to end."""
         if not self._removed:
             publish.finish(self._log, self.snapshot)
+        whole = [(key, FileSelection(key, file, [])) for key, file in files.items()]
         try:
-            self._copy(self._added, table, files, Removal())
+            self._added += copy_unselected(self._store, self._staging, table, whole[0][0], whole)
         except FileNotFoundError:
             self._raise_unless_overtaken(table, files)
             raise ConflictError(f"another writer replaced a file of {table}") from None
@@ -129,42 +144,91 @@ class Transaction:
             self._guarded.add((FILES + table, key))
             self._removed.append((table, key, file))
 
-    def commit(self) -> None:
-        """Make the work visible and move its files into place. With nothing to do it does nothing."""
-        if self.snapshot.number and not (self._changes or self._added or self._removed or self._removals):
-            return
-        self._staging.wait()
-        with self._turn:  # threads of one process would only waste each other's attempts
-            attempt = self._append()
-        if attempt:
-            publish.publish(self._log, *attempt)
-            with suppress(OSError):  # the next commit tries again
-                self._log.checkpoint_if_due(attempt[0])
+    def move_file(self, key: str, target: str) -> None:
+        """Move a file as part of the commit. Its record, if it has one, is the caller's to change."""
+        self._moves.append((key, target))
 
-    def _append(self) -> tuple[int, Commit] | None:
+    def delete_file(self, key: str) -> None:
+        """Delete a file that has no record, as part of the commit."""
+        self._deletes.append(key)
+
+    def commit(self, even_if_empty: bool = False) -> Commit | None:
+        """Make the work visible and move its files into place. Returns the record, unless there was nothing to do.
+
+        If this raises a transient error, nothing was committed. So a step that is tried again never
+        finds its own work done and reports it as another's.
+        """
+        edits = (
+            self._changes,
+            self._added,
+            self._dropped_owners,
+            self._dropped_rows,
+            self._moves,
+            self._deletes,
+        )
+        is_needed = even_if_empty or not self.snapshot.number  # the first commit makes the lake
+        if not (is_needed or any(edits)):
+            return None
+        self._staging.check_files()
+        self._leave_out_withheld()
+        with self._commit_lock:  # threads of one process would only waste each other's attempts
+            landed = self._append(even_if_empty)
+        if landed is None:
+            return None
+        lost = []
+        try:
+            lost = publish.publish(self._log, *landed)
+            self._log.checkpoint_if_due()
+        except Exception as error:  # the marker stays, so the next step, run or reader finishes this
+            logger.info("a commit has landed, but its files are not yet in place: %s", error)
+        if lost:
+            raise damage_error(self._store, lost[0], "missing")
+        return landed[1]
+
+    def _leave_out_withheld(self) -> None:
+        added = []
+        for staged in self._added:
+            selection = FileSelection(staged.key, staged.file, self._withheld.get(staged.table, []))
+            if selection:
+                files = [(staged.staged_key, selection)]
+                added += copy_unselected(self._store, self._staging, staged.table, staged.key, files)
+            else:
+                added.append(staged)
+        self._added = added
+
+    def _append(self, even_if_empty: bool) -> tuple[int, Commit] | None:
         while True:
             head = self._log.head()
             self._check(head)
             commit = self._prepare(head)
             if commit is None:
                 continue
-            if not commit.changes and head.number:
+            if head.number and not (even_if_empty or commit.changes or commit.moves or commit.deletes):
                 return None
-            commit.changes[LAST_COMMITS.name] = {
-                self._job: msgspec.Raw(msgspec.json.encode(LastCommit(commit.time)))
-            }
-            number = head.number + 1
-            self._store.write(publish.marker_key(number, self.id), b"")
-            self._maybe_committed = frozenset(staged for staged, _ in commit.moves)
+            commit.changes[LAST_COMMITS.name] = {self._job: _encoded(LastCommit(commit.time))}
+            if self._try_number(head.number + 1, commit):
+                return head.number + 1, commit
+
+    def _try_number(self, number: int, commit: Commit) -> bool:
+        marker = marker_key(number, self.id)
+        self._store.write(marker, b"")
+        self._maybe_committed = frozenset(staged for staged, _ in commit.moves)
+        try:
+            self._staging.check_lease()
             if self._log.append(number, commit):
-                return number, commit
-            self._maybe_committed = frozenset()
-            self._store.delete(publish.marker_key(number, self.id))
+                return True
+        except (OSError, ConflictError, SettingsError):  # it has not landed, or the error would be another
+            self._withdraw(marker)
+            raise
+        self._withdraw(marker)
+        return False
+
+    def _withdraw(self, marker: str) -> None:
+        self._maybe_committed = frozenset()
+        with suppress(OSError):
+            self._store.delete(marker)
 
     def _check(self, head: Snapshot) -> None:
-        if time.time() - stamp_time(self.id) > LEASE_S:
-            raise ConflictError("the transaction was open for over a day, so its files may be gone")
-
         def moved(name: str) -> bool:
             return head.version(name) != self.snapshot.version(name)
 
@@ -184,67 +248,76 @@ class Transaction:
         touched = list(self._touched(head))
         if touched or removed:
             publish.finish(self._log, head)  # a file must be in place before it is read or removed
-        for table, key, file in touched:
-            if key not in self._remainders:
-                remainder: list[Staged] = []
-                try:
-                    if not self._removals[table].empties(file):
-                        self._copy(remainder, table, {key: file}, self._removals[table])
-                except FileNotFoundError:
-                    self._raise_unless_overtaken(table, [key])
-                    return None
-                self._remainders[key] = remainder
-            if sum(staged.file.rows for staged in self._remainders[key]) < file.rows:
-                added += self._remainders[key]
-                removed.append((table, key, file))
+        self.rows_dropped.clear()
+        for table, key, selection in touched:
+            try:
+                remainder = self._remainder(table, key, selection)
+            except FileNotFoundError:
+                self._raise_unless_overtaken(table, [key])
+                return None
+            if remainder is not None:
+                added += remainder
+                removed.append((table, key, selection.file))
+                self.rows_dropped[table] += selection.file.rows - sum(
+                    staged.file.rows for staged in remainder
+                )
         self._staging.wait()
         changes = {name: dict(records) for name, records in self._changes.items()}
         for table, key, _ in removed:
             changes.setdefault(FILES + table, {})[key] = DELETED
         for table, key, _, file in added:
-            changes.setdefault(FILES + table, {})[key] = msgspec.Raw(msgspec.json.encode(file))
+            changes.setdefault(FILES + table, {})[key] = _encoded(file)
+        kept = {key for _, key, file in removed if self.keeps_foreign_files and not file.digest}
         return Commit(
             format=FORMAT,
             id=self.id,
             job=self._job,
             time=datetime.now(UTC).replace(tzinfo=None).isoformat(timespec="seconds"),
             changes=changes,
-            moves=[(staged.staged_key, staged.key) for staged in added]
-            + [(key, f"{REPLACED}/{key}") for _, key, file in removed if not file.digest],
-            deletes=[key for _, key, file in removed if file.digest],
+            moves=[
+                *((staged.staged_key, staged.key) for staged in added),
+                *((key, f"{REPLACED}/{key}") for key in sorted(kept)),
+                *self._moves,
+            ],
+            deletes=[*(key for _, key, _ in removed if key not in kept), *self._deletes],
+            parent=head.id,
         )
 
-    def _touched(self, head: Snapshot) -> Iterator[tuple[str, str, DataFile]]:
-        for table, removal in self._removals.items():
+    def _touched(self, head: Snapshot) -> Iterator[tuple[str, str, FileSelection]]:
+        for table in sorted({*self._dropped_owners, *self._dropped_rows}):
+            owners, selections = self._dropped_owners.get(table, set()), self._dropped_rows.get(table, [])
+            changed_here = self._changes.get(FILES + table, {})
             for key, file in head.items(files_of(table)).items():
-                if removal.touches(file):
-                    yield table, key, file
+                is_concerned = selections or any(owner in owners for owner, _ in file.parts)
+                if not is_concerned or key in changed_here:
+                    continue
+                if selection := FileSelection(key, file, [Rows(owners), *selections]):
+                    yield table, key, selection
 
-    def _copy(self, into: list[Staged], table: str, files: dict[str, DataFile], removal: Removal) -> None:
-        def slices() -> Iterator[tuple[str, pa.Table]]:
-            for key, file in files.items():
-                with self._store.open(key) as stream:
-                    for owner, rows in owned_rows(pq.ParquetFile(stream), file.parts):
-                        yield owner, removal.apply(rows, owner).cast(schema)
+    def _remainder(self, table: str, key: str, selection: FileSelection) -> list[Staged] | None:
+        """What takes a file's place once the selected rows are gone, or None if it has none of them."""
+        if key not in self._remainders:
+            remainder: list[Staged] | None = None
+            if selection.is_whole_file:
+                remainder = []
+            elif count_selected(self._store, key, selection):
+                remainder = copy_unselected(self._store, self._staging, table, key, [(key, selection)])
+            self._remainders[key] = remainder
+        return self._remainders[key]
 
-        first = next(iter(files))
-        try:
-            with self._store.open(first) as stream:
-                model = pq.ParquetFile(stream)
-                schema, encoding = (
-                    stored_schema(model),
-                    Encoding.of(model, is_foreign=not files[first].digest),
-                )
-            begin = partial(ArrowWriter, schema=schema, encoding=encoding)
-            with self._staging.create(into, table, unstamped(table, first), begin) as writer:
-                copy_rows(slices(), writer)
-        except pa.ArrowInvalid as error:
-            raise BuslakeError(f"a file of {table} is damaged ({error}); run buslake verify") from error
-
-    def _raise_unless_overtaken(self, table: str, keys: Iterable[str]) -> None:
+    def _raise_unless_overtaken(self, table: str, keys: Collection[str]) -> None:
+        """A file was not found. That is damage, unless another writer has removed it."""
+        absent = [key for key in keys if not self._store.exists(key)]
         head = self._log.head()
-        if all(head.get(files_of(table), key) for key in keys):
-            raise BuslakeError(f"a committed file of {table} is missing; run buslake verify")
+        for key in absent:
+            if head.get(files_of(table), key):
+                raise damage_error(self._store, key, "missing")
+        if not absent:
+            raise ConflictError("a file that was being written has been cleared away")
 
     def _set(self, name: str, key: str, record: object) -> None:
-        self._changes.setdefault(name, {})[key] = msgspec.Raw(msgspec.json.encode(record))
+        self._changes.setdefault(name, {})[key] = _encoded(record)
+
+
+def _encoded(record: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(record))

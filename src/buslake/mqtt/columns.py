@@ -37,6 +37,8 @@ ENVELOPE = {
 }
 """Where each column is found in a line: the object (empty for the line itself) and the key."""
 TIMES = ("header_timestamp", "msg_timestamp", "bus_timestamp")
+NO_ID = {None, "", "Not Set", "null", "Null"}
+"""What a message gives as an id when it has none."""
 
 MESSAGE_COLUMNS = {
     "file": "VARCHAR",

@@ -3,6 +3,7 @@
 import hashlib
 
 import msgspec
+import xxhash
 
 from buslake.lake.log.records import safe_name, sources_of
 from buslake.lake.log.snapshot import Section
@@ -13,7 +14,16 @@ TRIALS = "mqtt/trials"
 TOPIC_FOLDERS = "mqtt/topics/"
 
 
-class TrialContent(msgspec.Struct, frozen=True):
+class ForgottenPart(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Some of a file's rows: those in one table, those of one trial, or both."""
+
+    table: str = ""
+    trial_id: str = ""
+    is_main_trial: bool = False
+    """Whether the lines without an id belong to that trial too."""
+
+
+class TrialContent(msgspec.Struct, frozen=True, omit_defaults=True):
     """The record of one loaded file's lines.
 
     Its key is a digest of the unpacked bytes, and is the owner of their rows. A copy of the file under
@@ -24,6 +34,10 @@ class TrialContent(msgspec.Struct, frozen=True):
     """The file from which the lines were read."""
     tables: tuple[str, ...] = ()
     """The folders that may hold their rows."""
+    is_lost: bool = False
+    """Whether a repair found some of the rows gone."""
+    is_forgotten: bool = False
+    forgotten_parts: tuple[ForgottenPart, ...] = ()
 
 
 class TypedColumns(msgspec.Struct, frozen=True):
@@ -58,3 +72,8 @@ def topic_folder(topic: str) -> str:
     It depends on the topic alone, so two writers need not agree on which topic came first.
     """
     return f"{TOPIC_FOLDERS}{table_stem(topic)}-{hashlib.sha256(topic.encode()).hexdigest()[:12]}"
+
+
+def file_reject_owner(path: str) -> str:
+    """Return the owner of a whole file's reject. It comes from the path, as there is no content digest."""
+    return "path-" + xxhash.xxh3_64_hexdigest(path.encode())

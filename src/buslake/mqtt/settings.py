@@ -44,6 +44,7 @@ class IngestSettings(PoolSettings):
     paths: list[Location] = Field(
         min_length=1, description=".metadata files, gzipped or not, or folders that hold them at any depth."
     )
+    redo: bool = Field(default=False, description="Load them even if they are loaded already, or forgotten.")
 
 
 class ReplaySettings(Settings):

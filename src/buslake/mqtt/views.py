@@ -43,7 +43,9 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
         yield Relation("mqtt", name, partial(_select_typed, folder), [FILES + folder])
     # Typed rows change only with messages, whose files are not this listing's own.
     sections = [TOPICS.name, FILES + MESSAGES]
-    yield Relation("mqtt", "topics", partial(_list_topics, tables), sections, needs=["mqtt.messages"])
+    yield Relation(
+        "mqtt", "topics", partial(_list_topics, tables), sections, needs=["mqtt.messages"], reads_files=False
+    )
 
 
 def _select_stored(folder: str, columns: dict[str, str], scanner: Scanner) -> str:

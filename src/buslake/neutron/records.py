@@ -3,11 +3,14 @@
 from typing import Literal
 
 import msgspec
+import xxhash
 
-from buslake.lake.log.snapshot import Section
+from buslake.lake.log.snapshot import Section, Snapshot
 
 ListenerKind = Literal["event", "histo"]
 Accumulation = Literal["add", "replace", "append"]
+OffsetRanges = list[tuple[str, str, int, int, int]]
+"""Each has a topic, its `topic_identity`, a partition, a first offset, and the offset after the last."""
 
 
 class PartitionPosition(msgspec.Struct, frozen=True, array_like=True):
@@ -64,6 +67,7 @@ class StartRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     geometry_note: str | None = None
     finished: dict[str, bool] = {}
     """For each listener that met this run, whether it has read past the run's end."""
+    is_forgotten: bool = False
 
 
 class StopRecord(msgspec.Struct, frozen=True, gc=False):
@@ -85,6 +89,41 @@ class Workspace(msgspec.Struct, frozen=True):
     n_periods: int
 
 
+class UpdateRecord(msgspec.Struct, frozen=True, array_like=True):
+    """What one update read and stored, so that a repair can tell what it lost, and a capture read that again."""
+
+    chunk: int
+    committed_ns: int
+    messages: int
+    pulse_minutes: list[int]
+    rows: dict[str, int]
+    """By table name, and for rejects by their folder."""
+    offsets: OffsetRanges
+    gaps: list[tuple[str, int, int, int | None, str]]
+
+    def has_message(self, topic: str, partition: int, offset: int) -> bool:
+        return any(
+            (name, number) == (topic, partition) and start <= offset < stop
+            for name, _, number, start, stop in self.offsets
+        )
+
+
+class LostUpdate(msgspec.Struct, frozen=True):
+    record: UpdateRecord
+    rows_held: dict[str, int]
+    """For each table that lost rows of the update, how many it still has."""
+
+
+class ForgottenSpan(msgspec.Struct, frozen=True, array_like=True):
+    """Times that were forgotten in the table stored in a folder. They stay out when an update is restored."""
+
+    table: str
+    since_ns: int
+    until_ns: int
+
+
+RECORDED_DAYS = 31
+"""How long an update's record is kept. Few brokers hold its messages for longer."""
 UPDATES_PER_STREAM = 10**12
 
 STREAM_STATES = Section("neutron/checkpoints", StreamState)
@@ -100,3 +139,35 @@ def starts_of(instrument: str) -> Section[StartRecord]:
 def stops_of(instrument: str) -> Section[StopRecord]:
     """An instrument's run stops, by job id, name and time."""
     return Section(f"neutron/stops/{instrument}", StopRecord)
+
+
+def source_path(stream_key: str) -> str:
+    """What `meta.sources` calls a stream."""
+    return f"kafka:{stream_key}"
+
+
+def topic_identity(cluster_id: str, topic_id: str) -> str:
+    """A short digest that tells a topic from another of its name, whose offsets mean other messages."""
+    return xxhash.xxh32_hexdigest(f"{cluster_id}/{topic_id}".encode())
+
+
+def updates_of(stream_key: str, day: str) -> Section[UpdateRecord]:
+    """The updates that were committed on a day, given as YYYY-MM-DD, by their ids."""
+    return Section(f"neutron/updates/{stream_key}/{day}", UpdateRecord)
+
+
+def recorded_days(snapshot: Snapshot, stream_key: str) -> list[str]:
+    return snapshot.names(updates_of(stream_key, "").name)
+
+
+def lost_updates_of(stream_key: str) -> Section[LostUpdate]:
+    return Section(f"neutron/lost/{stream_key}", LostUpdate)
+
+
+def lost_starts_of(instrument: str) -> Section[str]:
+    """The names of the runs whose start message has to be read again, by run id."""
+    return Section(f"neutron/lost-starts/{instrument}", str)
+
+
+def forgotten_of(stream_key: str) -> Section[ForgottenSpan]:
+    return Section(f"neutron/forgotten/{stream_key}", ForgottenSpan)

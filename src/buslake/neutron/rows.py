@@ -4,12 +4,16 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import cache
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
+from buslake.lake.log.records import Part
 from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.parquet.types import arrow_type
-from buslake.neutron.tables import EVENTS, StoredTable
+from buslake.neutron.records import UpdateRecord
+from buslake.neutron.runs import InstrumentRun
+from buslake.neutron.tables import EVENTS, GAPS, RUNS, UPDATES, StoredTable
 
 Columns = Mapping[str, object]
 """Arrays or lists by name. A str or an int stands for that value in every row."""
@@ -37,9 +41,9 @@ def encoding_of(table: StoredTable) -> Encoding:
     return Encoding(names, statistics=keys, time_column=table.time_column)
 
 
-def file_name() -> str:
+def file_name(time_ns: int | None = None) -> str:
     """A new file's name, from the present time. A wrong time in a message therefore cannot scatter files."""
-    return time.strftime("%Y/%m/%d/%H%M%S", time.gmtime())
+    return time.strftime("%Y/%m/%d/%H%M%S", time.gmtime(None if time_ns is None else time_ns // 10**9))
 
 
 def from_columns(table: StoredTable, count: int, columns: Columns) -> pa.Table:
@@ -50,6 +54,42 @@ def from_columns(table: StoredTable, count: int, columns: Columns) -> pa.Table:
 
 def from_dicts(table: StoredTable, rows: Sequence[Mapping[str, object]]) -> pa.Table:
     return pa.Table.from_pylist(rows, schema_of(table))
+
+
+def run_rows(instrument: str, runs: Sequence[InstrumentRun]) -> tuple[pa.Table, list[Part]]:
+    """The rows of `neutron.runs`, and their owners."""
+    rows = [
+        msgspec.structs.asdict(run.start)
+        | {
+            "run_name": run.start.name,
+            "start_time": run.start.start_ns,
+            "stop_time": run.stop_ns,
+            "end_time": run.end_ns,
+            "finished": all(run.start.finished.values()),
+            "instrument": instrument,
+            "run_id": run.run_id,
+        }
+        for run in runs
+    ]
+    return from_dicts(RUNS, rows), [(f"{instrument}/{run.run_id}", 1) for run in runs]
+
+
+def update_rows(
+    instrument: str, update_id: int, record: UpdateRecord
+) -> dict[StoredTable, list[dict[str, object]]]:
+    """The rows that an update has in `neutron.updates` and `neutron.gaps`."""
+    constants = {"instrument": instrument, "update_id": update_id}
+    gaps = [
+        dict(zip(GAPS.columns, (*gap, record.committed_ns), strict=False)) | constants for gap in record.gaps
+    ]
+    own = {
+        "chunk": record.chunk,
+        "committed_at": record.committed_ns,
+        "messages": record.messages,
+        "events": record.rows.get(EVENTS.name, 0),
+        "pulse_minutes": record.pulse_minutes,
+    }
+    return {GAPS: gaps, UPDATES: [own | constants] if record.rows.get(UPDATES.name) else []}
 
 
 def _array(values: object, kind: pa.DataType, count: int) -> pa.Array:

@@ -103,3 +103,5 @@ GEOMETRIES = StoredTable(
         "is_monitor BOOLEAN, shape VARCHAR, shape_json VARCHAR, geometry_id VARCHAR"
     ),
 )
+OF_MESSAGES = (EVENTS, PULSE_MESSAGES, LOGS, CHOPPERS, HISTOGRAM_MESSAGES, RAW_MESSAGES)
+"""The tables whose rows come from the messages of an update."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import re
 import secrets
@@ -29,6 +30,11 @@ class Entry(NamedTuple):
     key: str
     size: int
     stamp: str
+
+
+def may_hide_files(error: OSError) -> bool:
+    """Whether what `walk` could not list may be a folder, and not only an odd key or a broken link."""
+    return error.errno not in (errno.EINVAL, errno.ENOENT, errno.ELOOP)
 
 
 def new_stamp() -> str:
@@ -88,6 +94,13 @@ class Store(ABC):
     def _fetch(self, key: str) -> Any:
         """Read a file into any kind of buffer. The reader copies it, so that its thread reuses the memory."""
         return self.read(key)
+
+    def exists(self, key: str) -> bool:
+        try:
+            self.stat(key)
+        except FileNotFoundError:
+            return False
+        return True
 
     def read_if_present(self, key: str) -> bytes | None:
         try:

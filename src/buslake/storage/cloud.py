@@ -123,7 +123,7 @@ class CloudStore(Store):
     def _list_raw(self, start: str, cause: OddKeyError) -> Iterator[Entry]:
         lister = {"s3": raw_listing.list_s3, "az": raw_listing.list_azure}.get(self.scheme)
         if lister:
-            with suppress(NotImplementedError, ImportError):
+            with suppress(NotImplementedError):
                 for entry in lister(self.url(start), self._bucket, self._prefix + start):
                     yield entry._replace(key=entry.key.removeprefix(self._prefix))
                 return

@@ -1,14 +1,23 @@
-"""Lets DuckDB read a lake on an object store, for which its wheel has no extension."""
+"""Lets DuckDB read files through Python: on an object store, for which its wheel has no extension."""
 
+import io
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-_BLOCK_BYTES = 1 << 20
+
+class Files(Protocol):
+    """Where a file system gets its bytes, by key."""
+
+    def size(self, key: str) -> int: ...
+
+    def read(self, key: str) -> bytes: ...
+
+    def read_range(self, key: str, start: int, end: int) -> bytes: ...
 
 
 class LakeFileSystem(AbstractFileSystem):  # type: ignore[misc]
@@ -16,12 +25,12 @@ class LakeFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     cachable = False
 
-    def __init__(
-        self, root: str, size_of: Callable[[str], int], read: Callable[[str, int, int], bytes]
-    ) -> None:
+    def __init__(self, root: str, files: Files, fetched_whole_bytes: int) -> None:
         super().__init__()
         self.protocol, _, self._prefix = f"{root}/".partition("://")
-        self._size_of, self._read = cache(size_of), read
+        self._files = files
+        self._fetched_whole_bytes = fetched_whole_bytes
+        self._size_of: Callable[[str], int] = cache(files.size)
 
     def _key(self, path: str) -> str:
         path = path.removeprefix(f"{self.protocol}://")
@@ -40,12 +49,11 @@ class LakeFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return datetime(2000, 1, 1, tzinfo=UTC)
 
     def cat_file(self, path: str, start: int, end: int, **_: Any) -> bytes:
-        return self._read(self._key(path), start, end)
+        return self._files.read_range(self._key(path), start, end)
 
-    def _open(self, path: str, mode: str = "rb", **_: Any) -> AbstractBufferedFile:
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
         if mode != "rb":
             raise PermissionError("a query cannot write to the lake")
-        size = self.size(path)
-        return AbstractBufferedFile(
-            self, path, size=size, cache_type="all" if size <= _BLOCK_BYTES else "none"
-        )
+        if (size := self.size(path)) <= self._fetched_whole_bytes:
+            return io.BytesIO(self._files.read(self._key(path)))
+        return AbstractBufferedFile(self, path, size=size, cache_type="none")

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from buslake import retries
 from buslake.errors import SettingsError, TransientError
-from buslake.jobs import runner
 from buslake.mqtt.replay import publisher
 from tests.mqtt.brokers import Subscriber
 from tests.mqtt.samples import documents, message, numbered, numbers, replay, write
@@ -19,7 +19,7 @@ from tests.support import cli, free_port, need, wait_until
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(runner, "RETRY_DELAYS_S", (0.01,))
+    monkeypatch.setattr(retries, "RETRY_DELAYS_S", (0.01,))
     monkeypatch.setattr(publisher, "_REJOIN_S", 0.5)
     monkeypatch.setattr(publisher, "_QUIET_S", 0.5)
 
@@ -66,7 +66,7 @@ def test_a_restart_loses_nothing_that_the_broker_had_not_taken(tmp_path, mosquit
 
 
 def test_a_retry_goes_on_under_the_same_id_and_keeps_the_recording(tmp_path, mosquitto, monkeypatch):
-    monkeypatch.setattr(runner, "RETRY_DELAYS_S", (1.5, 2))
+    monkeypatch.setattr(retries, "RETRY_DELAYS_S", (1.5, 2))
     broker, file, output = mosquitto(), numbered(tmp_path / "a", 200), tmp_path / "out"
     with Subscriber(broker.port, qos=0) as subscriber, ThreadPoolExecutor() as pool:
         job = pool.submit(replay, file, broker.port, rate=200, reconnect_for=0, output=output)
@@ -81,7 +81,7 @@ def test_a_retry_goes_on_under_the_same_id_and_keeps_the_recording(tmp_path, mos
 def test_a_broker_that_stays_away_fails_the_replay_which_says_how_to_go_on(
     tmp_path, mosquitto, monkeypatch, stop
 ):
-    monkeypatch.setattr(runner, "RETRY_DELAYS_S", ())
+    monkeypatch.setattr(retries, "RETRY_DELAYS_S", ())
     monkeypatch.setattr(publisher, "_SILENCE_S", 0.5)
     broker, file = mosquitto(), numbered(tmp_path / "a", 300)
     with Subscriber(broker.port, qos=0) as subscriber, ThreadPoolExecutor() as pool:

@@ -15,9 +15,9 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 from streaming_data_types import serialise_ev42
 
+from buslake import retries
 from buslake.demo import neutron_wire as wire
 from buslake.demo.neutron_tour import mock_cluster
-from buslake.jobs import runner
 from buslake.lake.lake import Lake
 from buslake.neutron.kafka import reader
 from buslake.neutron.records import STREAM_STATES
@@ -322,7 +322,7 @@ def test_a_storage_error_before_or_after_the_commit_point_is_retried_without_dou
         real(store, source, key)
 
     monkeypatch.setattr(LocalStore, method, once_full)
-    monkeypatch.setattr(runner, "RETRY_DELAYS_S", (0,))
+    monkeypatch.setattr(retries, "RETRY_DELAYS_S", (0,))
     assert not beamline.capture().failed
     assert failed.is_set()
     assert beamline.pixels() == [1, 2]

@@ -1,8 +1,8 @@
 """Decoding one batch of logs and committing it."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,23 +16,40 @@ from msgspec.structs import replace
 
 from buslake.can.backlog.diagnosis import BatchFindings
 from buslake.can.backlog.duplicates import Fingerprint, fingerprint_of, recognise
-from buslake.can.backlog.planning import BATCH_BYTES, DecodeContext, LogBatch, is_outdated, router_of
+from buslake.can.backlog.planning import (
+    BATCH_BYTES,
+    READER_VERSION,
+    DecodeContext,
+    LogBatch,
+    is_outdated,
+    router_of,
+)
 from buslake.can.backlog.replacement import NO_DBC, replace_rows
-from buslake.can.days import write_by_day
+from buslake.can.days import check_days, day_folder, write_by_day
 from buslake.can.decode.sorting import sort_frames
 from buslake.can.decode.writer import LogOutput, write_tables
-from buslake.can.frames import Recording
+from buslake.can.frames import TIME, Recording
 from buslake.can.inputs.folder import device_name, device_of, parse_control
 from buslake.can.logs.containers import MAX_LOG_BYTES, PasswordError, unwrap
 from buslake.can.logs.formats import read_log
-from buslake.can.records import COUNTS, INPUTS, KIND, LogRecord, locations_of, logs_of, unannounced_of
+from buslake.can.records import (
+    COUNTS,
+    DECODER_VERSION,
+    INPUTS,
+    KIND,
+    LogRecord,
+    locations_of,
+    logs_of,
+    unannounced_of,
+)
 from buslake.errors import BadInputError
 from buslake.lake.log.records import REJECTS, Source, safe_name
+from buslake.lake.parquet.selection import Rows
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
+from buslake.retries import load_isolated
 from buslake.storage import open_parent, open_store
-from buslake.storage.base import Entry
-from buslake.version import VERSION
+from buslake.storage.base import Entry, Store
 
 _HELD_BYTES = 2 * BATCH_BYTES  # reached only by logs that unpack to far more than their size
 _pools: dict[int, ThreadPoolExecutor] = {}
@@ -44,29 +61,41 @@ def decode_batch(batch: LogBatch) -> BatchFindings:
     context = batch.context
     findings = BatchFindings(str(batch))
     store = open_store(context.root)
-    snapshot = context.lake.log.head()
-    # An earlier attempt, or another writer, may have read some of them since the plan was made.
-    unread = []
-    for entry, planned in batch.logs.items():
-        source = snapshot.get(INPUTS, store.url(entry.key))
-        if source is None or source == planned or not source.matches(entry):
-            unread.append(entry)
-    reads = store.read_ahead([entry for entry in unread if entry.size <= MAX_LOG_BYTES])
 
-    def decode(transaction: Transaction) -> None:
-        decoder = _BatchDecoder(context, transaction, findings)
-        while unread and decoder.held_bytes < _HELD_BYTES:
-            entry = unread.pop(0)
-            decoder.add(
-                entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large
-            )
-        decoder.write()
+    def decode_together(entries: Sequence[Entry]) -> dict[Entry, Exception]:
+        waiting = deque(_still_unread(batch, store, entries))
+        reads = store.read_ahead([entry for entry in waiting if entry.size <= MAX_LOG_BYTES])
+        errors: dict[Entry, Exception] = {}
 
-    while unread:
-        with context.lake.transaction("backlog") as transaction:
-            _decoder_pool(context.workers).submit(decode, transaction).result()
-            transaction.commit()
+        def decode(decoder: _BatchDecoder) -> None:
+            while waiting and decoder.held_bytes < _HELD_BYTES:
+                entry = waiting.popleft()
+                decoder.add(
+                    entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large
+                )
+            decoder.write()
+
+        while waiting:
+            with context.lake.transaction("backlog") as transaction:
+                decoder = _BatchDecoder(context, transaction)
+                _decoder_pool(context.workers).submit(decode, decoder).result()
+                transaction.commit()
+            findings.unknown += decoder.unknown
+            errors |= decoder.unread
+        return errors
+
+    for entry, reason in load_isolated(list(batch.logs), decode_together).items():
+        findings.failures.append(f"{entry.key}: could not be read: {reason}")
     return findings
+
+
+def _still_unread(batch: LogBatch, store: Store, entries: Sequence[Entry]) -> Iterator[Entry]:
+    """An earlier attempt, or another writer, may have read some of the logs since the plan was made."""
+    snapshot = batch.context.lake.log.head()
+    for entry in entries:
+        source = snapshot.get(INPUTS, store.url(entry.key))
+        if source is None or source == batch.logs[entry] or not source.matches(entry):
+            yield entry
 
 
 def _decoder_pool(workers: int) -> ThreadPoolExecutor:
@@ -91,9 +120,11 @@ class _FileIs(Enum):
     SUCCESSOR = auto()
     """A longer or repaired form of a known log, whose rows it replaces."""
     OUTDATED = auto()
-    """A known log that today's DBCs or settings decode differently."""
+    """A known log that is to be decoded again."""
     COPY = auto()
     """A known log under another path, or a shorter piece of one."""
+    FORGOTTEN = auto()
+    """Any form of a log that was forgotten."""
     TOUCHED = auto()
     """A known log of which only the modification time changed."""
 
@@ -155,13 +186,14 @@ class _BatchDecoder:
     It holds their sorted frames until the end, so that each table gets one file.
     """
 
-    def __init__(self, context: DecodeContext, transaction: Transaction, findings: BatchFindings) -> None:
+    def __init__(self, context: DecodeContext, transaction: Transaction) -> None:
         self._context = context
         self._transaction = transaction
-        self._findings = findings
         self._held: defaultdict[str, dict[str, _HeldLog]] = defaultdict(dict)
         self._rejects: list[tuple[str, Reject]] = []
         self.held_bytes = 0
+        self.unknown: Counter[int] = Counter()
+        self.unread: dict[Entry, Exception] = {}
 
     def add(self, entry: Entry, path: str, read: Callable[[], bytes]) -> None:
         """Read one file, and record it as loaded, duplicate, partial or rejected."""
@@ -169,16 +201,15 @@ class _BatchDecoder:
         source = Source(entry.size, entry.stamp, "loaded", run=self._context.run)
         try:
             source = self._add(self._read(entry.key, path, read), source)
-        except (FileNotFoundError, PermissionError) as error:  # not the content's fault, so not recorded
-            self._findings.failures.append(
-                f"{entry.key}: could not be read: {error.strerror or 'it is gone'}"
-            )
+        except OSError as error:  # not the content's fault, so not recorded
+            is_gone = isinstance(error, FileNotFoundError)
+            self.unread[entry] = BadInputError("it is gone") if is_gone else error
             return
         except BadInputError as error:
-            settings = self._context.password_version if isinstance(error, PasswordError) else VERSION
+            settings = self._context.password_version if isinstance(error, PasswordError) else READER_VERSION
             source = replace(source, status="rejected", settings=settings, note=str(error))
             self._rejects.append((path, Reject(path, str(error), bytes_lost=entry.size)))
-        if earlier and earlier.status in ("rejected", "partial"):
+        if earlier and earlier.status in ("rejected", "partial", "lost"):
             self._transaction.drop([path], [REJECTS])
         self._transaction.put(INPUTS, path, source)
 
@@ -190,6 +221,7 @@ class _BatchDecoder:
             for log in held.values():
                 self._finish(device, log)
         write_rejects(transaction, KIND, self._rejects)
+        self._held.clear()  # the frames must not outlive the decoding thread's turn
 
     def _read(self, key: str, path: str, read: Callable[[], bytes]) -> _LogFile:
         """Read a file and look it up in the lake. Its bytes are let go on return, before its frames are copied."""
@@ -212,6 +244,8 @@ class _BatchDecoder:
         match self._classify(file):
             case _FileIs.NEW | _FileIs.SUCCESSOR | _FileIs.OUTDATED:
                 source = self._add_frames(file, source)
+            case _FileIs.FORGOTTEN:
+                return replace(source, status="forgotten")
             case _FileIs.COPY:
                 source = self._add_copy(file, source)
             case _FileIs.TOUCHED:
@@ -223,11 +257,14 @@ class _BatchDecoder:
     def _classify(self, file: _LogFile) -> _FileIs:
         if file.known is None:
             return _FileIs.NEW
+        if file.known.is_forgotten:
+            return _FileIs.SUCCESSOR if self._context.redoes(file.key) else _FileIs.FORGOTTEN
         if file.succeeds_known:
             return _FileIs.SUCCESSOR
         if file.is_shorter_piece:
             return _FileIs.COPY
-        if self._is_outdated(file.device, file.known):
+        is_redone = self._context.redoes(file.key) and file.known.revision != self._context.run
+        if is_redone or self._is_outdated(file.device, file.known):
             return _FileIs.OUTDATED
         return _FileIs.TOUCHED if file.known.path == file.path else _FileIs.COPY
 
@@ -236,6 +273,9 @@ class _BatchDecoder:
         recording = file.recording
         router = router_of(self._context, file.path, file.device)
         frames = sort_frames(recording.frames, router)
+        times = [table["t"].cast(pa.int64()) for table in recording.tables.values()]
+        span = frames.span or _span_of(recording.tables)
+        check_days(span, [recording.frames.rows[:, TIME], *times])
         log = LogRecord(
             id=file.owner,
             path=file.path,
@@ -246,7 +286,7 @@ class _BatchDecoder:
             digest=file.fingerprint.digest,
             prefix_digests=file.fingerprint.prefix_digests,
             decoding=file.known.decoding if file.known else "",
-            span=frames.span or _span_of(recording.tables),
+            span=span,
             can_grow=recording.can_grow,
             zone=recording.zone,
             session=recording.session,
@@ -254,7 +294,9 @@ class _BatchDecoder:
             broken_transfers=frames.counts["broken_transfers"],
             head=frames.head,
             tail=frames.tail,
+            decoder=DECODER_VERSION,
         )
+        log = self._with_history(log, file)
         output = LogOutput(log.id, log.stem, router, frames)
         self._held[file.device][log.id] = _HeldLog(file.start_digest, log, output, recording.tables)
         self.held_bytes += recording.frames.rows.nbytes + recording.frames.heap.nbytes
@@ -265,6 +307,22 @@ class _BatchDecoder:
         if self._context.announce:
             self._queue_events(file.device, log, file.known)
         return replace(source, note="; ".join(recording.notices))
+
+    def _with_history(self, log: LogRecord, file: _LogFile) -> LogRecord:
+        """Carry over what stays forgotten of the log's earlier rows, unless it is redone."""
+        known = file.known
+        if self._context.redoes(file.key):
+            return replace(log, revision=self._context.run)
+        if known is None:
+            return log
+        is_revised = known.is_lost or known.decoder < DECODER_VERSION
+        return replace(
+            log,
+            revision=self._context.run if is_revised else known.revision,
+            forgotten_until=known.forgotten_until,
+            head=b"" if known.forgotten_until else log.head,
+            tail=b"" if known.forgotten_until.keys() - {""} else log.tail,
+        )
 
     def _add_copy(self, file: _LogFile, source: Source) -> Source:
         assert file.known
@@ -291,7 +349,7 @@ class _BatchDecoder:
         counts = {name: value for name, value in source.counts.items() if name not in COUNTS}
         note = f"its frames are in the lake, from {log.path}"
         self._transaction.put(INPUTS, path, replace(source, status="duplicate", note=note, counts=counts))
-        if source.status == "partial":
+        if source.status in ("partial", "lost"):
             self._transaction.drop([path], [REJECTS])
             self._rejects = [(owner, reject) for owner, reject in self._rejects if owner != path]
 
@@ -312,12 +370,15 @@ class _BatchDecoder:
             write_by_day(transaction, f"{device}/{name}", log.stem, table, log.id)
             output.tables[NO_DBC].add(name)
             output.log.counts["rows"] += table.num_rows
+        for table in set().union(*output.tables.values()):
+            if days := [day for name, day in log.forgotten_until.items() if name in ("", table)]:
+                transaction.withhold(f"{device}/{table}", Rows([log.id], days=("", day_folder(max(days)))))
         decoding = replace_rows(transaction, self._context.dbcs, device, output, log.decoding, log.span)
         self._record(device, held.start_digest, replace(log, decoding=decoding))
         if source := transaction.get(INPUTS, log.path):
             counts = source.counts | {name: output.log.counts[name] for name in COUNTS}
             transaction.put(INPUTS, log.path, replace(source, counts=counts))
-        self._findings.unknown.update(output.log.unknown)
+        self.unknown.update(output.log.unknown)
 
     def _record(self, device: str, start_digest: str, log: LogRecord) -> None:
         recorded = self._transaction.get(logs_of(device), start_digest) or []

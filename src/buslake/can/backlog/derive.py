@@ -15,13 +15,12 @@ from buslake.can.derived.custom_messages import compute_custom
 from buslake.can.derived.series import DeviceTables, digest
 from buslake.can.derived.trips import compute_trips, period
 from buslake.can.inputs.rules import Rules
-from buslake.can.records import ADOPTION, INPUTS, LOGS, device_tables, logs_of
+from buslake.can.records import ADOPTION, DERIVED_FROM, INPUTS, LOGS, device_tables, logs_of
+from buslake.lake.integrity import damage_error
 from buslake.lake.lake import Lake
-from buslake.lake.log.snapshot import Section, Snapshot
+from buslake.lake.log.records import FILES, all_files
+from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.transaction import Transaction
-
-_DERIVED_FROM = Section("can/settled", str)
-"""By device, a digest of what it was last brought up to date with."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def find_changed_devices(plan: DecodePlan) -> list[DeviceWork]:
         if source.owner and path.startswith(f"{plan.context.root.rstrip('/')}/"):
             logs[str(source.counts["device"])].add(source.owner)
     works = [DeviceWork(plan.context, plan.rules, device, frozenset(logs[device])) for device in sorted(logs)]
-    return [work for work in works if snapshot.get(_DERIVED_FROM, work.device) != _state(work, snapshot)]
+    return [work for work in works if snapshot.get(DERIVED_FROM, work.device) != _state(work, snapshot)]
 
 
 def derive_device(work: DeviceWork) -> Counter[str]:
@@ -70,7 +69,7 @@ def derive_device(work: DeviceWork) -> Counter[str]:
 
             written["event"] = compute_events(transaction, tables, rules.events)
         written["trip"] = compute_trips(transaction, tables, rules.trips) if rules.trips else 0
-        transaction.put(_DERIVED_FROM, work.device, state)
+        transaction.put(DERIVED_FROM, work.device, state)
     return written
 
 
@@ -83,7 +82,16 @@ def device_transaction(lake: Lake, job: str, device: str) -> Iterator[tuple[Tran
     with lake.transaction(job) as transaction:
         lake.snapshot()  # the files that it reads must be in place
         transaction.depend_on(logs_of(device))
-        yield transaction, DeviceTables(lake.store, transaction.snapshot, device)
+        try:
+            yield transaction, DeviceTables(lake.store, transaction.snapshot, device)
+        except (
+            FileNotFoundError
+        ):  # unless it is damage, a compaction has overtaken us, and the step is tried again
+            tables = [f"{device}/{name}" for name in transaction.snapshot.names(f"{FILES}{device}/")]
+            absent = [key for key in all_files(transaction.snapshot, tables) if not lake.store.exists(key)]
+            for key, fault in lake.still_faulty(dict.fromkeys(absent, "missing")).items():
+                raise damage_error(lake.store, key, fault) from None
+            raise
         transaction.commit()
 
 

@@ -4,13 +4,13 @@ from bisect import bisect_left
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from buslake.can.backlog.planning import DecodePlan
 from buslake.can.days import DAY_US, day_of
 from buslake.can.derived.series import times
 from buslake.can.records import EVENTS, NAMES, UNANNOUNCED, WATCHED, all_logs, unannounced_of
+from buslake.lake.integrity import open_checked
 from buslake.lake.log.records import files_of
 from buslake.lake.log.snapshot import Snapshot
 
@@ -40,7 +40,8 @@ def find_new_events(plan: DecodePlan, skipped: set[str]) -> NewEvents:
         for key, file in files.items():
             if day_of(key) not in days or not any(owner.startswith(owners) for owner, _ in file.parts):
                 continue
-            rows = pq.ParquetFile(pa.BufferReader(lake.store.read(key))).read()
+            with open_checked(lake.store, key, files[key]) as stream:
+                rows = pq.ParquetFile(stream).read()
             stamps = times(rows)
             new = rows.filter(
                 np.logical_or.reduce([(first <= stamps) & (stamps <= last) for first, last in spans])

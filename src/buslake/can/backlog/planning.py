@@ -1,6 +1,7 @@
 """Deciding what a run has to do. Nothing is written until every DBC and control file has passed."""
 
 import secrets
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -11,7 +12,7 @@ from buslake.can.inputs.folder import InputFolder, device_of, parse_control
 from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import Rules
 from buslake.can.logs.formats import FIRST_BYTES, needs_database
-from buslake.can.records import INPUTS, LOGS, NAMES, SIGNALS, WATCHED, LogRecord, all_logs
+from buslake.can.records import DECODER_VERSION, INPUTS, LOGS, NAMES, SIGNALS, WATCHED, LogRecord, all_logs
 from buslake.can.settings import BacklogSettings, DecodeSettings
 from buslake.can.vendor.adoption import adopt_files
 from buslake.can.vendor.dashboard_tables import device_names
@@ -26,6 +27,8 @@ from buslake.version import VERSION
 BATCH_BYTES = 96 << 20
 """Bounds a worker's memory, and the work that a stopped run loses."""
 PASSWORDS = "passwords.json"
+READER_VERSION = f"{VERSION} {DECODER_VERSION}"
+"""A log that was set aside is tried again when this changes."""
 _SMALLEST_BATCH_BYTES = 16 << 20
 _DEFAULT_SIZE = backlog_file.BatchSize(min=1024, max=1024)
 
@@ -42,7 +45,12 @@ class DecodeContext:
     passwords: Entry | None
     announce: bool
     """Whether the events of new logs are to be emitted."""
+    redo: str | None
+    """The logs whose keys start with this, in lower case, are read even if they are unchanged or forgotten."""
     run: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def redoes(self, key: str) -> bool:
+        return self.redo is not None and key.lower().startswith(self.redo)
 
     @property
     def password_version(self) -> str:
@@ -50,7 +58,7 @@ class DecodeContext:
 
         It is no digest of the content, which would let a reader of the lake test guesses.
         """
-        return f"{VERSION} {self.passwords}"
+        return f"{READER_VERSION} {self.passwords}"
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,8 @@ class DecodePlan:
     batches: list[LogBatch]
     selected: int
     earlier_rejects: int
+    forgotten: int
+    unlisted: list[str]
     notices: list[str]
 
 
@@ -81,14 +91,23 @@ def plan_backlog(settings: BacklogSettings, lake: Lake) -> DecodePlan:
     """Check the input folder, and batch the selected logs that are new, changed or affected by a changed DBC."""
     folder = InputFolder.open(settings.input)
     logs, size = _selection(settings, folder)
-    return _plan(settings, lake, folder, logs, size, announce=False)
+    redo = None if settings.redo is False else ""
+    if isinstance(settings.redo, str):
+        redo = (
+            settings.redo.replace("\\", "/").removeprefix(f"{folder.store.root}/").removeprefix("./").lower()
+        )
+        if not any(log.key.lower().startswith(redo) for log in logs):
+            raise SettingsError(
+                f"redo: no selected log's path within the input starts with {settings.redo!r}"
+            )
+    return _plan(settings, lake, folder, logs, size, announce=False, redo=redo)
 
 
 def plan_uploads(settings: DecodeSettings, lake: Lake) -> DecodePlan:
     """Plan as for a backlog, over every log. The first run over a folder emits no events: its logs are old."""
     folder = InputFolder.open(settings.input)
     announce = bool(lake.log.head().get(WATCHED, folder.store.root))
-    return _plan(settings, lake, folder, folder.logs, None, announce)
+    return _plan(settings, lake, folder, folder.logs, None, announce, redo=None)
 
 
 def _plan(
@@ -98,6 +117,7 @@ def _plan(
     logs: list[Entry],
     size: backlog_file.BatchSize | None,
     announce: bool,
+    redo: str | None,
 ) -> DecodePlan:
     dbcs = DatabaseSet.load(folder, settings.out_of_range == "null")
     folder.control(PASSWORDS, dict[str, str])
@@ -116,8 +136,9 @@ def _plan(
         settings.pool_size,
         folder.others.get(PASSWORDS),
         announce,
+        redo,
     )
-    pending, earlier_rejects = _pending(context, snapshot, folder, logs)
+    pending, left_out = _pending(context, snapshot, folder, logs)
     if pending and not dbcs.databases and _needs_database(folder, next(iter(pending))):
         raise SettingsError(
             f"{settings.input} holds no DBC file; put one such as can1-engine.dbc in its root"
@@ -133,7 +154,9 @@ def _plan(
         rules,
         [LogBatch(context, {log: pending[log] for log in batch}) for batch in batches],
         len(logs),
-        earlier_rejects,
+        left_out["rejected"] + left_out["partial"],
+        left_out["forgotten"],
+        folder.unlisted,
         folder.notices,
     )
 
@@ -160,45 +183,45 @@ def _selection(
 
 def _pending(
     context: DecodeContext, snapshot: Snapshot, folder: InputFolder, entries: list[Entry]
-) -> tuple[dict[Entry, Source | None], int]:
-    """Find the logs to read, with what the lake knows of them, and count the unchanged rejects."""
+) -> tuple[dict[Entry, Source | None], Counter[str]]:
+    """Find the logs to read, with what the lake knows of them, and count the others by their status."""
     logs = cache(partial(all_logs, snapshot))
     sources = snapshot.items(INPUTS)
-    pending: dict[Entry, Source | None] = {}
+    known = [(entry, sources.get(folder.store.url(entry.key))) for entry in entries]
+    pending: set[Entry] = set()
     again: set[str] = set()
-    rejects = 0
+    left_out: Counter[str] = Counter()
 
-    def is_decoded_differently(source: Source) -> bool:
+    def is_decoded_again(entry: Entry, source: Source) -> bool:
         device = str(source.counts["device"])
         log = logs(device).get(source.owner)
         if (
             log is None or source.counts["digest"] != log.content
         ):  # a cut copy cannot stand in for the whole log
             return False
-        return is_outdated(context, snapshot, device, log, log.decoding)
+        return context.redoes(entry.key) or is_outdated(context, snapshot, device, log, log.decoding)
 
-    for entry in entries:
-        source = sources.get(folder.store.url(entry.key))
+    # One file of each log is enough, and that is the original if it is still there.
+    for entry, source in sorted(known, key=lambda pair: bool(pair[1] and pair[1].status == "duplicate")):
         if not source or not source.matches(entry):
-            pending[entry] = source
-        elif source.status == "rejected":
-            if source.settings in (VERSION, context.password_version):
-                rejects += 1
-            else:
-                pending[entry] = source
-        elif source.owner not in again and is_decoded_differently(source):
-            pending[entry] = source
+            pending.add(entry)
+        elif source.status in ("rejected", "forgotten"):
+            may_pass_now = source.settings not in (READER_VERSION, context.password_version)
+            if context.redoes(entry.key) or (source.status == "rejected" and may_pass_now):
+                pending.add(entry)
+        elif source.owner not in again and is_decoded_again(entry, source):
+            pending.add(entry)
             again.add(source.owner)
-        elif source.status == "partial":
-            rejects += 1
-    return pending, rejects
+        if source and entry not in pending:
+            left_out[source.status] += 1
+    return {entry: source for entry, source in known if entry in pending}, left_out
 
 
 def is_outdated(
     context: DecodeContext, snapshot: Snapshot, device: str, log: LogRecord, decoding: str
 ) -> bool:
-    """Tell whether today's DBCs and settings would give other rows than a recorded decoding."""
-    if log.zone not in ("", context.zone):
+    """Tell whether today's decoder, DBCs and settings would give other rows than the lake has of a decoding."""
+    if log.is_lost or log.decoder < DECODER_VERSION or log.zone not in ("", context.zone):
         return True
     return context.dbcs.would_change(snapshot, decoding, router_of(context, log.path, device))
 
@@ -212,8 +235,10 @@ def router_of(context: DecodeContext, path: str, device: str) -> Router:
 
 
 def _needs_database(folder: InputFolder, entry: Entry) -> bool:
-    with folder.store.open(entry.key) as file:
-        return needs_database(file.read(FIRST_BYTES))
+    try:
+        return needs_database(folder.store.read_range(entry.key, 0, FIRST_BYTES))
+    except OSError:  # its batch will report that
+        return False
 
 
 def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet) -> None:

@@ -42,6 +42,8 @@ def join_transfers(context: DecodeContext, device: str, own: frozenset[str]) -> 
 
         stale = [pair for pair in pairs.values() if is_stale(*pair)]
         for log_id in own & (splits.keys() - pairs.keys()):
+            if any(logs[key].forgotten_until for key in (log_id, splits[log_id].before) if key in logs):
+                continue  # the segments were forgotten with another table's rows, and these rows stay
             decoding = snapshot.get(DECODINGS, splits[log_id].decoding) or Decoding([], {})
             if all(map(context.dbcs.is_present, decoding.by_dbc)):  # the rows of an absent DBC stay
                 transaction.delete(split_transfers_of(device), log_id)
@@ -78,7 +80,9 @@ def _neighbours(logs: dict[str, LogRecord]) -> Iterator[tuple[LogRecord, LogReco
 
 
 def _segments_digest(before: LogRecord, after: LogRecord) -> str:
-    return xxhash.xxh3_64_hexdigest(before.id.encode() + before.tail + after.head)
+    return xxhash.xxh3_64_hexdigest(
+        f"{before.id}{before.revision}{after.revision}".encode() + before.tail + after.head
+    )
 
 
 def _join(

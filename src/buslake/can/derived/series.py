@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import BinaryIO, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -13,7 +13,16 @@ import xxhash
 from numpy.typing import NDArray
 
 from buslake.can.days import DAY_US, day_of
-from buslake.can.records import ADOPTION, KIND, LISTS, all_logs, split_transfers_of, split_transfers_owner
+from buslake.can.records import (
+    ADOPTION,
+    DAYS,
+    KIND,
+    LISTS,
+    all_logs,
+    split_transfers_of,
+    split_transfers_owner,
+)
+from buslake.lake.integrity import open_checked
 from buslake.lake.log.records import FILES, DataFile, files_of
 from buslake.lake.log.snapshot import Section, Snapshot
 from buslake.lake.transaction import Transaction
@@ -73,8 +82,10 @@ class DeviceTables:
         self.device = device
         self.messages = [name for name in snapshot.names(f"{FILES}{device}/") if name != LISTS]
         self.files = cache(self._files)
+        self._checked: set[str] = set()
         self._versions = {
-            log.id: (log.content, log.decoding, log.zone) for log in all_logs(snapshot, device).values()
+            log.id: (log.content, log.decoding, log.zone + log.revision)
+            for log in all_logs(snapshot, device).values()
         }
         self._versions |= {
             split_transfers_owner(key): (split.segments_digest, split.decoding, "")
@@ -113,7 +124,7 @@ class DeviceTables:
         keys = [key for key, file in files.items() if since is None or not file.span or file.span[1] >= since]
         pieces = []
         for key, rows in zip(
-            keys, self._store.each(lambda key: self._read_file(key, wanted), keys), strict=True
+            keys, self._store.each(lambda key: self._read_file(key, files[key], wanted), keys), strict=True
         ):
             start = 0
             for owner, count in files[key].parts:
@@ -124,9 +135,8 @@ class DeviceTables:
         rows = stack([piece for _, _, piece in sorted(pieces, key=lambda piece: piece[:2])])
         return rows if since is None else rows.slice(np.searchsorted(times(rows), since))
 
-    def _read_file(self, key: str, columns: list[str] | None) -> pa.Table:
-        source = self._store.url(key) if self._store.is_local else pa.BufferReader(self._store.read(key))
-        with pq.ParquetFile(source, pre_buffer=False) as file:
+    def _read_file(self, key: str, stored: DataFile, columns: list[str] | None) -> pa.Table:
+        with self._open(key, stored) as source, pq.ParquetFile(source, pre_buffer=False) as file:
             rows = file.read(
                 columns and [c for c in columns if c in file.schema_arrow.names], use_threads=False
             )
@@ -183,6 +193,15 @@ class DeviceTables:
     def _grid_end(self, message: str, day: int) -> int:
         return min((day + 1) * DAY_US - 1, self.span(message, max(self.files(message)))[1])
 
+    def _open(self, key: str, file: DataFile) -> BinaryIO:
+        """Open a file, checked against its digest. One on disk is read by several rules, and checked once."""
+        if not self._store.is_local:
+            return open_checked(self._store, key, file)
+        if key not in self._checked:
+            open_checked(self._store, key, file).close()
+            self._checked.add(key)
+        return cast(BinaryIO, pa.OSFile(self._store.url(key)))
+
 
 class DayRecord(msgspec.Struct, frozen=True):
     """What a day of a derived table was computed from, and what it hands to the next."""
@@ -205,7 +224,7 @@ def sweep_days(
     `update` takes a day and its record, if any. It returns that record if the day is up to date,
     a new one if it computed the day, or None if the day is to be forgotten.
     """
-    section = Section(f"can/days/{name}", kind)
+    section = Section(DAYS + name, kind)
     records = {int(day): record for day, record in transaction.snapshot.items(section).items()}
     for day in sorted(days | records.keys()):
         record = update(day, records.get(day))

@@ -16,7 +16,7 @@ from buslake.errors import SettingsError
 from buslake.lake.log.records import safe_name
 from buslake.settings import describe
 from buslake.storage import open_store
-from buslake.storage.base import Entry, Store
+from buslake.storage.base import Entry, Store, may_hide_files
 
 MAX_CONTROL_BYTES = 64 << 20
 _DEVICE_ID = re.compile(r"[0-9A-Fa-f]{8}")
@@ -60,20 +60,29 @@ class InputFolder:
     others: dict[str, Entry]
     """By lower-case key."""
     notices: list[str] = field(default_factory=list)
+    unlisted: list[str] = field(default_factory=list)
+    """The folders and keys that could not be listed, each with the reason."""
 
     @classmethod
     def open(cls, location: str) -> "InputFolder":
         store = open_store(location)
         if store.is_local and not Path(store.root).is_dir():
             raise SettingsError(f"{location} is not a folder")
+        failures = []
+
+        def report(key: str, error: OSError) -> None:
+            is_ours = key.lower().endswith((*log_suffixes(), ".json", *database_suffixes()))
+            if "/." not in f"/{key}" and (is_ours or may_hide_files(error)):
+                failures.append(f"{key!r}: could not be listed: {error.strerror or error}")
+
         # Names with a leading dot are a system's own: resource forks, waste baskets, unfinished copies.
-        entries = sorted(entry for entry in store.walk() if "/." not in f"/{entry.key}")
+        entries = sorted(entry for entry in store.walk(on_error=report) if "/." not in f"/{entry.key}")
         suffixes = log_suffixes()
         logs = [entry for entry in entries if entry.key.lower().endswith(suffixes)]
         others = {
             e.key.lower(): e for e in entries if e.key.lower().endswith((".json", *database_suffixes()))
         }
-        return cls(store, logs, others)
+        return cls(store, logs, others, unlisted=failures)
 
     def read(self, entry: Entry) -> bytes:
         if entry.size > MAX_CONTROL_BYTES:

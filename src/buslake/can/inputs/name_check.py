@@ -22,8 +22,9 @@ from buslake.can.inputs.rules import (
 from buslake.can.records import device_tables
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import files_of, safe_name
+from buslake.lake.log.records import all_files, safe_name
 from buslake.lake.log.snapshot import Snapshot
+from buslake.storage.base import Entry
 
 _TABLE = re.compile(r"((CAN|LIN)\d+)_(.+)")
 _SUFFIXES = re.compile(r"(_[0-9A-F]{3}(\w*)|_[0-9A-F]{8}(\w*))?(_[^_]+_M[0-9A-F]{2,})*(_S[0-9A-F]{2})?")
@@ -169,9 +170,10 @@ class _NameChecker:
     def _stored_columns(self, table: str, every: bool) -> Iterator[str]:
         """The columns of one stored file, or of one for every schema."""
         folders = self._stored.get(table, [])[: None if every else 1]
-        files = {
-            f.schema: key for folder in folders for key, f in self._snapshot.items(files_of(folder)).items()
-        }
-        for key in files.values():
-            with suppress(FileNotFoundError, pa.ArrowInvalid), self._lake.store.open(key) as stream:
+        files = {f.schema: Entry(key, f.size, "") for key, f in all_files(self._snapshot, folders).items()}
+        for entry in files.values():
+            with (
+                suppress(OSError, ValueError, pa.ArrowException),
+                self._lake.store.open_ranged(entry) as stream,
+            ):
                 yield from pq.read_schema(stream).names[1:]

@@ -23,6 +23,7 @@ class BacklogSummary(Summary):
     logs_decoded: int = 0
     logs_unchanged: int = 0
     duplicates: int = 0
+    forgotten: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     unknown_identifiers: dict[str, dict[str, int]] = field(default_factory=dict)
     no_match: str = ""
@@ -41,6 +42,7 @@ class BacklogSummary(Summary):
         others = {
             "unchanged": self.logs_unchanged,
             "duplicate": self.duplicates,
+            "forgotten": self.forgotten,
             "set aside": len(self.rejects),
             "failed": len(self.failures),
             "set aside earlier": self.earlier_rejects,
@@ -90,10 +92,11 @@ def summarise(plan: DecodePlan, findings: BatchFindings, derived: Counter[str]) 
         logs_selected=plan.selected,
         batches=len(plan.batches),
         earlier_rejects=plan.earlier_rejects,
-        logs_unchanged=plan.selected - plan.earlier_rejects,
+        logs_unchanged=plan.selected - plan.earlier_rejects - plan.forgotten,
+        forgotten=plan.forgotten,
         unknown_identifiers=commonest_unknown(findings.unknown),
         derived=dict(derived),
-        failures=findings.failures,
+        failures=plan.unlisted + findings.failures,
         notices=list(plan.notices),
     )
     snapshot = context.lake.log.head()
@@ -118,6 +121,8 @@ def _add_log(summary: BacklogSummary, name: str, source: Source) -> None:
         summary.logs_decoded += 1
     if source.status == "duplicate":
         summary.duplicates += 1
+    if source.status == "forgotten":
+        summary.forgotten += 1
     if source.note:
         notes = summary.rejects if source.status in ("rejected", "partial") else summary.notices
         notes.append(f"{name}: {source.note}")

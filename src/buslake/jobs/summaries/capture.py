@@ -58,6 +58,8 @@ def summarise(capture: Capture, seconds: float) -> CaptureSummary:
     rows = outcome.counts.rows
     starts = [run.start for run in outcome.runs.values()]
     notices = capture.stream.notices + [f"run {s.name}: {s.geometry_note}" for s in starts if s.geometry_note]
+    if outcome.rows_restored:
+        notices.insert(0, f"{counted(outcome.rows_restored, 'row')} that the lake had lost were restored")
     if outcome.resumed and "start_from" in capture.settings.model_fields_set:
         notices.insert(0, "this stream was captured before, so it resumed from its last commit")
     return CaptureSummary(

@@ -1,6 +1,6 @@
 """The summary of an ingest."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from buslake.jobs.summaries.base import Summary, counted, failure_lines, titled
 from buslake.mqtt.ingest.counts import IngestCounts
@@ -9,9 +9,6 @@ from buslake.mqtt.ingest.counts import IngestCounts
 @dataclass
 class IngestSummary(IngestCounts, Summary):
     unchanged_rejects: int = 0
-    unfinished: int = 0
-    """Files whose batch failed. The next run takes them again."""
-    failures: list[str] = field(default_factory=list)
 
     @property
     def failed(self) -> bool:
@@ -22,6 +19,7 @@ class IngestSummary(IngestCounts, Summary):
             (self.replaced, "replaced"),
             (self.unchanged, "unchanged"),
             (self.duplicates, "already held under another path"),
+            (self.forgotten, "forgotten"),
             (self.rejected_files, "set aside"),
             (self.unfinished, "left for the next run"),
         ]

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from buslake.jobs.summaries.base import Summary, counted, failure_lines, first_few
+from buslake.jobs.summaries.base import Summary, counted, failure_lines, first_few, titled
+from buslake.lake.upkeep.mending import Mending
 
 
 @dataclass
@@ -29,6 +30,7 @@ class CompactSummary(Summary):
     files_merged: int = 0
     files_written: int = 0
     leftovers_deleted: int = 0
+    rows_expired: int = 0
     failures: list[str] = field(default_factory=list)
 
     @property
@@ -38,7 +40,8 @@ class CompactSummary(Summary):
     def lines(self) -> list[str]:
         head = f"Merged {counted(self.files_merged, 'small file')} into {self.files_written:,}"
         head += f"; deleted {counted(self.leftovers_deleted, 'leftover')}" if self.leftovers_deleted else ""
-        return [head + ("; some tables failed." if self.failures else "."), *failure_lines(self.failures)]
+        head += f"; {counted(self.rows_expired, 'row')} expired" if self.rows_expired else ""
+        return [head + ("; some work failed." if self.failures else "."), *failure_lines(self.failures)]
 
 
 @dataclass
@@ -59,7 +62,8 @@ class VerifySummary(Summary):
             or "all are as committed"
         )
         details = [f"{kind}: {key}" for kind, keys in found.items() for key in keys]
-        return [f"Checked {counted(self.files_checked, 'file')}: {verdict}.", *first_few(details, 50)]
+        lines = [f"Checked {counted(self.files_checked, 'file')}: {verdict}.", *first_few(details, 50)]
+        return [*lines, "Run buslake repair to mend this."] if details else lines
 
 
 @dataclass
@@ -99,4 +103,78 @@ class StatusSummary(Summary):
             "Last runs that changed the lake (UTC):",
             *(f"  {job}: {time.replace('T', ' ')}" for job, time in self.last_runs.items()),
             f"Rejects: {self.rejects:,}" + (" (see meta.rejects)" if self.rejects else ""),
+        ]
+
+
+@dataclass
+class RepairSummary(Mending, Summary):
+    dry_run: bool = False
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.beyond_restoring or self.failures)
+
+    def lines(self) -> list[str]:
+        found = {
+            "missing file": self.missing,
+            "altered file": self.altered,
+            "stray file": self.stray,
+            "misplaced file": self.put_back,
+            "faulty record": self.records_mended,
+        }
+        faults = [counted(len(keys), noun) for noun, keys in found.items() if keys]
+        if self.log_damage:
+            faults.insert(0, "a damaged commit log")
+        if not faults:
+            return ["Found nothing to repair.", *failure_lines(self.failures)]
+        lost = f"; {counted(self.rows_lost, 'row')} lost" if self.rows_lost else ""
+        lines = [f"{'Would repair' if self.dry_run else 'Repaired'} {', '.join(faults)}{lost}."]
+        if self.log_damage:
+            lines += [
+                f"The lake goes back to the last state that its log gives, since {self.log_damage}.",
+                "Run every job again. A capture whose stream is no longer in meta.sources needs --from earliest.",
+            ]
+        return [
+            *lines,
+            *titled("Missing:", self.missing),
+            *titled("Moved to _aside, where you may inspect or delete them:", self.altered + self.stray),
+            *titled("Put back in place:", self.put_back),
+            *titled("Records and checkpoints written again:", self.records_mended),
+            *titled("To be restored by the next run of its job:", self.to_restore),
+            *titled("Cannot be restored:", self.beyond_restoring),
+            *titled("Notices:", self.notices),
+            *failure_lines(self.failures),
+        ]
+
+
+@dataclass
+class ForgetSummary(Summary):
+    selection: str
+    removed: bool
+    """False if the run only showed what would go."""
+    rows: dict[str, int]
+    """By the folder of their table."""
+    inputs: list[str]
+    spare_files: list[str]
+    failures: list[str] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.failures)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows or self.inputs or self.spare_files)
+
+    def lines(self) -> list[str]:
+        if self.is_empty:
+            return [f"Nothing is left to forget of {self.selection}.", *failure_lines(self.failures)]
+        amount = f"{counted(sum(self.rows.values()), 'row')} in {counted(len(self.rows), 'table')}"
+        return [
+            f"{'Forgot' if self.removed else 'Would forget'} {amount}, of {self.selection}.",
+            *first_few([f"{table}: {counted(rows, 'row')}" for table, rows in self.rows.items()], 20),
+            *titled(f"From {counted(len(self.inputs), 'input')}:", self.inputs),
+            *titled("With these spare files, which may hold such rows:", self.spare_files),
+            *failure_lines(self.failures),
         ]

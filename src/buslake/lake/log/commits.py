@@ -1,41 +1,39 @@
 """The commit log: numbered records, each created only if absent, and checkpoints that sum them up."""
 
-import itertools
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-import msgspec
-
-from buslake.errors import BuslakeError, SettingsError
-from buslake.lake.log.snapshot import FORMAT, Checkpoint, Commit, Snapshot
+from buslake.errors import DamagedLakeError, UnknownOutcomeError
+from buslake.lake.log import encoding
+from buslake.lake.log.keys import CHECKPOINTS, COMMITS, COPIES, checkpoint_key, commit_key, number_in
+from buslake.lake.log.snapshot import Checkpoint, Commit, Snapshot
+from buslake.retries import is_disk_full, with_retries
 from buslake.storage.base import Store, transfers
 
-COMMITS = "_lake/log"
-CHECKPOINTS = "_lake/checkpoints"
-COMMITS_PER_FOLDER = 1000
 CHECKPOINT_EVERY_COMMITS = 100
 CHECKPOINT_EVERY_BYTES = 4 << 20
+_ID_WITHIN_BYTES = 64
 
-T = TypeVar("T")
-
-
-class _Versioned(msgspec.Struct):
-    format: int
+R = TypeVar("R")
+_Fetch = Callable[[], bytes | None]
 
 
-def commit_key(number: int) -> str:
-    return f"{COMMITS}/{number // COMMITS_PER_FOLDER:07d}/{number:010d}.json"
+class Replay(NamedTuple):
+    """The state as far as the log could be followed, and the damage that stopped it there, if any."""
 
-
-def _checkpoint_key(number: int) -> str:
-    return f"{CHECKPOINTS}/{number:010d}.msgpack"
+    snapshot: Snapshot
+    damage: DamagedLakeError | None = None
 
 
 class CommitLog:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._head = Snapshot(Checkpoint(), 0)
+        self._newest_checkpoint = 0
+        """The newest that was listed when the state was loaded, even if it was damaged."""
         self._lock = threading.Lock()
 
     @property
@@ -45,16 +43,107 @@ class CommitLog:
 
     def head(self) -> Snapshot:
         """Catch up with other writers and return the latest state."""
-        head = self._head
-        # Commits before a checkpoint may be pruned, so a gap in the log does not prove that it ends there.
-        listing = None if self.store.is_local or not head.number else transfers().submit(self.checkpoints)
-        if listing:
-            head = self._catch_up(head)
-        if max(listing.result() if listing else self.checkpoints(), default=0) > head.base.number:
-            head = self._catch_up(self._latest_checkpoint())
-        elif not listing:
-            head = self._catch_up(head)
+        if (known := self._head).number:
+            checkpoints = self._start(self.checkpoints)
+            is_same_lake = self._start(partial(self._holds, known))
+            head, damage = self._catch_up(known)
+            if not is_same_lake():
+                self._head = Snapshot(Checkpoint(), 0)
+            elif not damage and max(checkpoints(), default=0) <= max(
+                head.base.number, self._newest_checkpoint
+            ):
+                return self._advance(head)
+        head, damage = self.replay()
+        if damage:
+            raise damage
         return self._advance(head)
+
+    def replay(self) -> Replay:
+        """Load the newest sound checkpoint, and apply the commits after it."""
+        while True:
+            checkpoints = self.checkpoints()
+            base = self._first_sound_checkpoint(checkpoints[::-1])
+            newest = max([*checkpoints, *self.numbers(COMMITS, after=base.number)], default=0)
+            head, damage = self._catch_up(base)
+            is_cut = head.number < newest or (head is base and base.number and not self._holds(base))
+            if is_cut and not damage:
+                url = self.store.url(commit_key(head.number + 1 if head.number < newest else head.number))
+                damage = DamagedLakeError(f"the commit record {url} is missing; run buslake repair")
+            if not damage or checkpoints == self.checkpoints():  # or else a writer has just replaced them
+                self._newest_checkpoint = max(checkpoints, default=0)
+                return Replay(head, damage)
+
+    def go_on_from(self, snapshot: Snapshot) -> Snapshot:
+        """Take a state for the latest although no checkpoint holds it yet."""
+        return self._advance(snapshot)
+
+    def read(self, number: int) -> Commit | None:
+        """One record, from either of its copies."""
+        fetches = [partial(self.store.read_if_present, commit_key(number, at)) for at in (COMMITS, COPIES)]
+        return self._first_sound_commit(number, *fetches)[0]
+
+    def append(self, number: int, commit: Commit) -> bool:
+        """Try to make `commit` the record with this number, and say whether it is.
+
+        A request can succeed although its reply is lost, so the stored record decides. Only after
+        UnknownOutcomeError may the commit have landed all the same.
+        """
+        data = encoding.encode(commit)
+
+        def attempt() -> bool:
+            failure = OSError(f"{self.store.url(commit_key(number))}: another write is in flight")
+            try:
+                if self.store.create(commit_key(number), data):
+                    return True
+            except OSError as error:
+                failure = error
+            if stored := self.read(number):
+                return stored.id == commit.id
+            raise failure
+
+        try:
+            landed = with_retries("the commit", attempt)
+        except OSError as error:
+            if not (isinstance(error, PermissionError) or is_disk_full(error)):
+                raise UnknownOutcomeError(
+                    f"a commit may or may not have landed; run again. {error}"
+                ) from error
+            raise
+        if landed and (known := self._head).id == commit.parent:
+            self._advance(known.after([commit], len(data)))
+        return landed
+
+    def checkpoint_if_due(self) -> None:
+        """Write a checkpoint if the log since the last one has grown long."""
+        known = self._head
+        commits = known.number - known.base.number
+        if commits >= CHECKPOINT_EVERY_COMMITS or known.log_bytes >= CHECKPOINT_EVERY_BYTES:
+            self.write_checkpoint(self.head())
+
+    def write_checkpoint(self, head: Snapshot, keep_older: bool = True) -> None:
+        """Store a state as a checkpoint. One older checkpoint is kept, to fall back on."""
+        checkpoint = head.fold()
+        self.store.write(checkpoint_key(head.number), encoding.encode(checkpoint))
+        self._advance(Snapshot(checkpoint, head.number))
+        stored = self.checkpoints()
+        outdated = stored[:-2] if keep_older else [number for number in stored if number < head.number]
+        for number in outdated:
+            self.store.delete(checkpoint_key(number))
+
+    def checkpoints(self) -> list[int]:
+        return sorted(filter(None, (number_in(entry.key) for entry in self.store.walk(CHECKPOINTS))))
+
+    def read_checkpoint(self, number: int) -> Checkpoint:
+        key = checkpoint_key(number)
+        checkpoint = encoding.decode(self.store.url(key), self.store.read(key), Checkpoint)
+        if checkpoint.number != number:
+            raise DamagedLakeError(f"{self.store.url(key)} holds another checkpoint; run buslake repair")
+        return checkpoint
+
+    def numbers(self, folder: str, after: int = 0) -> list[int]:
+        """The commits whose records lie in COMMITS or in COPIES."""
+        entries = self.store.walk(folder, after=commit_key(after, folder))
+        return sorted(filter(None, (number_in(entry.key) for entry in entries)))
 
     def _advance(self, head: Snapshot) -> Snapshot:
         """No lock is held while the store is asked, so another thread may have got further meanwhile."""
@@ -63,80 +152,63 @@ class CommitLog:
                 self._head = head
             return self._head
 
-    def _catch_up(self, head: Snapshot) -> Snapshot:
-        window = 1 if self.store.is_local else 4
+    def _holds(self, known: Snapshot) -> bool:
+        """Whether the stored log still has the last commit that we know. The lake may have been made anew."""
+        for folder in (COMMITS, COPIES):
+            with suppress(FileNotFoundError):
+                if known.id.encode() in self.store.read_range(
+                    commit_key(known.number, folder), 0, _ID_WITHIN_BYTES
+                ):
+                    return True
+        return False
+
+    def _first_sound_checkpoint(self, numbers: list[int]) -> Snapshot:
+        for number in numbers:
+            with suppress(FileNotFoundError, DamagedLakeError):
+                return Snapshot(self.read_checkpoint(number), number)
+        return Snapshot(Checkpoint(), 0)
+
+    def _catch_up(self, head: Snapshot) -> Replay:
+        commits: list[Commit] = []
+        total_bytes = 0
+        damage = None
+        started: dict[int, _Fetch] = {}
         while True:
-            keys = [commit_key(head.number + step) for step in range(1, window + 1)]
-            texts = list(
-                itertools.takewhile(
-                    lambda text: text is not None, self.store.each(self.store.read_if_present, keys)
+            number = head.number + len(commits) + 1
+            for ahead in range(number, number + min(2 + 4 * len(commits), 64)):
+                if ahead not in started:
+                    started[ahead] = self._start(partial(self.store.read_if_present, commit_key(ahead)))
+            copy: _Fetch = partial(self.store.read_if_present, commit_key(number, COPIES))
+            try:
+                # Most often nothing is new, and asking for both copies at once then saves a round trip.
+                commit, size = self._first_sound_commit(
+                    number, started.pop(number), copy if commits else self._start(copy)
                 )
-            )
-            if texts:
-                commits = [
-                    self._decode(key, text or b"", Commit) for key, text in zip(keys, texts, strict=False)
-                ]
-                head = head.after(commits, sum(len(text or b"") for text in texts))
-            if len(texts) < window:
-                return head
-            window = min(window * 6, 64)
+                if commit and commit.format > 1 and commit.parent != (commits[-1] if commits else head).id:
+                    url = self.store.url(commit_key(number))
+                    raise DamagedLakeError(f"{url} does not follow the record before it; run buslake repair")
+            except DamagedLakeError as error:
+                damage = error
+            if damage or commit is None:
+                return Replay(head.after(commits, total_bytes) if commits else head, damage)
+            commits.append(commit)
+            total_bytes += size
 
-    def read(self, number: int) -> Commit | None:
-        text = self.store.read_if_present(commit_key(number))
-        return None if text is None else self._decode(commit_key(number), text, Commit)
+    def _first_sound_commit(self, number: int, record: _Fetch, copy: _Fetch) -> tuple[Commit | None, int]:
+        """A commit and its size, or None if neither copy exists. Raises if those that exist are damaged."""
+        damage = None
+        for folder, fetch in ((COMMITS, record), (COPIES, copy)):
+            if (data := fetch()) is not None:
+                try:
+                    return encoding.decode(self.store.url(commit_key(number, folder)), data, Commit), len(
+                        data
+                    )
+                except DamagedLakeError as error:
+                    damage = damage or error
+        if damage:
+            raise damage
+        return None, 0
 
-    def append(self, number: int, commit: Commit) -> bool:
-        """Try to make `commit` the record with this number, and say whether it is.
-
-        A request can succeed although its reply is lost, so the stored record decides. If OSError
-        is raised, the outcome is still unknown.
-        """
-        failure: OSError | None = None
-        try:
-            if self.store.create(commit_key(number), msgspec.json.encode(commit)):
-                return True
-        except OSError as error:
-            failure = error
-        if stored := self.read(number):
-            return stored.id == commit.id
-        raise failure or OSError(f"{self.store.url(commit_key(number))}: another write is in flight")
-
-    def checkpoint_if_due(self, number: int) -> None:
-        """Write a checkpoint if the log since the last one, up to commit `number`, has grown long."""
-        known = self._head
-        if number - known.base.number < CHECKPOINT_EVERY_COMMITS and known.log_bytes < CHECKPOINT_EVERY_BYTES:
-            return
-        head = self.head()
-        checkpoint = head.fold()
-        self.store.write(_checkpoint_key(head.number), msgspec.msgpack.encode(checkpoint))
-        self._advance(Snapshot(checkpoint, head.number))
-        for old in self.checkpoints()[:-2]:
-            self.store.delete(_checkpoint_key(old))
-
-    def checkpoints(self) -> list[int]:
-        names = (
-            entry.key.rpartition("/")[2].removesuffix(".msgpack") for entry in self.store.walk(CHECKPOINTS)
-        )
-        return sorted(int(name) for name in names if name.isdecimal())
-
-    def _latest_checkpoint(self) -> Snapshot:
-        for _ in range(8):
-            number = max(self.checkpoints(), default=0)
-            with suppress(FileNotFoundError):  # a writer has made two newer ones meanwhile
-                key = _checkpoint_key(number)
-                return Snapshot(self._decode(key, self.store.read(key), Checkpoint), number)
-        raise OSError(f"{self.store.url(CHECKPOINTS)}: the checkpoint that is listed cannot be read")
-
-    def _decode(self, key: str, data: bytes, record: type[T]) -> T:
-        decode = msgspec.json.decode if key.endswith(".json") else msgspec.msgpack.decode
-        try:
-            if (version := decode(data, type=_Versioned).format) > FORMAT:
-                raise SettingsError(
-                    f"{self.store.root} is a lake of format {version}, and this buslake reads up to "
-                    f"format {FORMAT}; upgrade buslake"
-                )
-            return decode(data, type=record)
-        except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-            raise BuslakeError(
-                f"{self.store.url(key)} is damaged ({error}); restore it from a backup"
-            ) from error
+    def _start(self, request: Callable[[], R]) -> Callable[[], R]:
+        """Begin a request to a network in the background. On disk it is made only if its result is wanted."""
+        return request if self.store.is_local else transfers().submit(request).result

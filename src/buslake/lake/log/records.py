@@ -1,11 +1,12 @@
 """The records that the lake keeps for every source, and the rules for names."""
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
-from buslake.lake.log.snapshot import Section
+from buslake.lake.log.snapshot import EVERY_COMMIT, Section, Snapshot
 from buslake.storage.base import Entry
 
 FILES = "files/"
@@ -23,6 +24,8 @@ REJECT_COLUMNS = {
     "payload": "BLOB",
     "rejected_at": "TIMESTAMP",
 }
+UNIQUE_ENDING = re.compile(r"-([0-9a-f]{19,})\.parquet$")
+"""How the key of every file that we write ends."""
 
 Part = tuple[str, int]
 """A run of rows in a file: its owner (usually the id of an input) and its length."""
@@ -50,7 +53,7 @@ class Source(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     size: int
     stamp: str
-    status: Literal["loaded", "partial", "duplicate", "rejected"]
+    status: Literal["loaded", "partial", "duplicate", "rejected", "lost", "forgotten"]
     owner: str = ""
     """The owner of the rows that hold this input's content."""
     settings: str = ""
@@ -71,12 +74,23 @@ class LastCommit(msgspec.Struct, frozen=True):
     time: str
 
 
-LAST_COMMITS = Section("runs", LastCommit)
+LAST_COMMITS = Section(EVERY_COMMIT, LastCommit)
 
 
 def files_of(table: str) -> Section[DataFile]:
     """The files of the table stored in a folder, by key."""
     return Section(FILES + table, DataFile)
+
+
+def all_files(snapshot: Snapshot, tables: Iterable[str] | None = None) -> dict[str, DataFile]:
+    """The files of some tables, or of all, by key."""
+    chosen = snapshot.names(FILES) if tables is None else tables
+    return {key: file for table in chosen for key, file in snapshot.items(files_of(table)).items()}
+
+
+def table_of(key: str) -> str:
+    """The table in whose folder a file lies, directly or in a day's folder."""
+    return re.sub(r"(/\d{4}/\d\d/\d\d)?/[^/]*$", "", key)
 
 
 def sources_of(kind: str) -> Section[Source]:

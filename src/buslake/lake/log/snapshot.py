@@ -12,10 +12,13 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Raw
 
-from buslake.errors import BuslakeError
+from buslake.errors import DamagedLakeError
 
-FORMAT = 1
+FORMAT = 2
+NO_CHECKSUM = "0" * 16
 DELETED = Raw(b"null")
+EVERY_COMMIT = "runs"
+"""The section that every commit changes."""
 
 T = TypeVar("T")
 Changes = dict[str, dict[str, Raw]]
@@ -39,6 +42,9 @@ class Commit(msgspec.Struct, kw_only=True):
     changes: Changes
     moves: list[tuple[str, str]]
     deletes: list[str]
+    parent: str = ""
+    """The id of the commit before it. Format 1 has none."""
+    checksum: str = NO_CHECKSUM
 
 
 class Checkpoint(msgspec.Struct, dict=True):
@@ -46,19 +52,24 @@ class Checkpoint(msgspec.Struct, dict=True):
     number: int = 0
     versions: dict[str, str] = {}
     sections: dict[str, bytes] = {}
+    checksum: str = NO_CHECKSUM
 
     def __post_init__(self) -> None:
         self._opened: Changes = {}
+
+    def check_sections(self) -> None:
+        """Raise ValueError unless every section can be unpacked."""
+        try:
+            for packed in self.sections.values():
+                zlib.decompress(packed)
+        except zlib.error as error:
+            raise ValueError(error) from error
 
     def open(self, name: str) -> Mapping[str, Raw]:
         if name not in self.sections:
             return {}
         if name not in self._opened:
-            try:
-                text = zlib.decompress(self.sections[name])
-                self._opened[name] = msgspec.json.decode(text, type=dict[str, Raw])
-            except (zlib.error, msgspec.MsgspecError) as error:
-                raise BuslakeError(f"checkpoint {self.number} is damaged in {name}: {error}") from error
+            self._opened[name] = _decode(zlib.decompress(self.sections[name]), dict[str, Raw], name)
         return self._opened[name]
 
 
@@ -71,6 +82,11 @@ class Snapshot:
     changes: Changes = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     log_bytes: int = 0
+
+    @property
+    def id(self) -> str:
+        """The id of the last commit, or nothing if there is none."""
+        return self.version(EVERY_COMMIT)
 
     def get(self, section: Section[T], key: str) -> T | None:
         raw = self.raw(section.name, key)
@@ -134,4 +150,4 @@ def _decode(text: bytes | Raw, record: type[T], section: str) -> T:
     try:
         return msgspec.json.decode(text, type=record)
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise BuslakeError(f"the lake's records in {section} are damaged: {error}") from error
+        raise DamagedLakeError(f"the lake's records in {section} are damaged: {error}") from error

@@ -1,59 +1,14 @@
 """Copying rows from stored files into a new one, with their owners: for replacement and compaction."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from buslake.lake.log.records import DataFile, Part
+from buslake.lake.log.records import Part
 from buslake.lake.parquet.arrow_writer import ROW_GROUP_ROWS, ArrowWriter
 
 _BUFFER_BYTES = 64 << 20
-
-
-class Period(NamedTuple):
-    """One owner's rows whose time lies between two microseconds, both included."""
-
-    owner: str
-    time_column: str
-    first_us: int
-    last_us: int
-
-    def may_hold_rows_of(self, file: DataFile) -> bool:
-        return file.span is None or (self.first_us <= file.span[1] and file.span[0] <= self.last_us)
-
-
-@dataclass
-class Removal:
-    """The rows to take out of one table: all those of some owners, and those of some periods."""
-
-    owners: set[str] = field(default_factory=set)
-    periods: list[Period] = field(default_factory=list)
-
-    def touches(self, file: DataFile) -> bool:
-        owners = {owner for owner, _ in file.parts}
-        if owners & self.owners:
-            return True
-        return any(period.owner in owners and period.may_hold_rows_of(file) for period in self.periods)
-
-    def empties(self, file: DataFile) -> bool:
-        return all(owner in self.owners for owner, _ in file.parts)
-
-    def apply(self, rows: pa.Table, owner: str) -> pa.Table:
-        """What remains of some rows of one owner."""
-        if owner in self.owners:
-            return rows.slice(0, 0)
-        periods = [period for period in self.periods if period.owner == owner]
-        if not periods:
-            return rows
-        times = rows[periods[0].time_column].cast(pa.timestamp("us"), safe=False).to_numpy().astype(np.int64)
-        keep = np.ones(len(times), bool)
-        for period in periods:
-            keep &= (times < period.first_us) | (times > period.last_us)
-        return rows.filter(pa.array(keep))
 
 
 def stored_schema(file: pq.ParquetFile) -> pa.Schema:
@@ -64,12 +19,17 @@ def stored_schema(file: pq.ParquetFile) -> pa.Schema:
     )
 
 
-def owned_rows(file: pq.ParquetFile, parts: Collection[Part]) -> Iterator[tuple[str, pa.Table]]:
+def owned_rows(
+    file: pq.ParquetFile, parts: Collection[Part], columns: Collection[str] | None = None
+) -> Iterator[tuple[str, pa.Table]]:
     """A file's rows in order, in slices that each have one owner."""
     if file.metadata.num_rows != sum(count for _, count in parts):
         raise pa.ArrowInvalid("it has other rows than its commit records")
-    schema = stored_schema(file)
-    batches = file.iter_batches(batch_size=1 << 16, use_threads=False)
+    schema = pa.schema(column for column in stored_schema(file) if columns is None or column.name in columns)
+    if not schema.names:  # rows cannot be counted without a column
+        schema = pa.schema([stored_schema(file).field(0)])
+    chosen = None if columns is None else schema.names
+    batches = file.iter_batches(batch_size=1 << 16, columns=chosen, use_threads=False)
     rest = schema.empty_table()
     for owner, count in parts:
         while count:

@@ -29,7 +29,7 @@ def relations(snapshot: Snapshot, others: Sequence[Relation], counts: Columns) -
     kinds = [SOURCES + kind for kind in snapshot.names(SOURCES)]
     yield Relation("meta", "sources", partial(_sources, counts), kinds)
     read = sorted({section for relation in others for section in relation.sections})
-    yield Relation("meta", "tables", partial(_tables, others), read)
+    yield Relation("meta", "tables", partial(_tables, others), read, reads_files=False)
 
 
 def _sources(counts: Columns, scanner: Scanner) -> Listing:
@@ -47,7 +47,7 @@ def _tables(others: Sequence[Relation], scanner: Scanner) -> Listing:
     totals: dict[str, tuple[int, int, int]] = {}
     rows: list[dict[str, object]] = []
     for relation in others:
-        folders = [name.removeprefix(FILES) for name in relation.sections if name.startswith(FILES)]
+        folders = relation.folders
         for folder in set(folders) - totals.keys():
             files = scanner.snapshot.items(files_of(folder)).values()
             totals[folder] = (len(files), sum(f.rows for f in files), sum(f.size for f in files))

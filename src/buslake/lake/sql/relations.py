@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from buslake.lake.log.records import DataFile, files_of
+from buslake.lake.integrity import Fault, damage_error
+from buslake.lake.log.records import FILES, DataFile, files_of
 from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.sql.checked_files import DAMAGED
 from buslake.storage.base import Store
 
 PATH = "__buslake_path"
@@ -40,6 +42,8 @@ class Scanner:
     store: Store
     snapshot: Snapshot
     staged: Mapping[str, str]
+    """Where committed files still lie that this reader could not move into place."""
+    faults: Mapping[str, Fault]
 
     def scan(self, *tables: str, empty: Columns | None = None, with_path: bool = False) -> str:
         """A SELECT over the tables stored in these folders; `empty` gives its columns if there is no file."""
@@ -52,12 +56,22 @@ class Scanner:
         """A SELECT over some files. Columns are matched by name, and are NULL where a file lacks them."""
         groups: defaultdict[str, list[str]] = defaultdict(list)
         selects = []
-        for key in sorted(files):
+        damaged = sorted(files.keys() & self.faults.keys())
+        for key in sorted(files.keys() - damaged):
             if key in self.staged:
                 path = f", {literal(self.store.url(key))} AS {PATH}" if with_path else ""
                 selects.append(f"SELECT *{path} FROM {self._read([self.staged[key]], False)}")
             else:
                 groups[files[key].schema].append(key)
+        if damaged:
+            if not (groups and with_path):  # then no filter could spare a query the damaged file
+                raise damage_error(self.store, damaged[0], self.faults[damaged[0]])
+            # DuckDB takes the columns from the first file, so the damaged ones follow a sound one.
+            sound = groups.popitem()[1]
+            stand_ins = [f"{DAMAGED}/{self.faults[key]}/{key}" for key in damaged]
+            paths = [*(glob.escape(self.store.url(key)) for key in sound), *map(glob.escape, stand_ins)]
+            listed = f"[{', '.join(map(literal, paths))}]"
+            selects.append(f"SELECT * FROM {_read_paths(listed, with_path)}")
         # One read per schema spares DuckDB from opening every file to unite their columns.
         selects += [f"SELECT * FROM {self._read(keys, with_path)}" for keys in groups.values()]
         return " UNION ALL BY NAME ".join(selects)
@@ -71,8 +85,12 @@ class Scanner:
         paths = (
             literal(start + names) if len(keys) == 1 else f"string_split({joined}, {literal(_BETWEEN_PATHS)})"
         )
-        path = f", filename={literal(PATH)}" if with_path else ""
-        return f"read_parquet({paths}, hive_partitioning=false{path})"
+        return _read_paths(paths, with_path)
+
+
+def _read_paths(paths: str, with_path: bool) -> str:
+    path = f", filename={literal(PATH)}" if with_path else ""
+    return f"read_parquet({paths}, hive_partitioning=false{path})"
 
 
 @dataclass(frozen=True)
@@ -98,6 +116,13 @@ class Relation:
     """The names of all sections that `build` reads. It is built again when one of them changes."""
     needs: Sequence[str] = ()
     """Relations that its SQL names, as `schema.name`. They must be described before it."""
+    reads_files: bool = True
+    """False if it only counts the files of its sections."""
+
+    @property
+    def folders(self) -> list[str]:
+        """The stored tables that it reads."""
+        return [name.removeprefix(FILES) for name in self.sections if name.startswith(FILES)]
 
     @property
     def full_name(self) -> str:

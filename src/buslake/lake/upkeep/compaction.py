@@ -1,23 +1,28 @@
 """Merging small files, and clearing away what no one needs any more."""
 
+import math
+import shutil
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from buslake.errors import DamagedLakeError
+from buslake.lake import staging
 from buslake.lake.lake import Lake
-from buslake.lake.log.commits import COMMITS, COMMITS_PER_FOLDER, commit_key
+from buslake.lake.log.keys import COMMITS, COMMITS_PER_FOLDER, COPIES, number_in
 from buslake.lake.log.records import FILES, DataFile, files_of
 from buslake.lake.log.snapshot import Snapshot
-from buslake.lake.staging import STAGING
-from buslake.lake.transaction import LEASE_S
-from buslake.storage.base import stamp_time
 
 SMALL_BYTES = 32 << 20
 TARGET_BYTES = 128 << 20
 KEEP_LOG = timedelta(days=7)
-"""Far longer than a transaction may stay open, so no writer can take a pruned number for the next one."""
+KEEP_STAGED = timedelta(days=2)
+_NEARLY_FULL_BYTES = 16 << 20
+"""With less room than this, all that is staged counts as left over."""
 _FILES_PER_COMMIT = 2000
 
 
@@ -26,12 +31,15 @@ class Merge(NamedTuple):
     tables: list[str]
 
     def __str__(self) -> str:
-        return ", ".join(self.tables)
+        return self.tables[0] + (f" and {len(self.tables) - 1} more" if len(self.tables) > 1 else "")
 
 
-class Merged(NamedTuple):
-    before: int
-    after: int
+@dataclass
+class Merged:
+    before: int = 0
+    after: int = 0
+    damage: list[str] = field(default_factory=list)
+    """Each damaged file that was met. The other files of its day were left as they are."""
 
 
 def plan_compaction(lake: Lake) -> list[Merge]:
@@ -45,20 +53,26 @@ def plan_compaction(lake: Lake) -> list[Merge]:
                 units.append(Merge(lake, []))
                 files = size = 0
             units[-1].tables.append(table)
-            files, size = files + len(found), size + sum(file.size for file in found)
+            files += len(found)
+            size += sum(file.size for file in found)
     return units
 
 
 def merge_tables(unit: Merge) -> Merged:
     """Concatenate each day's small files. Rows keep their owners, so any input can still be replaced."""
-    before = after = 0
+    merged = Merged()
     with unit.lake.transaction("compact") as transaction:
         for table in unit.tables:
             for group in _groups(transaction.snapshot, table):
-                transaction.merge(table, group)
-                before, after = before + len(group), after + 1
+                try:
+                    transaction.merge(table, group)
+                except DamagedLakeError as error:
+                    merged.damage.append(str(error))
+                else:
+                    merged.before += len(group)
+                    merged.after += 1
         transaction.commit()
-    return Merged(before, after)
+    return merged
 
 
 def _groups(snapshot: Snapshot, table: str) -> Iterator[dict[str, DataFile]]:
@@ -73,22 +87,30 @@ def _groups(snapshot: Snapshot, table: str) -> Iterator[dict[str, DataFile]]:
             if size + file.size > TARGET_BYTES:
                 groups.append({})
                 size = 0
-            groups[-1][key], size = file, size + file.size
+            groups[-1][key] = file
+            size += file.size
         yield from (group for group in groups if len(group) > 1)
 
 
 def delete_leftovers(lake: Lake) -> int:
-    """Delete staged files that killed writers left, and old commits that checkpoints cover. Returns how many."""
+    """Delete what killed writers staged, and old commit records that checkpoints cover. Returns how many files."""
     store = lake.store
-    lake.snapshot()  # files that were committed are now out of staging
-    oldest = time.time() - 2 * LEASE_S
-    doomed = [entry.key for entry in store.walk(STAGING) if stamp_time(entry.key.rpartition("/")[2]) < oldest]
+    head, _ = lake.snapshot_for_reading()  # files that were committed are now out of staging
+    is_full = store.is_local and shutil.disk_usage(store.root).free < _NEARLY_FULL_BYTES
+    swept = staging.sweep(store, math.inf if is_full else time.time() - KEEP_STAGED.total_seconds())
     cutoff = (datetime.now(UTC).replace(tzinfo=None) - KEEP_LOG).isoformat()
-    covered = min(lake.log.checkpoints(), default=0)
+    covered = min([head.base.number, *lake.log.checkpoints()])
     for last in range(covered - covered % COMMITS_PER_FOLDER - 1, 0, -COMMITS_PER_FOLDER):
-        commit = lake.log.read(last)
-        if commit is None or commit.time < cutoff:
-            doomed += [entry.key for entry in store.walk(COMMITS) if entry.key <= commit_key(last)]
-            break
-    store.each(store.delete, doomed)
-    return len(doomed)
+        if _committed_at(lake, last) < cutoff:
+            records = [entry.key for folder in (COMMITS, COPIES) for entry in store.walk(folder)]
+            old = [key for key in records if 0 < number_in(key) <= last]
+            store.each(store.delete, old)
+            return swept + len(set(map(number_in, old)))
+    return swept
+
+
+def _committed_at(lake: Lake, number: int) -> str:
+    with suppress(DamagedLakeError):
+        if commit := lake.log.read(number):
+            return commit.time
+    return ""

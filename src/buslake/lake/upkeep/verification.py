@@ -1,11 +1,17 @@
 """Comparing the files in a lake with its commits."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from buslake.errors import DamagedLakeError
+from buslake.lake.integrity import Fault, find_faults
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import FILES, DataFile, files_of
-from buslake.lake.log.snapshot import Snapshot
-from buslake.lake.parquet.arrow_writer import file_digest
+from buslake.lake.log import encoding
+from buslake.lake.log.commits import CommitLog
+from buslake.lake.log.keys import COMMITS, COPIES, checkpoint_key, commit_key
+from buslake.lake.log.records import REJECTS, all_files
+from buslake.lake.log.snapshot import Commit, Snapshot
+from buslake.storage.base import Entry, Store
 
 
 class Problems(NamedTuple):
@@ -16,33 +22,54 @@ class Problems(NamedTuple):
     """Parquet files that a reader who lists folders would see, and our SQL would not."""
 
 
-def all_files(snapshot: Snapshot) -> dict[str, DataFile]:
-    return {
-        key: file for table in snapshot.names(FILES) for key, file in snapshot.items(files_of(table)).items()
-    }
-
-
 def verify(lake: Lake) -> Problems:
     """Read every file. A writer's changes meanwhile are not taken for problems."""
-    store = lake.store
-    expected = all_files(lake.snapshot())
-
-    def fault(key: str) -> str:
-        try:
-            with store.open(key) as stream:
-                digest = file_digest(stream.read)
-                sound = stream.tell() == expected[key].size and expected[key].digest in ("", digest)
-        except FileNotFoundError:
-            return "missing"
-        return "" if sound else "altered"
-
-    faults = dict(zip(expected, store.each(fault, expected), strict=True))
-    listed = {entry.key for entry in store.walk() if entry.key.lower().endswith(".parquet")}
-    current = all_files(lake.snapshot())
-    stray = [key for key in listed - current.keys() - expected.keys() if not key.startswith("_")]
+    listed = list(lake.store.walk())
+    snapshot = lake.snapshot()
+    files = all_files(snapshot)
+    faults = lake.still_faulty(find_faults(lake.store, files, trust_seals=False))
+    faults |= bookkeeping_faults(lake.log, snapshot)
     return Problems(
-        len(expected),
-        sorted(key for key in current if faults.get(key) == "missing"),
-        sorted(key for key in current if faults.get(key) == "altered"),
-        sorted(key for key in stray if store.read_if_present(key) is not None),
+        len(files),
+        sorted(key for key, fault in faults.items() if fault == "missing"),
+        sorted(key for key, fault in faults.items() if fault == "altered"),
+        [entry.key for entry in strays(lake.store, listed, files.keys())],
     )
+
+
+def strays(store: Store, listed: Iterable[Entry], committed: Iterable[str]) -> list[Entry]:
+    """The Parquet files of no commit. List the lake before taking the snapshot, or new files would count."""
+    known = set(committed)
+    parquet = (entry for entry in listed if entry.key.lower().endswith(".parquet"))
+    in_tables = (entry for entry in parquet if entry.key.startswith(REJECTS) or not entry.key.startswith("_"))
+    unknown = [entry for entry in in_tables if entry.key not in known]
+    return sorted(entry for entry in unknown if store.exists(entry.key))
+
+
+def bookkeeping_faults(log: CommitLog, head: Snapshot) -> dict[str, Fault]:
+    """The faults of the checkpoints, and of the commit records after the oldest sound one."""
+    faults: dict[str, Fault] = {}
+    sound = []
+    for number in log.checkpoints():
+        try:
+            log.read_checkpoint(number)
+            sound.append(number)
+        except DamagedLakeError:
+            faults[checkpoint_key(number)] = "altered"
+        except FileNotFoundError:  # a writer has made a newer one
+            continue
+
+    def fault_of(key: str) -> Fault | None:
+        try:
+            encoding.decode(key, log.store.read(key), Commit)
+        except FileNotFoundError:  # format 1 has no copies, and a full disk may have had no room for one
+            return "missing" if key.startswith(COMMITS) else None
+        except DamagedLakeError:
+            return "altered"
+        return None
+
+    numbers = range(min(sound, default=0) + 1, head.number + 1)
+    keys = [commit_key(number, folder) for number in numbers for folder in (COMMITS, COPIES)]
+    return faults | {
+        key: fault for key, fault in zip(keys, log.store.each(fault_of, keys), strict=True) if fault
+    }

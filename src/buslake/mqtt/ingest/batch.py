@@ -1,5 +1,6 @@
 """Loading a batch of trial files into the lake, exactly once."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -13,29 +14,65 @@ from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.rejects import Reject
 from buslake.lake.transaction import Transaction
 from buslake.mqtt import metadata_file
+from buslake.mqtt.forgotten import rows_of
 from buslake.mqtt.ingest import message_rows, trial_rows
 from buslake.mqtt.ingest.counts import IngestCounts
-from buslake.mqtt.ingest.planning import TrialFile
+from buslake.mqtt.ingest.planning import TrialFile, file_at
 from buslake.mqtt.ingest.writer import MAX_TYPED_TOPICS, MessageWriter, encoding_of
-from buslake.mqtt.records import CONTENTS, INPUTS, MESSAGES, PASSED_OVER, TRIALS, TrialContent
+from buslake.mqtt.records import (
+    CONTENTS,
+    INPUTS,
+    MESSAGES,
+    PASSED_OVER,
+    TRIALS,
+    ForgottenPart,
+    TrialContent,
+    file_reject_owner,
+)
+from buslake.retries import load_isolated
 from buslake.storage import open_parent
 
+MAX_BAD_LINES = 100_000
 _REPORTED_LINES = 10
 _MESSAGE_KEYS = {"header", "msg", "message", "topic"}
 
 
+class _TooManyBadLinesError(BadInputError):
+    """Its message is the file's path. It shows only after some of the file's rows were written."""
+
+
 def load(lake: Lake, files: list[TrialFile]) -> IngestCounts:
-    """Load some files in one transaction, and return what became of them."""
+    """Load some files, in one transaction if all goes well, and return what became of them."""
+    counts = IngestCounts()
+    refused: set[str] = set()
+
+    def load_together(some: Sequence[TrialFile]) -> dict[TrialFile, Exception]:
+        while True:
+            try:
+                loader = _commit_files(lake, some, refused)
+            except _TooManyBadLinesError as error:
+                refused.add(str(error))
+            else:
+                counts.add(loader.counts)
+                return loader.unread
+
+    errors = load_isolated(files, load_together)
+    counts.failures += [f"{file.path}: {reason}" for file, reason in errors.items()]
+    counts.unfinished += len(errors)
+    return counts
+
+
+def _commit_files(lake: Lake, files: Sequence[TrialFile], refused: set[str]) -> "_BatchLoader":
     with lake.transaction("ingest") as transaction:
         with transaction.create(
             MESSAGES, "part", message_rows.SCHEMA, encoding_of(message_rows.SCHEMA)
         ) as sink:
             loader = _BatchLoader(transaction, MessageWriter(transaction, sink))
             for file in files:
-                loader.add_file(file)
+                loader.add_file(file, has_too_many_bad_lines=file.path in refused)
             loader.finish()
         transaction.commit()
-    return loader.counts
+    return loader
 
 
 @dataclass
@@ -46,13 +83,16 @@ class _BatchLoader:
     writer: MessageWriter
     counts: IngestCounts = field(default_factory=IngestCounts)
     loaded: dict[str, trial_rows.TrialRowBuilder] = field(default_factory=dict)
+    unread: dict[TrialFile, Exception] = field(default_factory=dict)
 
-    def add_file(self, file: TrialFile) -> None:
+    def add_file(self, file: TrialFile, has_too_many_bad_lines: bool) -> None:
         """Load a file, set it aside, or note why it adds nothing."""
         earlier = self.transaction.get(INPUTS, file.path)
-        orphaned = earlier and earlier.status == "duplicate" and not self._content(earlier.owner)
-        if earlier and earlier.matches(file.entry) and not orphaned:  # another run was here first
+        if earlier and not file.redo and not self._is_due(file, earlier):  # another run was here first
             self.counts.unchanged += 1
+            return
+        if has_too_many_bad_lines:
+            self._reject_file(file, earlier, f"it has more bad lines than the limit of {MAX_BAD_LINES:,}")
             return
         store, key = open_parent(file.url)
         with ExitStack() as stack:
@@ -61,12 +101,16 @@ class _BatchLoader:
                 digest = _check_and_digest(stored, file)
             except FileNotFoundError:
                 self.counts.notices.append(f"{file.path}: it has gone since it was listed")
-            except PermissionError:
+            except PermissionError as error:
                 # Mending the permissions does not change the stamp. With none recorded, the next run retries.
                 unstamped = file._replace(entry=file.entry._replace(stamp=""))
-                self._reject_file(unstamped, earlier, "permission denied")
+                self._reject_file(
+                    unstamped, earlier, (error.strerror or str(error)).replace("Perm", "perm", 1)
+                )
             except BadInputError as error:
                 self._reject_file(file, earlier, str(error))
+            except OSError as error:
+                self.unread[file] = error
             else:
                 if digest is None:
                     self.transaction.put(PASSED_OVER, file.path, file.entry.stamp)
@@ -80,14 +124,24 @@ class _BatchLoader:
         rows = trial_rows.as_table([trial.row() for trial in self.loaded.values()])
         self.transaction.write(TRIALS, "part", rows, [(owner, 1) for owner in self.loaded], Encoding())
         for owner, trial in self.loaded.items():
-            self.transaction.put(
-                CONTENTS, owner, TrialContent(trial.path, tuple(sorted(self.writer.tables[owner])))
-            )
+            tables = tuple(sorted(self.writer.tables[owner]))
+            parts = (self._content(owner) or TrialContent("")).forgotten_parts
+            self.transaction.put(CONTENTS, owner, TrialContent(trial.path, tables, forgotten_parts=parts))
+            for part in parts:
+                for table, forgotten in rows_of(self.transaction, part, {owner}, tables):
+                    self.transaction.withhold(table, forgotten)
         if self.writer.untyped_messages:
             self.counts.notices.append(
                 f"over {MAX_TYPED_TOPICS} topics: {self.writer.untyped_messages:,} messages on the quietest "
                 "are in mqtt.messages but in no typed table"
             )
+
+    def _is_due(self, file: TrialFile, earlier: Source) -> bool:
+        if earlier.status == "forgotten":
+            return False
+        content = self._content(earlier.owner)
+        is_orphaned = earlier.status == "duplicate" and content is None
+        return not earlier.matches(file.entry) or is_orphaned or bool(content and content.is_lost)
 
     def _content(self, digest: str) -> TrialContent | None:
         return self.transaction.get(CONTENTS, digest)
@@ -95,7 +149,7 @@ class _BatchLoader:
     def _reject_file(self, file: TrialFile, earlier: Source | None, reason: str) -> None:
         """Set a whole file aside. Rows loaded from it earlier stay until a readable version replaces them."""
         self._drop_file_reject(file, earlier)
-        self.writer.reject(_file_reject_owner(file), [Reject(file.path, reason)])
+        self.writer.reject(file_reject_owner(file.path), [Reject(file.path, reason)])
         owner = earlier.owner if earlier else ""
         source = Source(file.entry.size, file.entry.stamp, "rejected", owner, note=reason)
         self.transaction.put(INPUTS, file.path, source)
@@ -105,7 +159,7 @@ class _BatchLoader:
     def _drop_file_reject(self, file: TrialFile, earlier: Source | None) -> None:
         """Remove the row of `meta.rejects` for a file that an earlier run set aside whole."""
         if earlier and earlier.status == "rejected":
-            self.transaction.drop([_file_reject_owner(file)], [REJECTS])
+            self.transaction.drop([file_reject_owner(file.path)], [REJECTS])
 
     def _load_content(self, file: TrialFile, earlier: Source | None, digest: str, stored: BinaryIO) -> Source:
         """Load a readable file in place of its earlier rows, unless the lake has this content already.
@@ -115,18 +169,26 @@ class _BatchLoader:
         size = file.entry.size
         stamp = file.entry.stamp
         self._drop_file_reject(file, earlier)
+        forgotten_parts: tuple[ForgottenPart, ...] = ()
         held = self._content(earlier.owner) if earlier else None
-        if earlier and held and held.path == file.path:  # the lake has rows that were read from this path
-            if earlier.owner == digest and earlier.status != "rejected":
+        if earlier and held and held.path == file.path and earlier.owner not in self.loaded:
+            is_same = earlier.owner == digest and earlier.status != "rejected"
+            if is_same and not (file.redo or held.is_lost):
                 self.counts.unchanged += 1
                 return Source(size, stamp, earlier.status, digest, counts=earlier.counts)
-            self.transaction.drop([earlier.owner], held.tables)
-            self.transaction.delete(CONTENTS, earlier.owner)
-            self.counts.replaced += 1
+            forgotten_parts += self._take_out(earlier.owner, held)
         if original := self._content(digest):
-            self.counts.duplicates += 1
-            return Source(size, stamp, "duplicate", digest, counts={"copy_of": original.path})
-        self.transaction.put(CONTENTS, digest, TrialContent(file.path))
+            is_needed = file.redo or (original.is_lost and file_at(original.path) is None)
+            if digest in self.loaded or not is_needed:
+                return self._as_copy(file, digest, original)
+            forgotten_parts += self._take_out(digest, original)
+            if (source := self.transaction.get(INPUTS, original.path)) and source.owner == digest:
+                as_copy = Source(
+                    source.size, source.stamp, "duplicate", digest, counts={"copy_of": file.path}
+                )
+                self.transaction.put(INPUTS, original.path, as_copy)
+        content = TrialContent(file.path, forgotten_parts=() if file.redo else forgotten_parts)
+        self.transaction.put(CONTENTS, digest, content)
         trial = self._write_rows(stored, file.path, digest)
         self.loaded[digest] = trial
         self.counts.loaded += 1
@@ -135,6 +197,22 @@ class _BatchLoader:
         self.counts.rejected_lines += trial.rejected
         stored_counts: dict[str, int | str] = {"messages": trial.messages, "rejected_lines": trial.rejected}
         return Source(size, stamp, "partial" if trial.rejected else "loaded", digest, counts=stored_counts)
+
+    def _take_out(self, owner: str, content: TrialContent) -> tuple[ForgottenPart, ...]:
+        """Drop a content's rows for a successor, and return the parts that the successor must leave out."""
+        self.transaction.drop([owner], content.tables)
+        self.transaction.delete(CONTENTS, owner)
+        self.counts.replaced += 1
+        return content.forgotten_parts
+
+    def _as_copy(self, file: TrialFile, digest: str, original: TrialContent) -> Source:
+        if original.is_forgotten:
+            self.counts.forgotten += 1
+            return Source(file.entry.size, file.entry.stamp, "forgotten", digest)
+        self.counts.duplicates += 1
+        return Source(
+            file.entry.size, file.entry.stamp, "duplicate", digest, counts={"copy_of": original.path}
+        )
 
     def _write_rows(self, stored: BinaryIO, path: str, owner: str) -> trial_rows.TrialRowBuilder:
         trial = trial_rows.TrialRowBuilder(path)
@@ -147,6 +225,8 @@ class _BatchLoader:
                     f"{path}: line {reject.line}: {reject.reason}" for reject in reported
                 ]
                 trial.rejected += len(block.rejects)
+                if trial.rejected > MAX_BAD_LINES:
+                    raise _TooManyBadLinesError(path)
                 trial.add(block.rows)
                 self.writer.add(owner, block.rows)
                 self.writer.reject(owner, block.rejects)
@@ -176,8 +256,3 @@ def _check_and_digest(stored: BinaryIO, file: TrialFile) -> str | None:
         while piece := stream.read(1 << 20):
             digest.update(piece)
     return digest.hexdigest()
-
-
-def _file_reject_owner(file: TrialFile) -> str:
-    """Return the owner of a whole file's reject. It comes from the path, as there is no content digest."""
-    return "path-" + xxhash.xxh3_64_hexdigest(file.path.encode())

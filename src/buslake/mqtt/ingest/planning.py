@@ -11,7 +11,7 @@ from buslake.lake.lake import Lake
 from buslake.lake.log.snapshot import Snapshot
 from buslake.mqtt.records import CONTENTS, INPUTS, PASSED_OVER
 from buslake.storage import open_parent, open_store
-from buslake.storage.base import Entry
+from buslake.storage.base import Entry, may_hide_files
 
 _NAME = re.compile(r"\.(?:(metadata)|json|jsonl|ndjson)(?:\.gz)?$", re.IGNORECASE)
 _BATCH_BYTES = 64 << 20
@@ -23,6 +23,8 @@ class TrialFile(NamedTuple):
     entry: Entry
     must_be_trial: bool = True
     """False for a JSON file found in a folder, which is passed over and not rejected if it holds no messages."""
+    redo: bool = False
+    """Whether to load it even if the lake has it, or has forgotten it."""
 
     @property
     def path(self) -> str:
@@ -36,27 +38,38 @@ class IngestPlan(NamedTuple):
     unchanged: int
     unchanged_rejects: int
     """How many of the unchanged files were set aside earlier, in whole or in part."""
+    forgotten: int
+    failures: list[str]
+    """The folders and keys that could not be listed."""
 
 
-def plan(lake: Lake, locations: Sequence[str]) -> IngestPlan:
+def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
     """List the locations, and group the files that are new or changed into batches."""
     snapshot = lake.snapshot()
     sources = snapshot.items(INPUTS)
     passed_over = snapshot.items(PASSED_OVER)
-    found = {file.path: file for location in locations for file in _files_at(location, lake.store.url(""))}
-    to_read = {file.path: file for file in _orphaned_copies(snapshot)}
+    failures: list[str] = []
+    lake_url = lake.store.url("")
+    found = {file.path: file for location in locations for file in _files_at(location, lake_url, failures)}
+    to_read = {file.path: file for file in _needed_again(snapshot)}
+    forgotten = 0
     unchanged = 0
     rejects = 0
     for path, file in found.items():
         source = sources.get(path)
-        if source and source.matches(file.entry) and path not in to_read:
+        content = snapshot.get(CONTENTS, source.owner) if redo and source else None
+        if redo and not (content and content.path != path and content.path in found):
+            to_read[path] = file._replace(must_be_trial=file.must_be_trial or source is not None, redo=True)
+        elif source and source.status == "forgotten":
+            forgotten += 1
+        elif source and source.matches(file.entry) and path not in to_read:
             unchanged += 1
             if source.status in ("partial", "rejected"):
                 rejects += 1
         elif file.must_be_trial or source or passed_over.get(path) != file.entry.stamp:
             to_read[path] = file._replace(must_be_trial=file.must_be_trial or source is not None)
     files = [to_read[path] for path in sorted(to_read)]
-    return IngestPlan(_in_batches(files), unchanged, rejects)
+    return IngestPlan(_in_batches(files), unchanged, rejects, forgotten, failures)
 
 
 def _in_batches(files: list[TrialFile]) -> list[list[TrialFile]]:
@@ -71,7 +84,7 @@ def _in_batches(files: list[TrialFile]) -> list[list[TrialFile]]:
     return batches
 
 
-def _file_at(location: str) -> TrialFile | None:
+def file_at(location: str) -> TrialFile | None:
     """Return the file that a location names, or None if it names a folder or nothing."""
     if "://" not in location and not os.path.isfile(os.path.expanduser(location)):
         return None
@@ -83,15 +96,20 @@ def _file_at(location: str) -> TrialFile | None:
     return None
 
 
-def _files_at(location: str, lake_url: str) -> Iterator[TrialFile]:
+def _files_at(location: str, lake_url: str, failures: list[str]) -> Iterator[TrialFile]:
     """Yield the file that a location names, or the trial files in that folder at any depth."""
-    if not location.endswith("/") and (file := _file_at(location)):
+    if not location.endswith("/") and (file := file_at(location)):
         yield file
         return
     store = open_store(location)
     if store.is_local and not os.path.isdir(store.root):
         raise SettingsError(f"{location}: no such file or folder")
-    for entry in store.walk():
+
+    def report(key: str, error: OSError) -> None:
+        if "/." not in f"/{key}" and (_NAME.search(key) or may_hide_files(error)):
+            failures.append(f"{store.url(key)!r}: could not be listed: {error.strerror or error}")
+
+    for entry in store.walk(on_error=report):
         url = store.url(entry.key)
         name = _NAME.search(entry.key)
         hidden = "/." in f"/{entry.key}"
@@ -100,12 +118,14 @@ def _files_at(location: str, lake_url: str) -> Iterator[TrialFile]:
             yield TrialFile(url, entry, must_be_trial=bool(name[1]))
 
 
-def _orphaned_copies(snapshot: Snapshot) -> Iterator[TrialFile]:
-    """Yield the files that were skipped as copies of a file that has since changed.
+def _needed_again(snapshot: Snapshot) -> Iterator[TrialFile]:
+    """Yield the files, wherever they lie, whose lines the lake should hold and does not.
 
-    The lake no longer holds their lines, so they have to be read after all.
+    Either a repair found their rows lost, or they were skipped as copies of a file that has since changed.
     """
+    contents = snapshot.items(CONTENTS)
     for path, source in snapshot.items(INPUTS).items():
-        orphaned = source.status == "duplicate" and not snapshot.get(CONTENTS, source.owner)
-        if orphaned and (file := _file_at(path)):
+        content = contents.get(source.owner)
+        is_needed = content.is_lost if content else source.status == "duplicate"
+        if is_needed and (file := file_at(path)):
             yield file

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from buslake.lake.parquet.types import arrow_schema
 from buslake.mqtt import metadata_file
-from buslake.mqtt.columns import HEADER_COLUMNS, NAME_COLUMNS, TRIAL_COLUMNS
+from buslake.mqtt.columns import HEADER_COLUMNS, NAME_COLUMNS, NO_ID, TRIAL_COLUMNS
 from buslake.mqtt.ingest.message_rows import plain_json
 
 _LABELS = {
@@ -23,7 +23,6 @@ _LABELS = {
 _LABEL = re.compile(rf"(?:^|_)({'|'.join(_LABELS)}|id)-", re.IGNORECASE)
 _SUFFIX = re.compile(r"(\.(metadata|json|jsonl|ndjson))?(\.gz)?$", re.IGNORECASE)
 _IDS = ("trial_id", "experiment_id", "replay_id")
-_NO_ID = {None, "", "Not Set", "null", "Null"}
 _MILESTONE_COLUMNS = ["message_type", "sub_type", "topic", "header_timestamp", "data", *_IDS]
 
 
@@ -75,9 +74,9 @@ class TrialRowBuilder:
         name = self.path.rpartition("/")[2]
         row: dict[str, object] = {"file": self.path, "file_name": name, **name_fields(name)}
         for column in _IDS:
-            usual = (value for value, _ in self._ids[column].most_common() if value not in _NO_ID)
+            usual = (value for value, _ in self._ids[column].most_common() if value not in NO_ID)
             stated = self._header.get(column)
-            row[column] = stated if stated not in _NO_ID else next(usual, None)
+            row[column] = stated if stated not in NO_ID else next(usual, None)
         header_data = metadata_file.parse((self._header.get("data") or "{}").encode())
         described = self._first_trial_data | _trial_in(header_data)
         for column, kind in HEADER_COLUMNS.items():

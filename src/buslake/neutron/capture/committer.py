@@ -17,7 +17,15 @@ from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.capture.update import Update
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
-from buslake.neutron.records import STREAM_STATES, WORKSPACES, StreamState, TopicState, Workspace
+from buslake.neutron.records import (
+    STREAM_STATES,
+    WORKSPACES,
+    OffsetRanges,
+    StreamState,
+    TopicState,
+    Workspace,
+    topic_identity,
+)
 from buslake.neutron.schemas.run_control import RunCommand
 
 WORKERS = 2
@@ -74,7 +82,7 @@ class Committer:
         if not self.update and not gaps and topics == old.topics and workspaces == self._workspaces:
             return None
         update = self._open_update()
-        update.close(old.chunk, gaps)
+        update.close(old.chunk, gaps, _offsets_between(old.topics, topics))
         self.state = msgspec.structs.replace(self.state, update_id=update.update_id)
         update.transaction.put(STREAM_STATES, self._stream.key, self.state)
         for name, workspace in workspaces.items():
@@ -120,6 +128,20 @@ class Committer:
         if stored is None or stored.writer != self.state.writer:
             raise TakenOverError("another capture of this stream took over, and goes on from our last commit")
         return stored
+
+
+def _offsets_between(before: list[TopicState], after: list[TopicState]) -> OffsetRanges:
+    """The offsets that lead from some positions to others. A topic or partition that is new starts at 0."""
+    earlier = {(topic.cluster, topic.name, topic.topic_id): topic.positions for topic in before}
+    ranges: OffsetRanges = []
+    for topic in after:
+        identity = topic_identity(topic.cluster, topic.topic_id)
+        positions = earlier.get((topic.cluster, topic.name, topic.topic_id), {})
+        for partition, position in topic.positions.items():
+            start = positions[partition].next_offset if partition in positions else 0
+            if start < position.next_offset:
+                ranges.append((topic.name, identity, partition, start, position.next_offset))
+    return ranges
 
 
 def _warn_if_not_compiled(compilation: Future[None]) -> None:

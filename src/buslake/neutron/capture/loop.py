@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from buslake.lake.lake import Lake
 from buslake.lake.rejects import Reject
 from buslake.neutron.capture.committer import Committer, TakenOverError
+from buslake.neutron.capture.restoring import Restorer
 from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.capture.takeover import take_over
 from buslake.neutron.capture.transitions import RunTransitions
@@ -54,6 +55,7 @@ class CaptureOutcome:
     first_rejects: list[Reject] = field(default_factory=list)
     runs: dict[str, InstrumentRun] = field(default_factory=dict)
     resumed: bool = False
+    rows_restored: int = 0
     ending: Ending | None = None
 
 
@@ -113,9 +115,16 @@ class Capture:
         self._runs = RunStore(self.lake, state.instrument, stream.listener, grace_ns, self._locator)
         self._transitions = RunTransitions(self._runs, stream, settings, state.since_ns)
         self._committer = self._open.enter_context(closing(Committer(self.lake, stream, state, self._runs)))
+        self.restorer = Restorer(self.lake, self._cluster, stream, self._runs, self.outcome.gaps)
         self._joined = time.monotonic()
         self._commit_due = self._joined + (settings.update_every or float("inf"))
         return True
+
+    def restore(self) -> None:
+        """Read again what a repair found lost. A request to stop leaves the rest for the next capture."""
+        with suppress(StoppedError):
+            self._cluster.retry(self.restorer.restore, self.settings.broker_timeout)
+        self.outcome.rows_restored = self.restorer.rows_restored
 
     def follow(self, seconds: float, show: Callable[[CaptureStatus], None]) -> None:
         """Capture until the end, or until some seconds have passed and something new is committed."""

@@ -12,10 +12,18 @@ import pyarrow as pa
 
 from buslake.errors import ConflictError
 from buslake.lake.lake import Lake
+from buslake.lake.parquet.selection import Rows, is_in
 from buslake.lake.transaction import Transaction
 from buslake.neutron.geometry.pixels import PixelLocator
-from buslake.neutron.records import GEOMETRY_SIZES, StartRecord, StopRecord, starts_of, stops_of
-from buslake.neutron.rows import encoding_of, file_name, from_dicts
+from buslake.neutron.records import (
+    GEOMETRY_SIZES,
+    StartRecord,
+    StopRecord,
+    lost_starts_of,
+    starts_of,
+    stops_of,
+)
+from buslake.neutron.rows import encoding_of, file_name, from_dicts, run_rows
 from buslake.neutron.runs import InstrumentRun, resolve, stored_runs
 from buslake.neutron.schemas.run_control import RunCommand, RunStart
 from buslake.neutron.tables import GEOMETRIES, RUN_STARTS, RUNS, StoredTable
@@ -59,6 +67,27 @@ class RunStore:
 
         self._change(edit)
 
+    def store_again(self, command: RunStart) -> None:
+        """Commit the texts and the pixels of a start, in place of any that are left."""
+
+        def edit(
+            transaction: Transaction, starts: dict[str, StartRecord], stops: dict[str, StopRecord]
+        ) -> None:
+            transaction.delete(lost_starts_of(self.instrument), command.run_id)
+            if (start := starts[command.run_id]).is_forgotten:
+                return
+            if start.geometry_id and transaction.get(GEOMETRY_SIZES, start.geometry_id) is None:
+                new = self._with_geometry(transaction, command)
+                starts[command.run_id] = msgspec.structs.replace(
+                    new, grace_ns=start.grace_ns, finished=start.finished
+                )
+            of_run = Rows([self.instrument], conditions=(is_in("run_id", [command.run_id]),))
+            transaction.drop_rows(RUN_STARTS.folder, of_run)
+            texts = {**command.texts, "instrument": self.instrument, "run_id": command.run_id}
+            _write(transaction, RUN_STARTS, from_dicts(RUN_STARTS, [texts]), self.instrument)
+
+        self._change(edit)
+
     def finish(self, runs: Sequence[InstrumentRun]) -> None:
         """Note that this listener has committed all the data of some runs."""
 
@@ -94,21 +123,9 @@ class RunStore:
     def _store(self, transaction: Transaction, runs: Sequence[InstrumentRun]) -> None:
         for run in runs:
             transaction.put(starts_of(self.instrument), run.run_id, run.start)
-        owners = [f"{self.instrument}/{run.run_id}" for run in runs]
-        transaction.drop(owners, [RUNS.folder])
-        rows = from_dicts(RUNS, [self._row(run) for run in runs])
-        transaction.write(RUNS.folder, file_name(), rows, [(owner, 1) for owner in owners], encoding_of(RUNS))
-
-    def _row(self, run: InstrumentRun) -> dict[str, object]:
-        return msgspec.structs.asdict(run.start) | {
-            "run_name": run.start.name,
-            "start_time": run.start.start_ns,
-            "stop_time": run.stop_ns,
-            "end_time": run.end_ns,
-            "finished": all(run.start.finished.values()),
-            "instrument": self.instrument,
-            "run_id": run.run_id,
-        }
+        rows, owners = run_rows(self.instrument, [run for run in runs if not run.start.is_forgotten])
+        transaction.drop([owner for owner, _ in owners], [RUNS.folder])
+        transaction.write(RUNS.folder, file_name(), rows, owners, encoding_of(RUNS))
 
     def _with_geometry(self, transaction: Transaction, command: RunStart) -> StartRecord:
         """The start's record, with its pixels located and stored. Runs with the same pixels share one copy."""

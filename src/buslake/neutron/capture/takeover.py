@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 import msgspec
+from confluent_kafka import Message
 
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
 from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.update import CaptureCounts, Update
-from buslake.neutron.kafka.cluster import KafkaCluster, TopicInfo
+from buslake.neutron.kafka.cluster import KafkaCluster, TopicInfo, offset_of, partition_of
 from buslake.neutron.kafka.start_offsets import StartOffsets, find_start_offsets
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import (
@@ -17,6 +18,7 @@ from buslake.neutron.records import (
     PartitionPosition,
     StreamState,
     TopicState,
+    topic_identity,
 )
 from buslake.neutron.settings import CaptureSettings
 
@@ -48,7 +50,9 @@ def take_over(
             with Update(transaction, stream, state.instrument, state.update_id) as update:
                 if beginning.earlier_logs:
                     update.take(beginning.earlier_logs)
-                update.close(chunk=0, gaps=[])
+                update.close(
+                    0, [], [_range_of(message, cluster, topics) for message in beginning.earlier_logs]
+                )
             counts = update.counts
         state = msgspec.structs.replace(
             state,
@@ -60,6 +64,14 @@ def take_over(
         transaction.put(STREAM_STATES, stream.key, state)
         transaction.commit()
     return state, counts
+
+
+def _range_of(
+    message: Message, cluster: KafkaCluster, topics: Mapping[str, TopicInfo]
+) -> tuple[str, str, int, int, int]:
+    topic, partition = partition_of(message)
+    offset = offset_of(message)
+    return topic, topic_identity(cluster.id, topics[topic].topic_id), partition, offset, offset + 1
 
 
 def _topic_states(cluster_id: str, topics: Mapping[str, TopicInfo], start: StartOffsets) -> list[TopicState]:

@@ -3,23 +3,32 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message
 
-from buslake.lake.log.records import Source, sources_of
+from buslake.lake.log.records import REJECTS, Source, sources_of
 from buslake.lake.parquet.arrow_writer import ArrowWriter
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.event_writer import EventWriter
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
-from buslake.neutron.rows import encoding_of, file_name, from_dicts, schema_of
+from buslake.neutron.records import (
+    RECORDED_DAYS,
+    OffsetRanges,
+    UpdateRecord,
+    recorded_days,
+    source_path,
+    updates_of,
+)
+from buslake.neutron.rows import encoding_of, file_name, from_dicts, schema_of, update_rows
 from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.registry import decode
 from buslake.neutron.schemas.run_control import RunCommand
@@ -74,10 +83,11 @@ class _TableWriter:
     A file's writer is not thread-safe, so a thread takes a file out of `_idle` for as long as it writes.
     """
 
-    def __init__(self, transaction: Transaction, table: StoredTable, owner: str) -> None:
+    def __init__(self, transaction: Transaction, table: StoredTable, owner: str, name: str | None) -> None:
         self._transaction = transaction
         self._table = table
         self._owner = owner
+        self._name = name
         self._lock = threading.Lock()
         self._buffered: list[pa.Table] = []
         self._buffered_bytes = 0
@@ -126,10 +136,11 @@ class _TableWriter:
     def _create(self) -> _OpenFile:
         stack = ExitStack()
         table = self._table
+        name = self._name or file_name()
         if table is EVENTS:
-            events = self._transaction.create_with(table.folder, file_name(), EventWriter)
+            events = self._transaction.create_with(table.folder, name, EventWriter)
             return _OpenFile(stack, stack.enter_context(events))
-        creation = self._transaction.create(table.folder, file_name(), schema_of(table), encoding_of(table))
+        creation = self._transaction.create(table.folder, name, schema_of(table), encoding_of(table))
         return _OpenFile(stack, stack.enter_context(creation))
 
 
@@ -140,13 +151,23 @@ class Update:
     """
 
     def __init__(
-        self, transaction: Transaction, stream: InstrumentStream, instrument: str, update_id: int
+        self,
+        transaction: Transaction,
+        stream: InstrumentStream,
+        instrument: str,
+        update_id: int,
+        only: Collection[str] | None = None,
+        name: str | None = None,
     ) -> None:
+        """To restore an update, give `only` the tables to write and the `name` that its files had."""
         self.transaction = transaction
         self.update_id = update_id
         self.counts = CaptureCounts()
         self.rejects: list[Reject] = []
         self._owner = stream.key
+        self._instrument = instrument
+        self._only = only
+        self._name = name
         self._monitors = stream.monitor_topics
         self._constants = {"instrument": instrument, "update_id": update_id}
         self._lock = threading.Lock()
@@ -166,6 +187,11 @@ class Update:
         """Whether to commit early: rejects are held in memory, and a kill should not cost much reading."""
         return self.counts.payload_bytes > FULL_AT_BYTES or self._reject_bytes > FULL_AT_REJECT_BYTES
 
+    @property
+    def rows_read(self) -> Counter[str]:
+        """The rows of the messages taken, as an update's record counts them."""
+        return self.counts.rows + Counter({REJECTS: self.counts.rejected})
+
     def take(self, messages: Sequence[Message]) -> list[RunCommand]:
         """Store the messages' rows, and return their run commands."""
         contents = decode(MessageBatch(messages, self._monitors), self._constants)
@@ -176,7 +202,8 @@ class Update:
             counts.rows[table.name] += (
                 len(rows["tof_ns"].chunk(0).values) if table is EVENTS else rows.num_rows
             )
-            self._writer_of(table).add(rows)
+            if self._only is None or table.name in self._only:
+                self._writer_of(table).add(rows)
         with self._lock:
             self.counts.add(counts)
             self.rejects += contents.rejects
@@ -186,25 +213,48 @@ class Update:
                 self._minutes.update(np.unique(times // MINUTE_NS).tolist())
         return contents.commands
 
-    def close(self, chunk: int, gaps: Sequence[Gap]) -> None:
-        """Write what is still buffered, with the gaps, the rejects and the update's own row."""
-        now = time.time_ns()
-        if gaps:
-            lost = [{**gap._asdict(), "noticed_at": now, **self._constants} for gap in gaps]
-            self._writer_of(GAPS).add(from_dicts(GAPS, lost))
-        if self.counts.messages:
-            counts = {"messages": self.counts.messages, "events": self.counts.events}
-            row = {"chunk": chunk, "committed_at": now, "pulse_minutes": sorted(self._minutes), **counts}
-            self._writer_of(UPDATES).add(from_dicts(UPDATES, [row | self._constants]))
+    def write_rows(self) -> None:
+        """Write the rows that are still buffered, and the rejects."""
         for writer in self._writers.values():
             writer.close()
-        write_rejects(self.transaction, "neutron", [(self._owner, reject) for reject in self.rejects])
+        if self._only is None or REJECTS in self._only:
+            write_rejects(self.transaction, "neutron", [(self._owner, reject) for reject in self.rejects])
+
+    def close(self, chunk: int, gaps: Sequence[Gap], offsets: OffsetRanges) -> None:
+        """Write all rows, with the update's own row and record. `offsets` are those of the messages taken."""
+        counts = self.rows_read + Counter({GAPS.name: len(gaps), UPDATES.name: min(self.counts.messages, 1)})
+        record = UpdateRecord(
+            chunk,
+            time.time_ns(),
+            self.counts.messages,
+            sorted(self._minutes),
+            dict(counts),
+            offsets,
+            list(gaps),
+        )
+        for table, rows in update_rows(self._instrument, self.update_id, record).items():
+            if rows:
+                self._writer_of(table).add(from_dicts(table, rows))
+        self.write_rows()
+        if counts:
+            self._keep_record(record)
         self._count_in_sources()
+
+    def _keep_record(self, record: UpdateRecord) -> None:
+        transaction = self.transaction
+        today = datetime.fromtimestamp(record.committed_ns // 10**9, UTC).date()
+        section = updates_of(self._owner, str(today))
+        if not transaction.snapshot.version(section.name):  # the day's first update clears old days away
+            for day in recorded_days(transaction.snapshot, self._owner):
+                if day < str(today - timedelta(RECORDED_DAYS)):
+                    for update_id in transaction.snapshot.items(updates_of(self._owner, day)):
+                        transaction.delete(updates_of(self._owner, day), update_id)
+        transaction.put(section, str(self.update_id), record)
 
     def _count_in_sources(self) -> None:
         """Add this update to the stream's totals in `meta.sources`."""
         section = sources_of("neutron")
-        path = f"kafka:{self._owner}"
+        path = source_path(self._owner)
         old = self.transaction.get(section, path) or Source(0, "", "loaded")
         added = {
             "messages": self.counts.messages,
@@ -218,4 +268,6 @@ class Update:
 
     def _writer_of(self, table: StoredTable) -> _TableWriter:
         with self._lock:
-            return self._writers.setdefault(table, _TableWriter(self.transaction, table, self._owner))
+            return self._writers.setdefault(
+                table, _TableWriter(self.transaction, table, self._owner, self._name)
+            )

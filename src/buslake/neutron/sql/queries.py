@@ -21,13 +21,19 @@ SELECT run_name, pulse_time, max(period) AS period, max(proton_charge) AS proton
     bit_or(vetos) AS vetos, bool_or(running) AS running, instrument, run_id
 FROM neutron.pulse_messages GROUP BY ALL"""
 
+# Of several values with one time, the last to arrive is the one that a run starts with.
 RUN_LOGS = """
 SELECT *, false AS before_start FROM neutron.logs WHERE run_id IS NOT NULL
 UNION ALL
 SELECT r.run_name, l.* EXCLUDE (run_name, run_id), r.run_id, true
 FROM (
     FROM neutron.runs JOIN (SELECT DISTINCT instrument, topic, source FROM neutron.logs) USING (instrument)
-) r ASOF JOIN neutron.logs l
+) r ASOF JOIN (
+    FROM neutron.logs
+    QUALIFY row_number() OVER (
+        PARTITION BY instrument, topic, source, time ORDER BY update_id DESC, kafka_partition, kafka_offset DESC
+    ) = 1
+) l
     ON r.instrument = l.instrument AND r.topic = l.topic AND r.source = l.source AND r.start_time > l.time"""
 
 PIXELS = """

@@ -76,7 +76,7 @@ def _windows(instruments: list[str], scanner: Scanner) -> Listing:
         runs = stored_runs(scanner.snapshot, instrument)
         for with_grace in (False, True):
             for since, until, run in windows(runs, with_grace):
-                names = (run.start.name, run.run_id) if run else (None, None)
+                names = (run.start.name, run.run_id) if run and not run.start.is_forgotten else (None, None)
                 rows.append(dict(zip(_WINDOWS, (instrument, with_grace, since, until, *names), strict=True)))
     return Listing(_WINDOWS, rows)
 

@@ -1,0 +1,1 @@
+"""The CAN logs' part in forgetting and in repairing."""

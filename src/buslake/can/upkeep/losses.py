@@ -1,0 +1,109 @@
+"""Marking what has to be decoded, joined or derived again after a repair found rows lost."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from buslake.can.records import (
+    ADOPTED,
+    ADOPTION,
+    DERIVED_FROM,
+    EVENTS,
+    INPUTS,
+    KIND,
+    LOGS,
+    TRIPS,
+    days_of,
+    logs_of,
+    split_transfers_of,
+    split_transfers_owner,
+)
+from buslake.can.vendor.adoption import describe_file
+from buslake.lake.log.keys import REPLACED
+from buslake.lake.log.records import REJECTS, files_of, table_of
+from buslake.lake.parquet.selection import Period, Rows
+from buslake.lake.upkeep.mending import Loss
+
+
+def mark_lost_logs(loss: Loss) -> None:
+    snapshot = loss.transaction.snapshot
+    for device in {key.partition("/")[0] for key in loss.files}.intersection(snapshot.names(LOGS)):
+        _mark_logs(loss, device)
+    for key, file in loss.files.items():
+        for owner in {owner for owner, _ in file.parts}:
+            if owner.startswith(("custom/", "events/", "trips/")):
+                _mark_day(loss, table_of(key), owner)
+    for path in loss.owners(lambda table: table == REJECTS):
+        if (source := loss.transaction.get(INPUTS, path)) and source.status in ("rejected", "partial"):
+            loss.transaction.put(INPUTS, path, replace(source, stamp=""))  # as if it had changed
+            loss.report_input(path, is_needed=False)
+    _bring_back_vendor_rows(loss)
+
+
+def _mark_logs(loss: Loss, device: str) -> None:
+    transaction = loss.transaction
+    owners = loss.owners(lambda table: table.startswith(f"{device}/"))
+    copies: defaultdict[str, list[str]] = defaultdict(list)
+    for path, known in loss.records(INPUTS).items():
+        if known.owner in owners:
+            copies[known.owner].append(path)
+    for key, group in transaction.snapshot.items(logs_of(device)).items():
+        lost = [log for log in group if log.id in owners and not log.is_forgotten]
+        if lost:
+            transaction.put(
+                logs_of(device), key, [replace(log, is_lost=True) if log in lost else log for log in group]
+            )
+        for log in lost:
+            loss.report_input(log.path, *copies[log.id])
+            if (source := transaction.get(INPUTS, log.path)) and source.owner == log.id:
+                transaction.put(INPUTS, log.path, replace(source, status="lost"))
+    for key, split in transaction.snapshot.items(split_transfers_of(device)).items():
+        if split_transfers_owner(key) in owners:
+            transaction.put(split_transfers_of(device), key, replace(split, segments_digest=""))
+            transaction.delete(DERIVED_FROM, device)
+            loss.mending.to_restore.append(f"the transfers that cross logs of device {device}")
+
+
+def _mark_day(loss: Loss, table: str, owner: str) -> None:
+    """A day without its record is derived again."""
+    kind, device, *rest = owner.split("/")
+    name, day = (f"{kind}/{device}/{rest[0]}", rest[1]) if kind == "custom" else (f"{kind}/{device}", rest[0])
+    if loss.transaction.snapshot.get(days_of(name), day):
+        loss.transaction.delete(days_of(name), day)
+        loss.transaction.delete(DERIVED_FROM, device)
+        loss.transaction.drop([owner], [table])
+        loss.mending.to_restore.append(f"{table} of device {device}")
+    else:
+        loss.mending.beyond_restoring.append(f"{table} of device {device}: the vendor's tool wrote it")
+
+
+def _bring_back_vendor_rows(loss: Loss) -> None:
+    """Take the vendor's originals over again, where the files that we made of them are lost."""
+    transaction = loss.transaction
+    originals = {entry.key.removeprefix(f"{REPLACED}/"): entry for entry in loss.replaced}
+    folders = {key.rpartition("/")[0] for key in originals}
+    wanted = set(folders) if loss.mending.log_damage else set()
+    for key, lost in loss.files.items():
+        owners = {owner.partition("/")[0] for owner, _ in lost.parts}
+        if lost.digest and ADOPTED in owners and key.rpartition("/")[0] in folders:
+            wanted.add(key.rpartition("/")[0])
+        elif owners & {ADOPTED, "adopted events"} and not key.endswith(
+            ("/messages.parquet", "/devicemeta.parquet")
+        ):
+            loss.mending.beyond_restoring.append(
+                f"{key}: the vendor's tool wrote its rows; decode their logs"
+            )
+    is_first_takeover = transaction.snapshot.get(ADOPTION, KIND) is None
+    for key, entry in originals.items():
+        table = table_of(key)
+        if key.rpartition("/")[0] not in wanted or loss.store.exists(key):
+            continue
+        file = describe_file(loss.store, entry, key)
+        if file and (is_first_takeover or (file.span and table not in (EVENTS, TRIPS))):
+            if file.span:
+                ours = [name for name, stored in loss.records(files_of(table)).items() if stored.digest]
+                transaction.drop_rows(table, Rows([ADOPTED], period=Period("t", *file.span), files=set(ours)))
+            transaction.move_file(entry.key, key)
+            transaction.put(files_of(table), key, file)
+            transaction.put(ADOPTION, KIND, transaction.id)
+            loss.mending.put_back.append(key)

@@ -1,0 +1,79 @@
+"""The forget job: remove some data for good, or show what would go."""
+
+import os
+from dataclasses import replace
+
+from buslake import catalog
+from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
+from buslake.errors import SettingsError
+from buslake.jobs.mapping import end_with_mapping
+from buslake.jobs.runner import Runner
+from buslake.jobs.summaries.upkeep import ForgetSummary
+from buslake.jobs.upkeep.settings import ForgetSettings
+from buslake.jobs.upkeep.sources import FORGETTERS
+from buslake.lake.lake import Lake
+from buslake.lake.log.snapshot import Section, Snapshot
+from buslake.lake.upkeep.erasure import Erasure, Selectors, scrub_records, sweep_all_staged
+
+_REQUESTS = Section("lake/forgotten", bool)
+"""The selections that were forgotten, so that asking for one again is no error."""
+
+
+def run(settings: ForgetSettings, runner: Runner) -> ForgetSummary:
+    lake = Lake.existing(settings.lake)
+    summary = runner.call(forget_rows, lake, settings)
+    if settings.yes:
+        runner.call(sweep_all_staged, lake)
+        runner.call(refresh_dashboard_tables, lake)
+        runner.call(scrub_records, lake)
+        end_with_mapping(lake, runner, summary.failures)
+    return summary
+
+
+def forget_rows(lake: Lake, settings: ForgetSettings) -> ForgetSummary:
+    """Find what the selectors name and, if that was confirmed, remove it in one commit."""
+    with lake.transaction("forget", lake.snapshot()) as transaction:
+        is_repeated = transaction.snapshot.get(_REQUESTS, settings.selection)
+        selectors = Selectors(settings.device, None, None, settings.trial, settings.run, settings.before)
+        if settings.input:
+            selectors = replace(selectors, input=_as_recorded(settings.input))
+        if settings.table:
+            selectors = replace(selectors, tables=_folders(transaction.snapshot, settings.table))
+        erasure = Erasure(lake, transaction, selectors)
+        for select in FORGETTERS:
+            select(erasure)
+        erasure.drop_old_rejects()
+        names = (settings.device, settings.input, settings.table, settings.trial, settings.run)
+        if any(names):
+            if not (erasure.recognised or is_repeated):
+                raise SettingsError(
+                    f"the lake has nothing of {settings.selection}; meta.sources and meta.tables list what it has"
+                )
+            transaction.declare(_REQUESTS, settings.selection, True)
+        spare_files = erasure.spare_files()
+        rows = erasure.commit(spare_files) if settings.yes else erasure.preview()
+    return ForgetSummary(
+        selection=settings.selection,
+        removed=settings.yes,
+        rows=dict(rows.most_common()),
+        inputs=sorted(erasure.inputs),
+        spare_files=spare_files,
+    )
+
+
+def _as_recorded(location: str) -> str:
+    if location.startswith("kafka:"):
+        return location.casefold()
+    if "://" in location:
+        return location
+    return os.path.realpath(os.path.expanduser(location))
+
+
+def _folders(snapshot: Snapshot, table: str) -> frozenset[str]:
+    """The folders of a table that is given by its name in SQL."""
+    for relation in catalog.describe(snapshot):
+        if table.lower() in (relation.full_name.lower(), relation.full_name.lower().removeprefix("main.")):
+            if not (relation.folders and relation.reads_files):
+                raise SettingsError(f"{table} has no rows of its own; forget the tables that it comes from")
+            return frozenset(relation.folders)
+    return frozenset()

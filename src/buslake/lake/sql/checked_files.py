@@ -1,0 +1,77 @@
+"""The lake's files as DuckDB reads them through Python. A query that needs a damaged one fails by its name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import xxhash
+
+from buslake.errors import BuslakeError
+from buslake.lake.integrity import damage_error
+from buslake.lake.lake import Lake
+from buslake.lake.log.records import DataFile, files_of, table_of
+
+CHECKED_WHOLE_BYTES = 1 << 20
+"""A file on a network is fetched whole up to this size, and by ranges above it."""
+DAMAGED = "buslake-damaged://file"
+"""Views name a file that is known to be damaged as `<DAMAGED>/<fault>/<key>`."""
+
+
+class RemoteFiles:
+    """A file that is fetched whole is checked against its digest, and a larger one against its size."""
+
+    def __init__(self, lake: Lake) -> None:
+        self._lake = lake
+        self._store = lake.store
+        self._of_right_size: set[str] = set()
+
+    def size(self, key: str) -> int:
+        file = self._record(key)
+        return file.size if file and file.digest else self._stored_size(key)
+
+    def read(self, key: str) -> bytes:
+        with self._naming_a_loss(key):
+            data = self._store.read(key)
+        if (file := self._record(key)) and file.digest not in ("", xxhash.xxh3_64_hexdigest(data)):
+            raise damage_error(self._store, key, "altered")
+        return data
+
+    def read_range(self, key: str, start: int, end: int) -> bytes:
+        if key not in self._of_right_size:
+            if self._stored_size(key) != self.size(key):
+                raise damage_error(self._store, key, "altered")
+            self._of_right_size.add(key)
+        with self._naming_a_loss(key):
+            return self._store.read_range(key, start, end)
+
+    def _record(self, key: str) -> DataFile | None:
+        return self._lake.log.known.get(files_of(table_of(key)), key)
+
+    def _stored_size(self, key: str) -> int:
+        with self._naming_a_loss(key):
+            return self._store.stat(key).size
+
+    @contextmanager
+    def _naming_a_loss(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if self._lake.still_faulty({key: "missing"}):
+                raise damage_error(self._store, key, "missing") from None
+            raise BuslakeError(f"a writer has replaced {self._store.url(key)}; connect again") from None
+
+
+class DamagedFiles:
+    """Stands in for the files under DAMAGED. DuckDB opens one only if no filter on its path rules it out."""
+
+    def __init__(self, lake: Lake) -> None:
+        self._store = lake.store
+
+    def size(self, key: str) -> int:
+        fault, _, stored_key = key.partition("/")
+        raise damage_error(self._store, stored_key, "missing" if fault == "missing" else "altered")
+
+    def read(self, key: str) -> bytes:
+        return bytes(self.size(key))
+
+    def read_range(self, key: str, start: int, end: int) -> bytes:
+        return self.read(key)

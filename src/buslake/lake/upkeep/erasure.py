@@ -1,0 +1,209 @@
+"""Removing rows for good: from their tables, from spare copies of files, and from old commit records."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from buslake.errors import ConflictError, DamagedLakeError
+from buslake.lake import staging
+from buslake.lake.copying import count_selected, read_columns
+from buslake.lake.integrity import damage_error
+from buslake.lake.lake import Lake
+from buslake.lake.log import encoding
+from buslake.lake.log.keys import ASIDE, COMMITS, COPIES, REPLACED, commit_key
+from buslake.lake.log.records import FILES, REJECTS, DataFile, files_of, table_of
+from buslake.lake.log.restart import stub
+from buslake.lake.log.snapshot import Changes, Section
+from buslake.lake.parquet.selection import FileSelection, Period, Rows
+from buslake.lake.transaction import Transaction
+from buslake.storage.base import Entry
+
+_UNSCRUBBED = Section("lake/unscrubbed", list[str])
+"""By the id of a commit that forgot, the sections whose earlier records are still to be overwritten."""
+_RECORDS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Selectors:
+    """What to forget: the rows that meet all that is given. A source that lacks a notion has no such rows."""
+
+    device: str | None = None
+    input: str | None = None
+    """An input as `meta.sources` spells it, or a folder of inputs."""
+    tables: Collection[str] | None = None
+    """By their folders."""
+    trial: str | None = None
+    run: str | None = None
+    before: date | None = None
+
+    def has_input(self, path: str) -> bool:
+        return self.input is None or path == self.input or path.startswith(f"{self.input.rstrip('/')}/")
+
+    def has_table(self, table: str) -> bool:
+        return self.tables is None or table in self.tables
+
+
+class Erasure:
+    """One forgetting in the making. Each source names its rows here, and edits its records in the transaction."""
+
+    def __init__(self, lake: Lake, transaction: Transaction, selectors: Selectors) -> None:
+        self.transaction = transaction
+        self.selectors = selectors
+        self.store = lake.store
+        self.inputs: set[str] = set()
+        """The inputs that stay out from now on, whole or in part."""
+        self.recognised = False
+        """Whether the selectors name something that the lake knows, even if it is already forgotten."""
+        self._lake = lake
+        self._selections: defaultdict[str, list[Rows]] = defaultdict(list)
+        self._in_spare_files: defaultdict[str, list[Rows]] = defaultdict(list)
+        self._sections: set[str] = set()
+        self._spares: defaultdict[str, list[Entry]] = defaultdict(list)
+        for folder, depth in ((REPLACED, 1), (ASIDE, 2)):
+            for entry in lake.store.walk(folder):
+                self._spares[table_of(entry.key.split("/", depth)[-1])].append(entry)
+        self.tables = sorted({*transaction.snapshot.names(FILES), *self._spares})
+        """Every table that has files, if only spare ones."""
+        transaction.keeps_foreign_files = False
+
+    def drop(self, table: str, rows: Rows, in_spare_files: Rows | None = None) -> None:
+        """Select rows. Spare files record no owners, so there the rest of `rows` decides, or `in_spare_files`."""
+        self._selections[table].append(rows)
+        self._in_spare_files[table].append(in_spare_files or replace(rows, owners=None))
+        self.transaction.drop_rows(table, rows)
+
+    def scrub(self, section: Section[Any]) -> None:
+        """Say that a section's records hold data, so that earlier versions of those changed here must go too."""
+        self._sections.add(section.name)
+
+    def count(self, table: str, *selections: Rows) -> Counter[str]:
+        """How many rows of a table are selected, by owner."""
+        counts: Counter[str] = Counter()
+        for key, file in self.transaction.snapshot.items(files_of(table)).items():
+            with self._expecting(key):
+                counts.update(count_selected(self.store, key, FileSelection(key, file, selections)))
+        return counts
+
+    def read(self, table: str, columns: set[str], owner: str) -> Iterator[pa.Table]:
+        """Some columns of one owner's rows."""
+        for key, file in self.transaction.snapshot.items(files_of(table)).items():
+            with self._expecting(key):
+                yield from (
+                    rows for its, rows in read_columns(self.store, key, file, columns) if its == owner
+                )
+
+    def drop_old_rejects(self) -> None:
+        """Rejects that are selected by table or age alone go by the time at which they were set aside."""
+        selectors = self.selectors
+        if replace(selectors, tables=None, before=None) == Selectors() and selectors.has_table(REJECTS):
+            last_us = ((selectors.before or date.max) - date(1970, 1, 1)).days * 86_400 * 10**6 - 1
+            self.drop(REJECTS, Rows(period=Period("rejected_at", 0, last_us)))
+            self.recognised = True
+
+    def preview(self) -> Counter[str]:
+        """The rows that would go, by table."""
+        return +Counter({table: self.count(table, *rows).total() for table, rows in self._selections.items()})
+
+    def spare_files(self) -> list[str]:
+        """The files in REPLACED and ASIDE that may hold selected rows."""
+        return [
+            entry.key
+            for table, selections in self._in_spare_files.items()
+            for entry in self._spares.get(table, [])
+            if self._may_hold(entry, selections)
+        ]
+
+    def commit(self, spare_files: list[str]) -> Counter[str]:
+        """Remove it all in one commit, and return the rows that went, by table. Call `scrub_records` next."""
+        for key in spare_files:
+            self.transaction.delete_file(key)
+        if self._sections:
+            self.transaction.put(_UNSCRUBBED, self.transaction.id, sorted(self._sections))
+        self.transaction.commit()
+        return +self.transaction.rows_dropped
+
+    @contextmanager
+    def _expecting(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if self._lake.still_faulty({key: "missing"}):
+                raise damage_error(self.store, key, "missing") from None
+            raise ConflictError(f"another writer replaced {key}") from None
+
+    def _may_hold(self, entry: Entry, selections: list[Rows]) -> bool:
+        selection = FileSelection(entry.key, DataFile(entry.size, "", (("", 1),)), selections)
+        if not selection.columns:
+            return bool(selection)
+        try:
+            with self.store.open_ranged(entry) as stream:
+                file = pq.ParquetFile(stream)
+                columns = sorted(selection.columns.intersection(file.schema_arrow.names))
+                batches = file.iter_batches(columns=columns)
+                return any(selection.mask("", pa.Table.from_batches([rows])).any() for rows in batches)
+        except (pa.ArrowException, OSError, ValueError):  # what cannot be read may hold anything
+            return True
+
+
+def scrub_records(lake: Lake) -> int:
+    """Overwrite what old checkpoints and commit records still hold of forgotten data. Returns how many records."""
+    head = lake.snapshot()
+    pending = head.items(_UNSCRUBBED)
+    if not pending:
+        return 0
+    lake.log.write_checkpoint(head, keep_older=False)
+    numbers = sorted({*lake.log.numbers(COMMITS), *lake.log.numbers(COPIES)}, reverse=True)
+    count = 0
+    for number, data in _scrubbed(lake, [number for number in numbers if number <= head.number], pending):
+        for folder in (COMMITS, COPIES):
+            lake.store.write(commit_key(number, folder), data)
+        count += 1
+    with lake.transaction("forget") as transaction:
+        for commit_id in pending:
+            transaction.delete(_UNSCRUBBED, commit_id)
+        transaction.commit()
+    lake.log.write_checkpoint(lake.log.head())
+    return count
+
+
+def _scrubbed(lake: Lake, numbers: list[int], pending: dict[str, list[str]]) -> Iterator[tuple[int, bytes]]:
+    """The records that change, newest first. Each gets the forgetting's values, so the log adds up as before."""
+    successors: Changes = {}
+
+    def read(number: int) -> Any:
+        try:
+            return lake.log.read(number)
+        except DamagedLakeError as error:
+            return error
+
+    for start in range(0, len(numbers), _RECORDS_AT_ONCE):
+        some = numbers[start : start + _RECORDS_AT_ONCE]
+        for number, commit in zip(some, lake.store.each(read, some), strict=True):
+            if isinstance(commit, DamagedLakeError):
+                yield number, stub("")
+            elif commit:
+                outdated = [
+                    (name, key)
+                    for name in commit.changes.keys() & successors.keys()
+                    for key, raw in commit.changes[name].items()
+                    if successors[name].get(key, raw) != raw
+                ]
+                for name, key in outdated:
+                    commit.changes[name][key] = successors[name][key]
+                if outdated:
+                    yield number, encoding.encode(commit)
+                for name in pending.get(commit.id, []):
+                    successors[name] = commit.changes.get(name, {}) | successors.get(name, {})
+
+
+def sweep_all_staged(lake: Lake) -> int:
+    """Delete all that is staged, since a killed run may have left copies of forgotten rows there."""
+    lake.snapshot()
+    return staging.sweep(lake.store, math.inf)

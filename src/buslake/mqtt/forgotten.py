@@ -1,0 +1,29 @@
+"""The rows that a partly forgotten trial file has lost."""
+
+from collections.abc import Iterator
+
+from buslake.lake.log.records import REJECTS
+from buslake.lake.parquet.selection import Condition, Rows, is_in
+from buslake.lake.transaction import Transaction
+from buslake.mqtt.columns import NO_ID
+from buslake.mqtt.records import MESSAGES, TOPICS, ForgottenPart
+
+
+def rows_of(
+    transaction: Transaction, part: ForgottenPart, owners: set[str], tables: tuple[str, ...]
+) -> Iterator[tuple[str, Rows]]:
+    """The selection in each table. A typed table's messages go from `mqtt.messages` too, which holds them raw."""
+    conditions = (_belongs_to(part),) if part.trial_id else ()
+    for table in tables:
+        if part.table not in ("", table):
+            continue
+        if table != REJECTS:
+            yield table, Rows(owners, conditions=conditions)
+        elif part.is_main_trial or not part.trial_id:  # a line that cannot be read has no id
+            yield table, Rows(owners)
+    if part.table in tables and (topic := transaction.snapshot.get(TOPICS, part.table)):
+        yield MESSAGES, Rows(owners, conditions=(*conditions, is_in("topic", [topic])))
+
+
+def _belongs_to(part: ForgottenPart) -> Condition:
+    return is_in("trial_id", [part.trial_id, *NO_ID] if part.is_main_trial else [part.trial_id])

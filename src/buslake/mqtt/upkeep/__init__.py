@@ -1,0 +1,1 @@
+"""The trials' part in forgetting and in repairing."""

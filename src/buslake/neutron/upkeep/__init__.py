@@ -1,0 +1,1 @@
+"""The streams' part in forgetting and in repairing."""

@@ -1,0 +1,177 @@
+"""SQL over a lake: the views, the mapping and the command."""
+
+import json
+import os
+import shutil
+
+import duckdb
+import pyarrow.parquet as pq
+import pytest
+
+from buslake import query
+from buslake.errors import BuslakeError
+from buslake.jobs.mapping import refresh_mapping
+from buslake.lake.lake import Lake
+from buslake.lake.log.records import files_of
+from tests.lake.tables import TABLE, VALUES, load
+from tests.support import cli, sql
+
+
+def test_a_query_overtaken_by_a_replacement_is_run_again(lake, tmp_path):
+    load(lake, a=[1], b=[2])
+    calls = []
+
+    def consume(connection):
+        if not calls:
+            with lake.transaction("test") as transaction:
+                transaction.drop(["a"], [TABLE])
+                transaction.commit()
+        calls.append(1)
+        return connection.sql(VALUES).fetchall()
+
+    assert query.run(str(tmp_path), VALUES, consume) == [(2,)]
+    assert len(calls) == 2
+
+
+def test_a_table_whose_columns_changed_reads_whole(lake, tmp_path):
+    load(lake, a=[1])
+    load(lake, column="w", b=[2.5])
+    assert sql(tmp_path, "select v, w from can.can1_demo order by v") == [(1, None), (None, 2.5)]
+
+
+def test_the_mapping_serves_plain_duckdb_and_an_open_reader_blocks_nothing(lake, tmp_path):
+    load(lake, a=[1])
+    refresh_mapping(lake)
+    with duckdb.connect(tmp_path / "buslake.duckdb", read_only=True) as reader:
+        load(lake, b=[2])
+        refresh_mapping(lake)
+        assert reader.sql(VALUES).fetchall() == [(1,)]
+    with duckdb.connect(tmp_path / "buslake.duckdb", read_only=True) as reader:
+        assert reader.sql(VALUES).fetchall() == [(1,), (2,)]
+        assert reader.sql("select files, rows from meta.tables where name like 'tbl%'").fetchall() == [(2, 2)]
+
+
+@pytest.mark.parametrize("name", ["moved", "it's [a] lake?", "région é=1"])
+def test_a_moved_lake_answers_under_any_folder_name(tmp_path, name):
+    load(Lake(str(tmp_path / "old")), a=[1])
+    refresh_mapping(Lake(str(tmp_path / "old")))
+    shutil.move(tmp_path / "old", tmp_path / name)
+    assert sql(tmp_path / name, "from can.can1_demo")[0][1:] == (1, "AABBCCDD", "2024/05/01")
+
+
+def test_a_damaged_mapping_is_disposable(lake, tmp_path):
+    load(lake, a=[1])
+    (tmp_path / "buslake.duckdb").write_bytes(b"not a database" * 1000)
+    assert sql(tmp_path, VALUES) == [(1,)]
+
+
+def test_a_lost_file_costs_only_its_table(lake, tmp_path):
+    load(lake, a=[1])
+    load(lake, table="AABBCCDD/CAN1_Lost", b=[2])
+    (key,) = lake.snapshot().items(files_of("AABBCCDD/CAN1_Lost"))
+    lake.store.delete(key)
+    assert sql(tmp_path, VALUES) == [(1,)]
+    with pytest.raises(duckdb.Error, match="is missing; run buslake repair"):
+        sql(tmp_path, "select count(*) from can.can1_lost")
+
+
+def test_sql_gives_each_format(lake, tmp_path):
+    load(lake, a=[1, 2])
+    assert cli("sql", tmp_path, VALUES, "--format", "csv").stdout == "v\n1\n2\n"
+    assert json.loads(cli("sql", tmp_path, VALUES + ";", "--format", "json").stdout) == [{"v": 1}, {"v": 2}]
+    assert json.loads(cli("sql", tmp_path, "select 1 where false", "--format", "json").stdout) == []
+    assert "tbl_aabbccdd_can1_demo" in cli("sql", tmp_path, input="show tables").stdout
+    cli("sql", tmp_path, VALUES, "-o", tmp_path / "_out.parquet")
+    assert pq.read_table(tmp_path / "_out.parquet").to_pydict() == {"v": [1, 2]}
+
+
+def test_sql_names_the_cause_of_bad_usage(lake, tmp_path):
+    assert "is not a lake" in cli("sql", tmp_path, "select 1", status=2).stderr
+    load(lake, a=[1])
+    assert "can1_demo" in cli("sql", tmp_path, "from can.can1_dem", status=2).stderr
+
+
+def test_any_statement_with_a_result_can_be_saved(lake, tmp_path):
+    load(lake, a=[1, 2])
+
+    def objects(statement):
+        return json.loads(cli("sql", tmp_path, "--format", "json", statement).stdout)
+
+    assert objects("pivot (select v from can.can1_demo) on v using count(*)") == [{"1": 1, "2": 1}]
+    assert objects("show tables") == [{"name": "tbl_aabbccdd_can1_demo"}]
+    assert objects("""select 'nan'::double as "a'b", '{"k": 1}'::json as j""") == [
+        {"a'b": None, "j": {"k": 1}}
+    ]
+    assert (
+        cli(
+            "sql", tmp_path, "pivot (select v from can.can1_demo) on v using count(*)", "--format", "csv"
+        ).stdout
+        == "1,2\n1,1\n"
+    )
+
+
+@pytest.mark.parametrize("fault", ["missing", "altered"])
+@pytest.mark.parametrize("device", ["11111111", "33333333"])
+def test_a_damaged_file_fails_only_the_queries_that_need_it_and_by_its_name(place, fault, device):
+    lake = Lake(place)
+    for name in ("11111111", "22222222", "33333333"):
+        load(lake, table=f"{name}/CAN1_Demo", **{name: [0x0102030405060708]})
+    refresh_mapping(lake)
+    (key,) = lake.snapshot().items(files_of(f"{device}/CAN1_Demo"))
+    sound = lake.store.read(key)
+    lake.store.delete(key)
+    if fault == "altered":
+        lake.store.write(key, sound.replace(bytes([8, 7, 6, 5]), bytes([9, 7, 6, 5])))
+    others = f"select count(v) from can.can1_demo where device <> '{device}'"
+    assert cli("sql", place, others, "--format", "csv").stdout.split()[1] == "2"
+    for needing in ("select max(v) from can.can1_demo where v > 0", f"select v from tbl_{device}_can1_demo"):
+        error = cli("sql", place, needing, status=1).stderr
+        assert error == f"buslake: the lake's file {lake.store.url(key)} is {fault}; run buslake repair\n"
+        with pytest.raises(duckdb.Error, match=f"{key} is {fault}"):
+            sql(place, needing)
+    if lake.store.is_local:
+        assert sql(place, others) == [(2,)]
+    lake.store.write(key, sound)
+    assert sql(place, "select count(v) from can.can1_demo") == [(3,)]
+
+
+def test_a_file_that_rots_under_its_seal_is_never_merged_and_then_fails_queries(lake, tmp_path):
+    load(lake, a=[0x0102030405060708])
+    load(lake, b=[2])
+    (path,) = [path for path in tmp_path.rglob("*.parquet") if bytes([8, 7, 6, 5]) in path.read_bytes()]
+    before = path.stat()
+    path.write_bytes(path.read_bytes().replace(bytes([8, 7, 6, 5]), bytes([9, 7, 6, 5])))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert f"{path} is altered" in cli("compact", tmp_path, status=1).stdout
+    assert f"{path} is altered" in cli("sql", tmp_path, VALUES, status=1).stderr
+    assert "1 altered" in cli("verify", tmp_path, status=1).stdout
+
+
+def test_a_query_beside_a_busy_writer_shows_its_own_error(lake, tmp_path):
+    load(lake, a=[1])
+    calls = []
+
+    def consume(connection):
+        load(lake, **{f"n{len(calls)}": [1]})
+        calls.append(1)
+        return connection.sql("select 'abc'::int").fetchall()
+
+    with pytest.raises(BuslakeError, match="Could not convert string 'abc'"):
+        query.run(str(tmp_path), VALUES, consume)
+    assert len(calls) == 1
+
+
+def test_a_query_that_fails_keeps_the_old_output_file(lake, tmp_path):
+    load(lake, a=[1])
+    target = tmp_path / "_out" / "old.csv"
+    target.parent.mkdir()
+    target.write_text("old")
+    cli(
+        "sql",
+        tmp_path,
+        "select if(i < 500000, i, error('late')) from range(600000) t(i)",
+        "-o",
+        target,
+        status=1,
+    )
+    assert [path.read_text() for path in target.parent.iterdir()] == ["old"]

@@ -1,0 +1,87 @@
+"""Forgotten trials are in no file, and stay out. Lost ones come back."""
+
+import shutil
+
+import pytest
+
+from tests.lake.upkeep.jobs import all_values, compact, forget, repair
+from tests.mqtt.samples import ingest, message, write
+from tests.support import cli, sql
+
+WORDS = "select data->>'word' from mqtt.messages order by 1"
+
+
+def line(word, trial, topic="chat", year="2022"):
+    found = message({"word": word}, topic=topic)
+    found["msg"]["trial_id"] = trial
+    found["header"]["timestamp"] = found["header"]["timestamp"].replace("2022", year)
+    return found
+
+
+@pytest.fixture
+def trials(tmp_path, lake):
+    folder = tmp_path / "trials"
+    write(folder / "a.metadata", line("secret-1", "A"), line("secret-2", "Not Set", "state"), b"{secret-3")
+    ingest(lake, folder)
+    write(folder / "b.metadata", line("kept-1", "B", year="2024"), line("kept-2", "B", "state", "2024"))
+    ingest(lake, folder)
+    compact(lake)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "selectors", [{"trial": "A"}, {"trial": "a.metadata"}, {"before": "2023-01-01"}, {"input": "a"}]
+)
+def test_a_forgotten_trial_is_in_no_file_and_stays_out_until_redo(trials, lake, selectors):
+    selectors = {"input": trials / "a.metadata"} if "input" in selectors else selectors
+    assert forget(lake, **selectors).inputs == [str(trials / "a.metadata")]
+    shutil.copy(trials / "a.metadata", trials / "copy.metadata")
+    assert ingest(lake, trials).forgotten == 2
+    with (trials / "a.metadata").open("a") as file:
+        file.write("{}\n")
+    assert ingest(lake, trials).loaded == 0
+    assert "secret" not in all_values(lake)
+    assert (sql(lake, WORDS), sql(lake, "select trial_id from mqtt.trials")) == (
+        [("kept-1",), ("kept-2",)],
+        [("B",)],
+    )
+    (trials / "a.metadata").unlink()
+    cli("ingest", trials, lake, "--redo", status=1)
+    assert [word for (word,) in sql(lake, WORDS)] == ["kept-1", "kept-2", "secret-1", "secret-2"]
+    assert sql(lake, "select count(*), (select count(*) from meta.rejects) from mqtt.chat") == [(2, 1)]
+
+
+def test_a_file_of_several_trials_loses_only_the_one_even_when_it_grows(trials, lake):
+    lines = [line("secret-4", "A"), line("kept-3", "C"), line("kept-4", "C")]
+    ingest(lake, write(trials / "dump.metadata", *lines))
+    forget(lake, trial="A")
+    ingest(lake, write(trials / "dump.metadata", *lines, line("kept-5", "C")))
+    assert "secret" not in all_values(lake)
+    assert len(sql(lake, WORDS)) == 5
+
+
+def test_a_forgotten_topic_table_takes_its_raw_messages_along(trials, lake):
+    forget(lake, table="mqtt.state", trial="A")
+    assert "secret-2" not in all_values(lake)
+    assert sql(lake, WORDS) == [("kept-1",), ("kept-2",), ("secret-1",)]
+
+
+def test_rejects_can_be_forgotten_alone(trials, lake):
+    assert forget(lake, table="meta.rejects").rows == {"_meta/rejects": 1}
+    assert len(sql(lake, WORDS)) == 4
+
+
+def test_redo_loads_each_content_once_under_its_first_name(trials, lake):
+    shutil.copy(trials / "b.metadata", trials / "0-copy.metadata")
+    ingest(lake, trials)
+    assert ingest(lake, trials, redo=True).loaded == 2
+    assert sql(lake, "select file_name from mqtt.trials order by 1") == [("a.metadata",), ("b.metadata",)]
+    assert len(sql(lake, WORDS)) == 4
+
+
+def test_lost_rows_come_back_from_a_folder_that_has_moved(trials, lake, tmp_path):
+    next(lake.glob("mqtt/messages/*.parquet")).unlink()
+    moved = trials.rename(tmp_path / "moved")
+    assert len(repair(lake).beyond_restoring) == 2
+    assert ingest(lake, moved).loaded == 2
+    assert (len(sql(lake, WORDS)), sql(lake, "select count(*) from mqtt.chat")) == (4, [(2,)])
