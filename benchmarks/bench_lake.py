@@ -71,6 +71,21 @@ def run(work: Path) -> Iterator[Result]:
             "s",
             detail=timing.output.splitlines()[0].removeprefix(str(lake)),
         )
+    yield from _repair_and_forget(lake, folder, key)
     yield Result(
         "buslake --help", min(timed(*BUSLAKE, "--help").seconds for _ in range(3)), "s", "under", 0.3
     )
+
+
+def _repair_and_forget(lake: Path, folder: Path, key: str) -> Iterator[Result]:
+    session, split = (int(part.removesuffix(".MF4")) for part in key.split("/")[-2:])
+    next(lake.glob(f"BE4C0000/CAN1_M0_S00/2024/*/*/{session:08d}_{split:08d}-*")).unlink()
+    for name, arguments in (
+        ("repair of one lost file", ("repair", lake)),
+        ("the run that restores it", ("backlog", folder, lake)),
+        ("forget one log", ("forget", lake, "--input", folder / key, "--yes")),
+        ("forget one of 40 devices", ("forget", lake, "--device", "BE4C0007", "--yes")),
+        ("expiry with nothing to forget", ("forget", lake, "--before", "2001-01-01", "--yes")),
+    ):
+        timing = timed(*BUSLAKE, *arguments)
+        yield Result(f"old lake: {name}", timing.seconds, "s", detail=timing.output.splitlines()[0])

@@ -7,10 +7,14 @@ import shutil
 import pytest
 
 import buslake
+from buslake import folders
 from buslake.can.settings import BacklogSettings, TripSettings
 from buslake.demo.fleet import write_fleet
 from buslake.deployments.catalog import ServeSettings, plan_deployments
-from tests.can.builders import decode
+from buslake.jobs.upkeep.settings import CompactSettings
+from buslake.lake.lake import Lake
+from tests.can.builders import DEVICE, decode
+from tests.lake.upkeep.site import site_in
 from tests.support import ROOT, cli, sql
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,7 +60,7 @@ def test_the_documented_columns_exist(workshop):
 
 def test_every_setting_and_deployment_is_documented():
     settings, operating = ((ROOT / "docs" / name).read_text() for name in ("settings.md", "operating.md"))
-    for model in (BacklogSettings, TripSettings, ServeSettings):
+    for model in (BacklogSettings, TripSettings, ServeSettings, CompactSettings):
         assert [name for name in model.model_fields if f"`{name}`" not in settings] == []
     for offer in plan_deployments(str(ROOT / "configs/buslake.toml"), ServeSettings()):
         assert f"| `{offer.name}` | `{offer.flow}` |" in operating
@@ -83,3 +87,19 @@ def test_the_example_control_files_and_function_fit_the_demo_fleet(tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_stored_section_is_documented_and_every_top_folder_has_an_owner(tmp_path):
+    with site_in(tmp_path) as site:
+        site.arrive()
+        for job in site.jobs:
+            job(tmp_path / "lake")
+    documented = re.findall(
+        r"`([\w/-]+)(?:<[^`]*)?`",
+        (ROOT / "docs/architecture.md").read_text().partition("| Section |")[2].partition("##")[0],
+    )
+    prefixes = tuple(name for name in documented if name.endswith("/"))
+    sections = Lake(str(tmp_path / "lake")).snapshot().names("")
+    assert [name for name in sections if name not in documented and not name.startswith(prefixes)] == []
+    tops = {path.name for path in (tmp_path / "lake").iterdir() if path.is_dir() and path.name[0] != "_"}
+    assert tops == {DEVICE, *folders.OWNERS}
