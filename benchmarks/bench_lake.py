@@ -78,8 +78,8 @@ def run(work: Path) -> Iterator[Result]:
 
 
 def _repair_and_forget(lake: Path, folder: Path, key: str) -> Iterator[Result]:
-    session, split = (int(part.removesuffix(".MF4")) for part in key.split("/")[-2:])
-    next(lake.glob(f"BE4C0000/CAN1_M0_S00/2024/*/*/{session:08d}_{split:08d}-*")).unlink()
+    device = key.partition("/")[0]
+    max(lake.glob(f"{device}/CAN1_M0_S00/*/*/*/*")).unlink()  # the newest log's
     for name, arguments in (
         ("repair of one lost file", ("repair", lake)),
         ("the run that restores it", ("backlog", folder, lake)),

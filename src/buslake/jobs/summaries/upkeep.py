@@ -121,6 +121,7 @@ class RepairSummary(Mending, Summary):
             "altered file": self.altered,
             "stray file": self.stray,
             "misplaced file": self.put_back,
+            "unmapped file": self.foreign,
             "faulty record": self.records_mended,
         }
         faults = [counted(len(keys), noun) for noun, keys in found.items() if keys]

@@ -21,7 +21,7 @@ def run(settings: RepairSettings, runner: Runner) -> RepairSummary:
     mending = runner.call(mend_lake, lake, settings.dry_run)
     summary = RepairSummary(**asdict(mending), dry_run=settings.dry_run)
     if not settings.dry_run:
-        summary.notices += runner.call(adopt_files, lake).rejects
+        summary.notices += runner.call(adopt_files, lake, mending.foreign).rejects
         runner.call(refresh_dashboard_tables, lake)
         runner.call(scrub_records, lake)
         end_with_mapping(lake, runner, summary.failures)

@@ -32,6 +32,8 @@ class Mending:
     missing: list[str] = field(default_factory=list)
     altered: list[str] = field(default_factory=list)
     stray: list[str] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)
+    """Sound files of another tool that are not yet taken over."""
     rows_lost: int = 0
     to_restore: list[str] = field(default_factory=list)
     """The inputs that the next runs will read again."""

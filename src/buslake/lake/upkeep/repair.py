@@ -44,7 +44,9 @@ def repair(
         lost = {key: files[key] for key in faults if key not in found_at}
         _take_out(lake.store, transaction, lost, faults, is_adoptable, mending)
         for entry in strays(lake.store, listed, files):
-            if not is_adoptable(lake.store, entry):
+            if is_adoptable(lake.store, entry):
+                mending.foreign.append(entry.key)
+            else:
                 transaction.move_file(entry.key, f"{ASIDE}/{transaction.id}/{entry.key}")
                 mending.stray.append(entry.key)
         replaced = [
@@ -107,6 +109,7 @@ def _take_out(
             mending.missing.append(key)
         elif not file.digest and is_adoptable(store, store.stat(key)):
             del lost[key]
+            mending.foreign.append(key)
         else:
             transaction.move_file(key, f"{ASIDE}/{transaction.id}/{key}")
             mending.altered.append(key)
