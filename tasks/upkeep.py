@@ -16,7 +16,7 @@ merge_tables = step_task(
 delete_leftovers = step_task(
     compaction.delete_leftovers, lambda number: f"deleted {counted(number, 'leftover')}"
 )
-mend_lake = step_task(repair.mend_lake, lambda mending: f"{counted(mending.rows_lost, 'row')} lost")
+mend_lake = step_task(repair.mend_lake, lambda report: f"{counted(report.rows_lost, 'row')} lost")
 forget_rows = step_task(forget.forget_rows, lambda summary: summary.lines()[0])
 sweep_all_staged = step_task(
     erasure.sweep_all_staged, lambda number: f"deleted {counted(number, 'staged file')}"

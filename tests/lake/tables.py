@@ -5,7 +5,7 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from buslake.lake.log.records import Source, sources_of
+from buslake.lake.log.records import InputRecord, sources_of
 from buslake.lake.parquet.arrow_writer import Encoding
 
 TABLE = "AABBCCDD/CAN1_Demo"
@@ -19,7 +19,7 @@ def stage(transaction, table=TABLE, column="v", **owners):
     parts = [(owner, len(part)) for owner, part in owners.items()]
     transaction.write(table, "2024/05/01/part", rows, parts, Encoding(time_column="t"))
     for owner in owners:
-        transaction.put(INPUTS, owner, Source(1, transaction.id, "loaded", owner))
+        transaction.put(INPUTS, owner, InputRecord(1, transaction.id, "loaded", owner))
 
 
 def load(lake, **options):

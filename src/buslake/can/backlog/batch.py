@@ -43,7 +43,7 @@ from buslake.can.records import (
     unannounced_of,
 )
 from buslake.errors import BadInputError
-from buslake.lake.log.records import REJECTS, Source, safe_name
+from buslake.lake.log.records import REJECTS, InputRecord, safe_name
 from buslake.lake.parquet.selection import Rows
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
@@ -198,7 +198,7 @@ class _BatchDecoder:
     def add(self, entry: Entry, path: str, read: Callable[[], bytes]) -> None:
         """Read one file, and record it as loaded, duplicate, partial or rejected."""
         earlier = self._transaction.get(INPUTS, path)
-        source = Source(entry.size, entry.stamp, "loaded", run=self._context.run)
+        source = InputRecord(entry.size, entry.stamp, "loaded", run=self._context.run)
         try:
             source = self._add(self._read(entry.key, path, read), source)
         except OSError as error:  # not the content's fault, so not recorded
@@ -238,7 +238,7 @@ class _BatchDecoder:
         known, succeeds = recognise(trusted, recording, fingerprint, path, candidates, self._reread)
         return _LogFile(key, path, recording, fingerprint, device, start_digest, known, succeeds)
 
-    def _add(self, file: _LogFile, source: Source) -> Source:
+    def _add(self, file: _LogFile, source: InputRecord) -> InputRecord:
         """Do what a file calls for, and return its row of `meta.sources`."""
         source = replace(source, owner=file.owner, counts=file.identity)
         match self._classify(file):
@@ -268,7 +268,7 @@ class _BatchDecoder:
             return _FileIs.OUTDATED
         return _FileIs.TOUCHED if file.known.path == file.path else _FileIs.COPY
 
-    def _add_frames(self, file: _LogFile, source: Source) -> Source:
+    def _add_frames(self, file: _LogFile, source: InputRecord) -> InputRecord:
         """Sort a file's frames, and hold them until `write`."""
         recording = file.recording
         router = router_of(self._context, file.path, file.device)
@@ -324,16 +324,16 @@ class _BatchDecoder:
             tail=b"" if known.forgotten_until.keys() - {""} else log.tail,
         )
 
-    def _add_copy(self, file: _LogFile, source: Source) -> Source:
+    def _add_copy(self, file: _LogFile, source: InputRecord) -> InputRecord:
         assert file.known
         note = f"its frames are already in the lake, from {file.known.path}"
         return replace(source, status="duplicate", note=note)
 
-    def _add_touched(self, file: _LogFile, source: Source) -> Source:
+    def _add_touched(self, file: _LogFile, source: InputRecord) -> InputRecord:
         earlier = self._transaction.get(INPUTS, file.path) or source
         return replace(source, note=earlier.note, counts=earlier.counts | source.counts, run="")
 
-    def _add_damage(self, file: _LogFile, source: Source) -> Source:
+    def _add_damage(self, file: _LogFile, source: InputRecord) -> InputRecord:
         recording = file.recording
         lost = Reject(
             file.path, recording.damage, offset=recording.whole_bytes, bytes_lost=recording.lost_bytes

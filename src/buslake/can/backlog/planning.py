@@ -18,7 +18,7 @@ from buslake.can.vendor.adoption import adopt_files
 from buslake.can.vendor.dashboard_tables import device_names
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import Source
+from buslake.lake.log.records import InputRecord
 from buslake.lake.log.snapshot import Snapshot
 from buslake.storage import open_parent
 from buslake.storage.base import Entry
@@ -66,7 +66,7 @@ class LogBatch:
     """The logs that one task decodes and commits."""
 
     context: DecodeContext
-    logs: dict[Entry, Source | None]
+    logs: dict[Entry, InputRecord | None]
     """Each with the lake's record of it when the plan was made."""
 
     def __str__(self) -> str:
@@ -183,7 +183,7 @@ def _selection(
 
 def _pending(
     context: DecodeContext, snapshot: Snapshot, folder: InputFolder, entries: list[Entry]
-) -> tuple[dict[Entry, Source | None], Counter[str]]:
+) -> tuple[dict[Entry, InputRecord | None], Counter[str]]:
     """Find the logs to read, with what the lake knows of them, and count the others by their status."""
     logs = cache(partial(all_logs, snapshot))
     sources = snapshot.items(INPUTS)
@@ -192,7 +192,7 @@ def _pending(
     again: set[str] = set()
     left_out: Counter[str] = Counter()
 
-    def is_decoded_again(entry: Entry, source: Source) -> bool:
+    def is_decoded_again(entry: Entry, source: InputRecord) -> bool:
         device = str(source.counts["device"])
         log = logs(device).get(source.owner)
         if (

@@ -6,7 +6,7 @@ import xxhash
 from buslake.can.decode.writer import LogOutput
 from buslake.can.inputs.dbc_set import DatabaseSet
 from buslake.can.records import ADOPTION, DECODINGS, KIND, DbcDecoding, Decoding
-from buslake.can.takeover import supersede
+from buslake.can.vendor_rows import supersede
 from buslake.lake.transaction import Transaction
 
 NO_DBC = ""

@@ -11,7 +11,7 @@ from buslake.can.derived.functions import FunctionContext
 from buslake.can.derived.series import TIME, DeviceTables, numbers, stack, sweep_with_state, times
 from buslake.can.inputs.rules import CustomMessage, Rules, import_function
 from buslake.can.records import ADOPTION, KIND
-from buslake.can.takeover import supersede
+from buslake.can.vendor_rows import supersede
 from buslake.errors import BuslakeError
 from buslake.lake.transaction import Transaction
 

@@ -31,7 +31,7 @@ from buslake.can.records import (
     split_transfers_of,
     split_transfers_owner,
 )
-from buslake.lake.log.records import REJECTS, Source, files_of
+from buslake.lake.log.records import REJECTS, InputRecord, files_of
 from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
 from buslake.lake.upkeep.erasure import Erasure
 
@@ -50,7 +50,7 @@ def forget_logs(erasure: Erasure) -> None:
         wanted = device_name(selectors.device)
         devices = {wanted} & devices or {device for device in devices if device.lower() == wanted.lower()}
     sources = snapshot.items(INPUTS)
-    by_log: defaultdict[str, dict[str, Source]] = defaultdict(dict)
+    by_log: defaultdict[str, dict[str, InputRecord]] = defaultdict(dict)
     for path, source in sources.items():
         by_log[source.owner][path] = source
     for device in sorted(devices):
@@ -64,10 +64,10 @@ def forget_logs(erasure: Erasure) -> None:
                     _forget_file(erasure, path, source)
 
 
-def _forget_file(erasure: Erasure, path: str, source: Source) -> None:
+def _forget_file(erasure: Erasure, path: str, source: InputRecord) -> None:
     identity = {name: value for name, value in source.counts.items() if name not in COUNTS}
     erasure.transaction.put(
-        INPUTS, path, Source(source.size, source.stamp, "forgotten", source.owner, counts=identity)
+        INPUTS, path, InputRecord(source.size, source.stamp, "forgotten", source.owner, counts=identity)
     )
     erasure.inputs.add(path)
     if source.status in ("rejected", "partial", "lost"):
@@ -86,7 +86,7 @@ def _folders(days: _Days) -> tuple[str, str]:
 class _DeviceErasure:
     """What the selectors mean for one device."""
 
-    def __init__(self, erasure: Erasure, device: str, sources: dict[str, dict[str, Source]]) -> None:
+    def __init__(self, erasure: Erasure, device: str, sources: dict[str, dict[str, InputRecord]]) -> None:
         self._erasure = erasure
         self._transaction = erasure.transaction
         self._snapshot = erasure.transaction.snapshot

@@ -22,17 +22,17 @@ from buslake.can.vendor.adoption import describe_file
 from buslake.lake.log.keys import REPLACED
 from buslake.lake.log.records import REJECTS, files_of, table_of
 from buslake.lake.parquet.selection import Period, Rows
-from buslake.lake.upkeep.mending import Loss
+from buslake.lake.upkeep.loss import Loss
 
 
-def mark_lost_logs(loss: Loss) -> None:
+def record_lost_logs(loss: Loss) -> None:
     snapshot = loss.transaction.snapshot
     for device in {key.partition("/")[0] for key in loss.files}.intersection(snapshot.names(LOGS)):
-        _mark_logs(loss, device)
+        _record_logs(loss, device)
     for key, file in loss.files.items():
         for owner in {owner for owner, _ in file.parts}:
             if owner.startswith(("custom/", "events/", "trips/")):
-                _mark_day(loss, table_of(key), owner)
+                _record_day(loss, table_of(key), owner)
     for path in loss.owners(lambda table: table == REJECTS):
         if (source := loss.transaction.get(INPUTS, path)) and source.status in ("rejected", "partial"):
             loss.transaction.put(INPUTS, path, replace(source, stamp=""))  # as if it had changed
@@ -40,7 +40,7 @@ def mark_lost_logs(loss: Loss) -> None:
     _bring_back_vendor_rows(loss)
 
 
-def _mark_logs(loss: Loss, device: str) -> None:
+def _record_logs(loss: Loss, device: str) -> None:
     transaction = loss.transaction
     owners = loss.owners(lambda table: table.startswith(f"{device}/"))
     copies: defaultdict[str, list[str]] = defaultdict(list)
@@ -61,10 +61,10 @@ def _mark_logs(loss: Loss, device: str) -> None:
         if split_transfers_owner(key) in owners:
             transaction.put(split_transfers_of(device), key, replace(split, segments_digest=""))
             transaction.delete(DERIVED_FROM, device)
-            loss.mending.to_restore.append(f"the transfers that cross logs of device {device}")
+            loss.report.to_restore.append(f"the transfers that cross logs of device {device}")
 
 
-def _mark_day(loss: Loss, table: str, owner: str) -> None:
+def _record_day(loss: Loss, table: str, owner: str) -> None:
     """A day without its record is derived again."""
     kind, device, *rest = owner.split("/")
     name, day = (f"{kind}/{device}/{rest[0]}", rest[1]) if kind == "custom" else (f"{kind}/{device}", rest[0])
@@ -72,9 +72,9 @@ def _mark_day(loss: Loss, table: str, owner: str) -> None:
         loss.transaction.delete(days_of(name), day)
         loss.transaction.delete(DERIVED_FROM, device)
         loss.transaction.drop([owner], [table])
-        loss.mending.to_restore.append(f"{table} of device {device}")
+        loss.report.to_restore.append(f"{table} of device {device}")
     else:
-        loss.mending.beyond_restoring.append(f"{table} of device {device}: the vendor's tool wrote it")
+        loss.report.beyond_restoring.append(f"{table} of device {device}: the vendor's tool wrote it")
 
 
 def _bring_back_vendor_rows(loss: Loss) -> None:
@@ -82,7 +82,7 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
     transaction = loss.transaction
     originals = {entry.key.removeprefix(f"{REPLACED}/"): entry for entry in loss.replaced}
     folders = {key.rpartition("/")[0] for key in originals}
-    wanted = set(folders) if loss.mending.log_damage else set()
+    wanted = set(folders) if loss.report.log_damage else set()
     for key, lost in loss.files.items():
         owners = {owner.partition("/")[0] for owner, _ in lost.parts}
         if lost.digest and ADOPTED in owners and key.rpartition("/")[0] in folders:
@@ -90,9 +90,7 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
         elif owners & {ADOPTED, "adopted events"} and not key.endswith(
             ("/messages.parquet", "/devicemeta.parquet")
         ):
-            loss.mending.beyond_restoring.append(
-                f"{key}: the vendor's tool wrote its rows; decode their logs"
-            )
+            loss.report.beyond_restoring.append(f"{key}: the vendor's tool wrote its rows; decode their logs")
     is_first_takeover = transaction.snapshot.get(ADOPTION, KIND) is None
     for key, entry in originals.items():
         table = table_of(key)
@@ -106,4 +104,4 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
             transaction.move_file(entry.key, key)
             transaction.put(files_of(table), key, file)
             transaction.put(ADOPTION, KIND, transaction.id)
-            loss.mending.put_back.append(key)
+            loss.report.put_back.append(key)

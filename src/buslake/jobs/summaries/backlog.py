@@ -9,7 +9,7 @@ from buslake.can.inputs.name_check import unused_names
 from buslake.can.logs.formats import describe_suffixes
 from buslake.can.records import COUNTS, INPUTS
 from buslake.jobs.summaries.base import Summary, counted, failure_lines, titled
-from buslake.lake.log.records import Source
+from buslake.lake.log.records import InputRecord
 
 
 @dataclass
@@ -116,7 +116,7 @@ def summarise(plan: DecodePlan, findings: BatchFindings, derived: Counter[str]) 
     return summary
 
 
-def _add_log(summary: BacklogSummary, name: str, source: Source) -> None:
+def _add_log(summary: BacklogSummary, name: str, source: InputRecord) -> None:
     if "frames" in source.counts:
         summary.logs_decoded += 1
     if source.status == "duplicate":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from buslake.jobs.summaries.base import Summary, counted, failure_lines, first_few, titled
-from buslake.lake.upkeep.mending import Mending
+from buslake.lake.upkeep.loss import RepairReport
 
 
 @dataclass
@@ -107,7 +107,7 @@ class StatusSummary(Summary):
 
 
 @dataclass
-class RepairSummary(Mending, Summary):
+class RepairSummary(RepairReport, Summary):
     dry_run: bool = False
     failures: list[str] = field(default_factory=list)
 

@@ -9,28 +9,28 @@ from buslake.jobs.mapping import end_with_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.upkeep import RepairSummary
 from buslake.jobs.upkeep.settings import RepairSettings
-from buslake.jobs.upkeep.sources import LOSS_MARKERS
+from buslake.jobs.upkeep.sources import LOSS_RECORDERS
 from buslake.lake.lake import Lake
 from buslake.lake.upkeep import repair
 from buslake.lake.upkeep.erasure import scrub_records
-from buslake.lake.upkeep.mending import Mending
+from buslake.lake.upkeep.loss import RepairReport
 
 
 def run(settings: RepairSettings, runner: Runner) -> RepairSummary:
     lake = Lake(settings.lake)
-    mending = runner.call(mend_lake, lake, settings.dry_run)
-    summary = RepairSummary(**asdict(mending), dry_run=settings.dry_run)
+    report = runner.call(mend_lake, lake, settings.dry_run)
+    summary = RepairSummary(**asdict(report), dry_run=settings.dry_run)
     if not settings.dry_run:
-        summary.notices += runner.call(adopt_files, lake, mending.foreign).rejects
+        summary.notices += runner.call(adopt_files, lake, report.foreign).rejects
         runner.call(refresh_dashboard_tables, lake)
         runner.call(scrub_records, lake)
         end_with_mapping(lake, runner, summary.failures)
     return summary
 
 
-def mend_lake(lake: Lake, dry_run: bool) -> Mending:
+def mend_lake(lake: Lake, dry_run: bool) -> RepairReport:
     """Find missing, altered and stray files and records, and mend them in one commit."""
-    snapshot, damage = lake.log.replay()
+    snapshot, damage = lake.log.load()
     if not (snapshot.number or damage or lake.has_files_of_ours()):
         raise SettingsError(f"{lake.store.root} is not a lake: nothing was committed there")
-    return repair.repair(lake, LOSS_MARKERS, is_adoptable, dry_run)
+    return repair.repair(lake, LOSS_RECORDERS, is_adoptable, dry_run)

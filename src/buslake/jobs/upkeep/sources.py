@@ -1,11 +1,11 @@
 """Each source's part in forgetting and in repairing. A new source adds itself to both."""
 
 from buslake.can.upkeep.forgetting import forget_logs
-from buslake.can.upkeep.losses import mark_lost_logs
+from buslake.can.upkeep.losses import record_lost_logs
 from buslake.mqtt.upkeep.forgetting import forget_trials
-from buslake.mqtt.upkeep.losses import mark_lost_trials
+from buslake.mqtt.upkeep.losses import record_lost_trials
 from buslake.neutron.upkeep.forgetting import forget_streams
-from buslake.neutron.upkeep.losses import mark_lost_updates
+from buslake.neutron.upkeep.losses import record_lost_updates
 
 FORGETTERS = (forget_logs, forget_trials, forget_streams)
-LOSS_MARKERS = (mark_lost_logs, mark_lost_trials, mark_lost_updates)
+LOSS_RECORDERS = (record_lost_logs, record_lost_trials, record_lost_updates)

@@ -21,7 +21,7 @@ R = TypeVar("R")
 _Fetch = Callable[[], bytes | None]
 
 
-class Replay(NamedTuple):
+class LoadedState(NamedTuple):
     """The state as far as the log could be followed, and the damage that stopped it there, if any."""
 
     snapshot: Snapshot
@@ -53,12 +53,12 @@ class CommitLog:
                 head.base.number, self._newest_checkpoint
             ):
                 return self._advance(head)
-        head, damage = self.replay()
+        head, damage = self.load()
         if damage:
             raise damage
         return self._advance(head)
 
-    def replay(self) -> Replay:
+    def load(self) -> LoadedState:
         """Load the newest sound checkpoint, and apply the commits after it."""
         while True:
             checkpoints = self.checkpoints()
@@ -71,7 +71,7 @@ class CommitLog:
                 damage = DamagedLakeError(f"the commit record {url} is missing; run buslake repair")
             if not damage or checkpoints == self.checkpoints():  # or else a writer has just replaced them
                 self._newest_checkpoint = max(checkpoints, default=0)
-                return Replay(head, damage)
+                return LoadedState(head, damage)
 
     def go_on_from(self, snapshot: Snapshot) -> Snapshot:
         """Take a state for the latest although no checkpoint holds it yet."""
@@ -168,7 +168,7 @@ class CommitLog:
                 return Snapshot(self.read_checkpoint(number), number)
         return Snapshot(Checkpoint(), 0)
 
-    def _catch_up(self, head: Snapshot) -> Replay:
+    def _catch_up(self, head: Snapshot) -> LoadedState:
         commits: list[Commit] = []
         total_bytes = 0
         damage = None
@@ -190,7 +190,7 @@ class CommitLog:
             except DamagedLakeError as error:
                 damage = error
             if damage or commit is None:
-                return Replay(head.after(commits, total_bytes) if commits else head, damage)
+                return LoadedState(head.after(commits, total_bytes) if commits else head, damage)
             commits.append(commit)
             total_bytes += size
 

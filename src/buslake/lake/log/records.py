@@ -48,7 +48,7 @@ class DataFile(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return sum(rows for _, rows in self.parts)
 
 
-class Source(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class InputRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What became of the input at one path, as `meta.sources` shows it."""
 
     size: int
@@ -93,9 +93,9 @@ def table_of(key: str) -> str:
     return re.sub(r"(/\d{4}/\d\d/\d\d)?/[^/]*$", "", key)
 
 
-def sources_of(kind: str) -> Section[Source]:
+def sources_of(kind: str) -> Section[InputRecord]:
     """The inputs of one kind, by absolute path or URL."""
-    return Section(SOURCES + kind, Source)
+    return Section(SOURCES + kind, InputRecord)
 
 
 def safe_name(text: str, limit: int = 120) -> str:

@@ -28,7 +28,7 @@ def restart(log: CommitLog) -> Snapshot:
         number = max([0, *log.checkpoints(), *log.numbers(COMMITS), *log.numbers(COPIES)]) + 1
         if store.create(commit_key(number), stub(stub_id)):
             break
-    sound = log.replay().snapshot
+    sound = log.load().snapshot
     abandoned = [entry.key for entry in store.walk(PENDING) if number_in(entry.key) > sound.number]
     store.each(store.delete, abandoned)
     checkpoint = sound.fold()
@@ -39,7 +39,7 @@ def restart(log: CommitLog) -> Snapshot:
 
 def abandoned_inputs(log: CommitLog, state: Snapshot) -> Iterator[str]:
     """The input files that the readable commits after a state had read, and that the state does not hold."""
-    for number in log.numbers(COMMITS, after=log.replay().snapshot.number):
+    for number in log.numbers(COMMITS, after=log.load().snapshot.number):
         with suppress(DamagedLakeError):
             commit = log.read(number)
             for name, records in (commit.changes if commit else {}).items():

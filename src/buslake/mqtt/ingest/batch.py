@@ -9,12 +9,11 @@ import xxhash
 
 from buslake.errors import BadInputError
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import REJECTS, Source
+from buslake.lake.log.records import REJECTS, InputRecord
 from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.rejects import Reject
 from buslake.lake.transaction import Transaction
 from buslake.mqtt import metadata_file
-from buslake.mqtt.forgotten import rows_of
 from buslake.mqtt.ingest import message_rows, trial_rows
 from buslake.mqtt.ingest.counts import IngestCounts
 from buslake.mqtt.ingest.planning import TrialFile, file_at
@@ -29,6 +28,7 @@ from buslake.mqtt.records import (
     TrialContent,
     file_reject_owner,
 )
+from buslake.mqtt.row_selection import rows_of
 from buslake.retries import load_isolated
 from buslake.storage import open_parent
 
@@ -136,7 +136,7 @@ class _BatchLoader:
                 "are in mqtt.messages but in no typed table"
             )
 
-    def _is_due(self, file: TrialFile, earlier: Source) -> bool:
+    def _is_due(self, file: TrialFile, earlier: InputRecord) -> bool:
         if earlier.status == "forgotten":
             return False
         content = self._content(earlier.owner)
@@ -146,22 +146,24 @@ class _BatchLoader:
     def _content(self, digest: str) -> TrialContent | None:
         return self.transaction.get(CONTENTS, digest)
 
-    def _reject_file(self, file: TrialFile, earlier: Source | None, reason: str) -> None:
+    def _reject_file(self, file: TrialFile, earlier: InputRecord | None, reason: str) -> None:
         """Set a whole file aside. Rows loaded from it earlier stay until a readable version replaces them."""
         self._drop_file_reject(file, earlier)
         self.writer.reject(file_reject_owner(file.path), [Reject(file.path, reason)])
         owner = earlier.owner if earlier else ""
-        source = Source(file.entry.size, file.entry.stamp, "rejected", owner, note=reason)
+        source = InputRecord(file.entry.size, file.entry.stamp, "rejected", owner, note=reason)
         self.transaction.put(INPUTS, file.path, source)
         self.counts.rejected_files += 1
         self.counts.problems.append(f"{file.path}: {reason}")
 
-    def _drop_file_reject(self, file: TrialFile, earlier: Source | None) -> None:
+    def _drop_file_reject(self, file: TrialFile, earlier: InputRecord | None) -> None:
         """Remove the row of `meta.rejects` for a file that an earlier run set aside whole."""
         if earlier and earlier.status == "rejected":
             self.transaction.drop([file_reject_owner(file.path)], [REJECTS])
 
-    def _load_content(self, file: TrialFile, earlier: Source | None, digest: str, stored: BinaryIO) -> Source:
+    def _load_content(
+        self, file: TrialFile, earlier: InputRecord | None, digest: str, stored: BinaryIO
+    ) -> InputRecord:
         """Load a readable file in place of its earlier rows, unless the lake has this content already.
 
         Returns the file's new record.
@@ -175,7 +177,7 @@ class _BatchLoader:
             is_same = earlier.owner == digest and earlier.status != "rejected"
             if is_same and not (file.redo or held.is_lost):
                 self.counts.unchanged += 1
-                return Source(size, stamp, earlier.status, digest, counts=earlier.counts)
+                return InputRecord(size, stamp, earlier.status, digest, counts=earlier.counts)
             forgotten_parts += self._take_out(earlier.owner, held)
         if original := self._content(digest):
             is_needed = file.redo or (original.is_lost and file_at(original.path) is None)
@@ -183,7 +185,7 @@ class _BatchLoader:
                 return self._as_copy(file, digest, original)
             forgotten_parts += self._take_out(digest, original)
             if (source := self.transaction.get(INPUTS, original.path)) and source.owner == digest:
-                as_copy = Source(
+                as_copy = InputRecord(
                     source.size, source.stamp, "duplicate", digest, counts={"copy_of": file.path}
                 )
                 self.transaction.put(INPUTS, original.path, as_copy)
@@ -196,7 +198,9 @@ class _BatchLoader:
         self.counts.recovered += trial.recovered
         self.counts.rejected_lines += trial.rejected
         stored_counts: dict[str, int | str] = {"messages": trial.messages, "rejected_lines": trial.rejected}
-        return Source(size, stamp, "partial" if trial.rejected else "loaded", digest, counts=stored_counts)
+        return InputRecord(
+            size, stamp, "partial" if trial.rejected else "loaded", digest, counts=stored_counts
+        )
 
     def _take_out(self, owner: str, content: TrialContent) -> tuple[ForgottenPart, ...]:
         """Drop a content's rows for a successor, and return the parts that the successor must leave out."""
@@ -205,12 +209,12 @@ class _BatchLoader:
         self.counts.replaced += 1
         return content.forgotten_parts
 
-    def _as_copy(self, file: TrialFile, digest: str, original: TrialContent) -> Source:
+    def _as_copy(self, file: TrialFile, digest: str, original: TrialContent) -> InputRecord:
         if original.is_forgotten:
             self.counts.forgotten += 1
-            return Source(file.entry.size, file.entry.stamp, "forgotten", digest)
+            return InputRecord(file.entry.size, file.entry.stamp, "forgotten", digest)
         self.counts.duplicates += 1
-        return Source(
+        return InputRecord(
             file.entry.size, file.entry.stamp, "duplicate", digest, counts={"copy_of": original.path}
         )
 

@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from buslake.lake.log.records import REJECTS, Source
+from buslake.lake.log.records import REJECTS, InputRecord
 from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
 from buslake.lake.upkeep.erasure import Erasure
-from buslake.mqtt.forgotten import rows_of
 from buslake.mqtt.records import (
     CONTENTS,
     INPUTS,
@@ -20,6 +19,7 @@ from buslake.mqtt.records import (
     TrialContent,
     file_reject_owner,
 )
+from buslake.mqtt.row_selection import rows_of
 
 
 def forget_trials(erasure: Erasure) -> None:
@@ -62,7 +62,7 @@ def forget_trials(erasure: Erasure) -> None:
             erasure.inputs.add(path)
             erasure.transaction.drop([file_reject_owner(path)], [REJECTS])
             erasure.transaction.put(
-                INPUTS, path, Source(source.size, source.stamp, "forgotten", source.owner)
+                INPUTS, path, InputRecord(source.size, source.stamp, "forgotten", source.owner)
             )
 
 

@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from buslake.lake.log.records import REJECTS
-from buslake.lake.upkeep.mending import Loss
+from buslake.lake.upkeep.loss import Loss
 from buslake.mqtt.records import CONTENTS, INPUTS, KIND, file_reject_owner
 
 
-def mark_lost_trials(loss: Loss) -> None:
+def record_lost_trials(loss: Loss) -> None:
     transaction = loss.transaction
     owners = loss.owners(lambda table: table == REJECTS or table.startswith(f"{KIND}/"))
     if not owners:

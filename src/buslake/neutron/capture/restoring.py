@@ -12,7 +12,6 @@ from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
 from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.capture.update import Update
-from buslake.neutron.forgotten import rows_in
 from buslake.neutron.kafka.cluster import KafkaCluster, Partition, TopicInfo, partitions_of
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
@@ -24,6 +23,7 @@ from buslake.neutron.records import (
     lost_updates_of,
     topic_identity,
 )
+from buslake.neutron.row_selection import rows_in
 from buslake.neutron.rows import encoding_of, file_name, from_dicts
 from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.registry import decode

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message
 
-from buslake.lake.log.records import REJECTS, Source, sources_of
+from buslake.lake.log.records import REJECTS, InputRecord, sources_of
 from buslake.lake.parquet.arrow_writer import ArrowWriter
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
@@ -255,7 +255,7 @@ class Update:
         """Add this update to the stream's totals in `meta.sources`."""
         section = sources_of("neutron")
         path = source_path(self._owner)
-        old = self.transaction.get(section, path) or Source(0, "", "loaded")
+        old = self.transaction.get(section, path) or InputRecord(0, "", "loaded")
         added = {
             "messages": self.counts.messages,
             "events": self.counts.events,
@@ -263,7 +263,9 @@ class Update:
         }
         totals: dict[str, int | str] = {name: int(old.counts.get(name, 0)) + n for name, n in added.items()}
         size = old.size + self.counts.payload_bytes
-        source = Source(size, "", "partial" if totals["rejected"] else "loaded", self._owner, counts=totals)
+        source = InputRecord(
+            size, "", "partial" if totals["rejected"] else "loaded", self._owner, counts=totals
+        )
         self.transaction.put(section, path, source)
 
     def _writer_of(self, table: StoredTable) -> _TableWriter:

@@ -12,7 +12,6 @@ from buslake.lake.log.records import REJECTS
 from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
 from buslake.lake.upkeep.erasure import Erasure
 from buslake.neutron import tables
-from buslake.neutron.forgotten import EARLIEST_NS, LATEST_NS, TIME_COLUMNS, rows_in
 from buslake.neutron.records import (
     GEOMETRY_SIZES,
     STREAM_STATES,
@@ -22,6 +21,7 @@ from buslake.neutron.records import (
     source_path,
     starts_of,
 )
+from buslake.neutron.row_selection import EARLIEST_NS, LATEST_NS, TIME_COLUMNS, rows_in
 from buslake.neutron.runs import InstrumentRun, stored_runs, windows
 from buslake.neutron.tables import MINUTE_NS
 

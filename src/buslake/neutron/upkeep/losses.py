@@ -7,7 +7,7 @@ from datetime import date, timedelta
 import pyarrow as pa
 
 from buslake.lake.log.records import REJECTS, table_of
-from buslake.lake.upkeep.mending import Loss
+from buslake.lake.upkeep.loss import Loss
 from buslake.neutron import tables
 from buslake.neutron.records import (
     GEOMETRY_SIZES,
@@ -27,7 +27,7 @@ from buslake.neutron.tables import MINUTE_NS, StoredTable
 _BY_FOLDER = {table.folder: table for table in (*tables.OF_MESSAGES, tables.UPDATES, tables.GAPS)}
 
 
-def mark_lost_updates(loss: Loss) -> None:
+def record_lost_updates(loss: Loss) -> None:
     states = loss.transaction.snapshot.items(STREAM_STATES) if loss.files else {}
     lost: defaultdict[tuple[str, str], Counter[date | None]] = defaultdict(Counter)
     for key, file in loss.files.items():
@@ -38,11 +38,11 @@ def mark_lost_updates(loss: Loss) -> None:
     for (stream, folder), rows_by_day in lost.items():
         instrument = states[stream].instrument
         if folder == REJECTS:
-            found = _mark_rejects(loss, stream)
+            found = _record_rejects(loss, stream)
         else:
             found = _mend_table(loss, stream, instrument, _BY_FOLDER[folder], list(filter(None, rows_by_day)))
         if found < rows_by_day.total():
-            loss.mending.beyond_restoring.append(
+            loss.report.beyond_restoring.append(
                 f"{source_path(stream)}: {rows_by_day.total() - found:,} rows of {folder}, "
                 "whose offsets are no longer on record"
             )
@@ -69,7 +69,7 @@ def _mend_table(loss: Loss, stream: str, instrument: str, table: StoredTable, da
     found = sum(record.rows[table.name] - held[number] for number, record in short.items())
     if table in tables.OF_MESSAGES:
         for number, record in short.items():
-            _mark(loss, stream, number, record, table.name, held[number])
+            _record_update(loss, stream, number, record, table.name, held[number])
         return found
     if table is tables.UPDATES:
         short |= _inferred_records(loss, stream, nearby, {*held, *records})
@@ -102,7 +102,7 @@ def _inferred_records(loss: Loss, stream: str, days: set[str], known: set[int]) 
     return records
 
 
-def _mark_rejects(loss: Loss, stream: str) -> int:
+def _record_rejects(loss: Loss, stream: str) -> int:
     surviving = loss.surviving(REJECTS, {"topic", "partition", "offset"}, stream)
     places = [
         (row["topic"], row["partition"], row["offset"]) for rows in surviving for row in rows.to_pylist()
@@ -112,17 +112,17 @@ def _mark_rejects(loss: Loss, stream: str) -> int:
         if expected := record.rows.get(REJECTS, 0):
             held = sum(record.has_message(*place) for place in places)
             if held < expected:
-                _mark(loss, stream, number, record, REJECTS, held)
+                _record_update(loss, stream, number, record, REJECTS, held)
                 found += expected - held
     return found
 
 
-def _mark(loss: Loss, stream: str, number: int, record: UpdateRecord, table: str, held: int) -> None:
+def _record_update(loss: Loss, stream: str, number: int, record: UpdateRecord, table: str, held: int) -> None:
     section = lost_updates_of(stream)
     earlier = loss.transaction.get(section, str(number)) or LostUpdate(record, {})
     loss.transaction.put(section, str(number), LostUpdate(record, earlier.rows_held | {table: held}))
     day = file_name(record.committed_ns)[:10].replace("/", "-")
-    loss.mending.to_restore.append(f"{source_path(stream)}, as captured on {day}, if Kafka still holds that")
+    loss.report.to_restore.append(f"{source_path(stream)}, as captured on {day}, if Kafka still holds that")
 
 
 def _mend_runs(loss: Loss, instrument: str) -> None:
@@ -151,6 +151,6 @@ def _mend_runs(loss: Loss, instrument: str) -> None:
             transaction.delete(GEOMETRY_SIZES, geometry_id)
         if lacks_geometry or (with_texts is not None and run.run_id not in with_texts):
             transaction.put(lost_starts_of(instrument), run.run_id, run.start.name)
-            loss.mending.to_restore.append(
+            loss.report.to_restore.append(
                 f"the start of {instrument} run {run.start.name}, if Kafka still holds it"
             )

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Mending:
+class RepairReport:
     """What a repair found and did. Files are given by their keys."""
 
     log_damage: str = ""
@@ -43,7 +43,7 @@ class Mending:
 
 @dataclass(frozen=True)
 class Loss:
-    """What a source is told of a repair. It marks its inputs in the transaction, and reports in `mending`."""
+    """What a source is told of a repair. It marks its inputs in the transaction, and reports in `report`."""
 
     store: Store
     transaction: Transaction
@@ -53,7 +53,7 @@ class Loss:
     """Where the files that are being put back still lie."""
     replaced: Sequence[Entry]
     """The files in REPLACED that this repair has no other use for."""
-    mending: Mending
+    report: RepairReport
     _records: dict[str, Any] = field(default_factory=dict)
 
     def records(self, section: Section[T]) -> dict[str, T]:
@@ -92,7 +92,7 @@ class Loss:
             except (BuslakeError, OSError) as error:
                 reasons.append(f"the input cannot be reached from here: {error}")
             else:
-                self.mending.to_restore.append(location)
+                self.report.to_restore.append(location)
                 return
         if is_needed:
-            self.mending.beyond_restoring.append(f"{path}: {reasons[0]}")
+            self.report.beyond_restoring.append(f"{path}: {reasons[0]}")
