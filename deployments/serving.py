@@ -33,7 +33,8 @@ def deployment(plan: DeploymentPlan, settings: ServeSettings) -> RunnerDeploymen
         schedules.append(
             Interval(timedelta(minutes=plan.every_min), anchor_date=datetime(2026, 1, 1, tzinfo=UTC))
         )
-    limit, triggers = None, []
+    limit = None
+    triggers = []
     if schedules:  # a run that comes due while the last one is busy has nothing to add
         limit = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
     if plan.kept_running:

@@ -73,7 +73,7 @@ class FlowRunner(Runner):
 
     def call(self, step: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         # Prefect searches containers for futures, which is slow for a large plan, but not a partial.
-        return cast(R, self._tasks[step](partial(step, *args, **kwargs)))
+        return cast(R, self._task_of(step)(partial(step, *args, **kwargs)))
 
     def _run_all(
         self, step: Callable[[U], R], units: Sequence[U], workers: int
@@ -81,7 +81,9 @@ class FlowRunner(Runner):
         if not units:
             return
         with self._pool(workers) as pool:
-            futures = {pool.submit(self._tasks[step], {"call": partial(step, unit)}): unit for unit in units}
+            futures = {
+                pool.submit(self._task_of(step), {"call": partial(step, unit)}): unit for unit in units
+            }
             for future in as_completed(list(futures)):
                 yield futures[future], future.result
 
@@ -104,6 +106,13 @@ class FlowRunner(Runner):
 
     def emit(self, event: str, resource: Mapping[str, str], payload: Mapping[str, object]) -> None:
         emit_event(event, dict(resource), payload=dict(payload))
+
+    def _task_of(self, step: Callable[..., Any]) -> Task[..., Any]:
+        if step not in self._tasks:
+            raise LookupError(
+                f"the step {step.__name__} has no task in this flow; list one in its FlowRunner"
+            )
+        return self._tasks[step]
 
     def _pool(self, workers: int) -> TaskRunner[Any]:
         if self._dask is None:

@@ -18,9 +18,14 @@ FILES = {
 from buslake.kernels import inlined
 from constants import STEP
 
-@inlined
-def advance(number):
-    return number + STEP * 1
+def make(extra):
+    @inlined
+    def advance(number):
+        return number + STEP * 1 + extra
+
+    return advance
+
+advance = make(0)
 """,
     "main.py": """
 import constants
@@ -47,6 +52,7 @@ def test_a_change_in_any_file_that_a_kernel_inlines_from_is_noticed(tmp_path):
         ("parts.py", "STEP * 1", "STEP * 2", "12 compiled"),
         ("constants.py", "STEP = 1", "STEP = 2", "14 compiled"),
         ("constants.py", "OFFSET = 0", "OFFSET = 5", "19 compiled"),
+        ("parts.py", "make(0)", "make(1)", "20 compiled"),
     ):
         (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
         assert answer(tmp_path) == expected

@@ -17,7 +17,9 @@ def calls_in(function):
 
 
 def takes_runner(call):
-    return any(ast.unparse(argument) == "runner" for argument in call.args)
+    return any(
+        ast.unparse(argument) == "runner" for argument in [*call.args, *(k.value for k in call.keywords)]
+    )
 
 
 def steps_of(job):

@@ -66,7 +66,8 @@ def _ingredients(thing: Any, seen: set[int]) -> Iterator[object]:
         function = getattr(thing, "__wrapped__", thing)  # numba's decorators keep the plain function there
         yield getattr(thing, "targetoptions", None), getattr(function, "__name__", None)
         if isinstance(function, FunctionType):
-            yield from _ingredients((function.__code__, function.__defaults__), seen)
+            cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
+            yield from _ingredients((function.__code__, function.__defaults__, cells), seen)
             yield from _ingredients(tuple(_globals_used(function)), seen)
 
 

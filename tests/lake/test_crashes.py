@@ -177,7 +177,7 @@ def test_a_forget_and_a_repair_can_run_beside_a_backlog_and_a_compaction(place, 
     put(
         folder, {"backlog.json": selection} | {f"{n}.MF4": twins([2 * n, 2 * n + 1], n) for n in range(3, 15)}
     )
-    open_store(place).write(f"{DEVICE}/CAN1_Twin/2024/05/01/copy.parquet", b"PAR1")
+    open_store(place).write("11111111/CAN1_Twin/2024/05/01/copy.parquet", b"PAR1")
     rivals = [start(job, folder, place) for job in ("backlog", "compact", "repair")]
     rivals.append(start("forget", folder / "1.MF4", place))
     assert [finish(process) for process in rivals] == [0, 0, 0, 0]

@@ -65,3 +65,13 @@ def test_it_can_be_repaired_and_can_forget(lake):
         for name in ("neutron.events", "mqtt.messages", "can.can1_speed")
     ]
     assert counts == [[(0,)], [(13,)], [(3,)]]
+
+
+@pytest.mark.parametrize("upgrade", ["repair", "a commit"])
+def test_after_the_upgrade_the_loss_of_an_old_record_costs_nothing(lake, tmp_path, upgrade):
+    if upgrade == "repair":
+        cli("repair", lake)
+    else:
+        decode(put(tmp_path / "logs", {"a.dbc": SPEED_DBC, "9.MF4": speeds([9], split=9)}), lake)
+    (lake / "_lake/log/0000000/0000000009.json").unlink()
+    assert sql(lake, "select count(*) from neutron.runs where finished") == [(1,)]

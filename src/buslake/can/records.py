@@ -37,7 +37,8 @@ COUNTS = (
 """What `meta.sources` counts for each log."""
 ADOPTED = "adopted"
 """The owner of signal rows that the vendor's tool wrote."""
-_LOGGER_ID = re.compile(r"[0-9A-F]{8}")
+ALL_TABLES = ""
+LOGGER_ID = re.compile(r"[0-9A-F]{8}")
 
 
 # The names given to `msgspec.field` and to `Section` are part of the stored format.
@@ -104,7 +105,7 @@ class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Whether a repair found some of its rows gone."""
     is_forgotten: bool = False
     forgotten_until: dict[str, int] = {}
-    """By table, or under "" for all tables, the last day whose rows were forgotten."""
+    """By table, or under ALL_TABLES, the last day whose rows were forgotten."""
 
 
 class SplitTransfers(msgspec.Struct, frozen=True):
@@ -135,11 +136,6 @@ DERIVED_FROM = Section("can/settled", str)
 """By device, a digest of what its derived tables were last brought up to date with."""
 
 
-def days_of(name: str) -> Section[dict[str, Any]]:
-    """The records of a derived table's days. `name` is events/<device>, trips/<device> or custom/<device>/<name>."""
-    return Section(DAYS + name, dict[str, Any])
-
-
 def unannounced_of(device: str) -> Section[int]:
     """The section of a device's uploads whose events were not yet emitted, with when their new frames begin."""
     return Section(UNANNOUNCED + device, int)
@@ -166,6 +162,12 @@ def all_logs(snapshot: Snapshot, device: str) -> dict[str, LogRecord]:
     return {log.id: log for logs in snapshot.items(logs_of(device)).values() for log in logs}
 
 
+def is_forgotten(snapshot: Snapshot, device: str) -> bool:
+    """Whether a device has logs, and all of them were forgotten."""
+    logs = all_logs(snapshot, device).values()
+    return bool(logs) and all(log.is_forgotten for log in logs)
+
+
 def split_transfers_of(device: str) -> Section[SplitTransfers]:
     """The section of a device's transfers that span two logs, by the id of the later log."""
     return Section(f"can/seams/{device}", SplitTransfers)
@@ -190,4 +192,4 @@ def device_tables(snapshot: Snapshot) -> list[tuple[str, str]]:
     """
     decoded = set(snapshot.names(LOGS))
     pairs = (folder.partition("/") for folder in snapshot.names(FILES))
-    return [(top, rest) for top, _, rest in pairs if top in decoded or _LOGGER_ID.fullmatch(top)]
+    return [(top, rest) for top, _, rest in pairs if top in decoded or LOGGER_ID.fullmatch(top)]

@@ -81,13 +81,16 @@ def _forget(options: argparse.Namespace) -> int:
     if not (options.yes or options.dry_run):
         preview = job_summary(options, ForgetSettings, forget.run, None)
         assert isinstance(preview, ForgetSummary)
-        show_summary(options, preview)
-        if preview.is_empty:
-            return 0
-        if not sys.stdin.isatty():
-            raise SettingsError("nothing was removed; add --yes to forget this")
-        print("This cannot be undone. Type yes to go on: ", end="", file=sys.stderr, flush=True)
-        if sys.stdin.readline().strip().lower() != "yes":
-            raise SettingsError("nothing was removed")
+        if not preview.is_empty:  # or else only a forgetting that was cut short remains to be finished
+            show_summary(options, preview)
+            _confirm()
         options.yes = True
     return run_job(options, ForgetSettings, forget.run, "forget_data")
+
+
+def _confirm() -> None:
+    if not sys.stdin.isatty():
+        raise SettingsError("nothing was removed; add --yes to forget this")
+    print("This cannot be undone. Type yes to go on: ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() != "yes":
+        raise SettingsError("nothing was removed")

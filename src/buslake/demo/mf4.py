@@ -70,7 +70,7 @@ def _groups(generation: Generation) -> list[_Group]:
                 (8 + 2 * sent, 0, 13, 8, 9),
                 (12 + 2 * sent, 1, 15, 10, 11),
             ):
-                code = (dlc, 4 * (dlc == 7), 4)
+                code = (dlc, 4 if dlc == 7 else 0, 4)
                 places = {"ID": (6, 0, 29 if extended else 11), "DLC": code, "DataLength": code}
                 constants = {"BusChannel": bus, "IDE": extended, "Dir": sent, "EDL": int(kind > 7)}
                 lengths = range(0) if sent else range(9, 65) if kind > 7 else range(9)

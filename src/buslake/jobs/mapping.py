@@ -6,10 +6,10 @@ from buslake.lake.lake import Lake
 from buslake.lake.sql import mapping
 
 
-def end_with_mapping(lake: Lake, runner: Runner, failures: list[str]) -> None:
+def end_with_mapping(lake: Lake, runner: Runner, failures: list[str], rebuild: bool = False) -> None:
     """Refresh the mapping. If that fails the job has failed, but it still reports what it committed."""
     with runner.reporting(mapping.MAPPING, failures):
-        runner.call(refresh_mapping, lake)
+        runner.call(refresh_mapping, lake, rebuild)
 
 
 def refresh_mapping(lake: Lake, rebuild: bool = False) -> int:
@@ -17,4 +17,5 @@ def refresh_mapping(lake: Lake, rebuild: bool = False) -> int:
     if not lake.snapshot().number:  # a job that found nothing still leaves a lake that answers SQL
         with lake.transaction("map") as transaction:
             transaction.commit()
+    lake.log.note_progress()
     return mapping.refresh(lake, catalog.describe, rebuild)

@@ -17,11 +17,13 @@ from buslake.errors import DamagedLakeError
 from buslake.lake.log.records import DataFile
 from buslake.storage.base import Store
 
-Fault = Literal["missing", "altered"]
+Fault = Literal["missing", "altered", "unreadable", "denied"]
 _SECOND_NS = 10**9
 
 
 def damage_error(store: Store, key: str, fault: Fault) -> DamagedLakeError:
+    if fault == "denied":
+        return DamagedLakeError(f"the lake's file {store.url(key)} may not be read, or is archived")
     return DamagedLakeError(f"the lake's file {store.url(key)} is {fault}; run buslake repair")
 
 
@@ -62,6 +64,12 @@ def find_faults(store: Store, files: Mapping[str, DataFile], trust_seals: bool) 
             return "missing"
         except DamagedLakeError:
             return "altered"
+        except PermissionError:
+            return "denied"
+        except OSError:
+            if not store.is_local:  # the network's fault, not the file's
+                raise
+            return "unreadable"
         return None
 
     return {key: fault for key, fault in zip(files, store.each(fault_of, files), strict=True) if fault}

@@ -24,7 +24,7 @@ _open: weakref.WeakValueDictionary[str, Lake] = weakref.WeakValueDictionary()
 
 
 class Lake:
-    """Safe to share between threads. Opening one writes nothing; the first commit creates the lake."""
+    """A lake at one location. Threads may share it. Opening it writes nothing; the first commit creates it."""
 
     def __init__(self, location: str) -> None:
         self.store = open_store(location)
@@ -103,7 +103,7 @@ class Lake:
         )
 
     def _refuse_if_log_is_lost(self) -> None:
-        """A new log beside the files of an old one would store every row a second time."""
+        """Raise if there are files of ours but no log. A new log beside them would store every row a second time."""
         if self.has_files_of_ours() and not self.log.head().number:
             raise DamagedLakeError(
                 f"{self.store.root} holds a lake's files, but its commit log _lake is gone; restore that "

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from buslake.errors import ConflictError
 from buslake.lake.integrity import seal
 from buslake.lake.log.keys import PENDING, STAGING
-from buslake.lake.log.records import DataFile
+from buslake.lake.log.records import UNIQUE_ENDING, DataFile
 from buslake.lake.parquet.arrow_writer import W
 from buslake.storage.base import Store, stamp_time, transfers
 
@@ -33,7 +33,7 @@ class Staged(NamedTuple):
 
 
 class Staging:
-    """Staged files have no .parquet suffix, so that even a recursive glob passes them by."""
+    """Stores one transaction's files. They have no .parquet suffix yet, so a recursive glob passes them by."""
 
     def __init__(self, store: Store, commit_id: str) -> None:
         self._store = store
@@ -59,8 +59,8 @@ class Staging:
             writer.path.unlink()
             return
         seal(writer.path, file)
-        unique = f"{self._id}{next(self._serial):x}"
-        staged = Staged(table, f"{table}/{name}-{unique}.parquet", staged_key(unique), file)
+        key = f"{table}/{name}-{self._id}{next(self._serial):x}.parquet"
+        staged = Staged(table, key, staged_key_of(key), file)
         upload = transfers().submit(self._upload, self._lease(), writer.path, staged.staged_key)
         upload.add_done_callback(lambda _: writer.path.unlink(missing_ok=True))
         self._uploads[staged.staged_key] = upload
@@ -80,7 +80,7 @@ class Staging:
                 raise ConflictError("files that were staged for a commit have been deleted")
 
     def check_lease(self) -> None:
-        """Call this after leaving the commit's marker."""
+        """Raise if the files were cleared away. The commit's marker must be in place first."""
         if self._uploads and not self._store.exists(self._lease_key):
             raise ConflictError("files that were staged for a commit have been cleared away")
 
@@ -102,8 +102,10 @@ class Staging:
         self._store.upload(path, key)
 
 
-def staged_key(unique: str) -> str:
-    return f"{STAGING}/{unique}.staged"
+def staged_key_of(key: str) -> str:
+    """Where a file lay before its commit, or nothing if another tool wrote it."""
+    ending = UNIQUE_ENDING.search(key)
+    return f"{STAGING}/{ending[1]}.staged" if ending else ""
 
 
 def sweep(store: Store, begun_before: float) -> int:

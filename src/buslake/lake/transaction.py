@@ -229,6 +229,9 @@ class Transaction:
             self._store.delete(marker)
 
     def _check(self, head: Snapshot) -> None:
+        if head.number < self.snapshot.number:
+            raise ConflictError("the commit log has lost commits since this work began")
+
         def moved(name: str) -> bool:
             return head.version(name) != self.snapshot.version(name)
 

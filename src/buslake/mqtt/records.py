@@ -5,8 +5,9 @@ import hashlib
 import msgspec
 import xxhash
 
-from buslake.lake.log.records import safe_name, sources_of
+from buslake.lake.log.records import InputRecord, safe_name, sources_of
 from buslake.lake.log.snapshot import Section
+from buslake.storage.base import Entry
 
 KIND = "mqtt"
 MESSAGES = "mqtt/messages"
@@ -37,7 +38,6 @@ class TrialContent(msgspec.Struct, frozen=True, omit_defaults=True):
     is_lost: bool = False
     """Whether a repair found some of the rows gone."""
     is_forgotten: bool = False
-    forgotten_parts: tuple[ForgottenPart, ...] = ()
 
 
 class TypedColumns(msgspec.Struct, frozen=True):
@@ -53,6 +53,11 @@ INPUTS = sources_of(KIND)
 """What became of each trial file, by path."""
 CONTENTS = Section("mqtt/contents", TrialContent)
 """Each loaded content, by its digest."""
+FORGOTTEN_PARTS = Section("mqtt/forgotten-parts", list[ForgottenPart])
+"""What stays out of each content, by its digest. It outlives the content, whose copies may be loaded later."""
+WHOLE_FILE = ForgottenPart()
+EXPIRED = "expired"
+"""The note of a file that was forgotten for its age. Other lines under its name are then loaded as new."""
 PASSED_OVER = Section("mqtt/passed-over", str)
 """The stamps of JSON files that lay among the trials but hold no messages, by path."""
 TOPICS = Section("mqtt/topics", str)
@@ -77,3 +82,10 @@ def topic_folder(topic: str) -> str:
 def file_reject_owner(path: str) -> str:
     """Return the owner of a whole file's reject. It comes from the path, as there is no content digest."""
     return "path-" + xxhash.xxh3_64_hexdigest(path.encode())
+
+
+def stays_out(record: InputRecord, entry: Entry, content: TrialContent | None) -> bool:
+    """Whether a file is forgotten: its lines were not redone from a copy, nor is it new under an expired name."""
+    is_redone = content is not None and not content.is_forgotten
+    is_new = record.note == EXPIRED and not record.matches(entry)
+    return record.status == "forgotten" and not (is_redone or is_new)

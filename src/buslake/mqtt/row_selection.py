@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+import pyarrow as pa
+
 from buslake.lake.log.records import REJECTS
-from buslake.lake.parquet.selection import Condition, Rows, is_in
+from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
 from buslake.lake.transaction import Transaction
 from buslake.mqtt.columns import NO_ID
 from buslake.mqtt.records import MESSAGES, TOPICS, ForgottenPart
@@ -12,7 +15,7 @@ from buslake.mqtt.records import MESSAGES, TOPICS, ForgottenPart
 def rows_of(
     transaction: Transaction, part: ForgottenPart, owners: set[str], tables: tuple[str, ...]
 ) -> Iterator[tuple[str, Rows]]:
-    """The selection in each table. A typed table's messages go from `mqtt.messages` too, which holds them raw."""
+    """Select the part in each table. A typed table's messages go from `mqtt.messages` too, which holds them raw."""
     conditions = (_belongs_to(part),) if part.trial_id else ()
     for table in tables:
         if part.table not in ("", table):
@@ -21,9 +24,18 @@ def rows_of(
             yield table, Rows(owners, conditions=conditions)
         elif part.is_main_trial or not part.trial_id:  # a line that cannot be read has no id
             yield table, Rows(owners)
+        else:
+            yield table, Rows(owners, conditions=(_mentions(part.trial_id),))
     if part.table in tables and (topic := transaction.snapshot.get(TOPICS, part.table)):
         yield MESSAGES, Rows(owners, conditions=(*conditions, is_in("topic", [topic])))
 
 
 def _belongs_to(part: ForgottenPart) -> Condition:
     return is_in("trial_id", [part.trial_id, *NO_ID] if part.is_main_trial else [part.trial_id])
+
+
+def _mentions(text: str) -> Condition:
+    def test(rows: pa.Table) -> Mask:
+        return np.array([text.encode() in (payload or b"") for payload in rows["payload"].to_pylist()], bool)
+
+    return Condition(("payload",), test)

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 import xxhash
 
+from buslake.lake.log.records import sources_of
 from buslake.lake.log.snapshot import Section, Snapshot
 
 ListenerKind = Literal["event", "histo"]
@@ -126,6 +127,9 @@ RECORDED_DAYS = 31
 """How long an update's record is kept. Few brokers hold its messages for longer."""
 UPDATES_PER_STREAM = 10**12
 
+INPUTS = sources_of("neutron")
+LOST_STREAMS = Section("neutron/lost-streams", bool)
+"""The instruments, in lower case, whose files a repair set aside. Their new streams start at the beginning."""
 STREAM_STATES = Section("neutron/checkpoints", StreamState)
 WORKSPACES = Section("neutron/workspaces", Workspace)
 GEOMETRY_SIZES = Section("neutron/geometries", int)

@@ -46,6 +46,10 @@ def file_name(time_ns: int | None = None) -> str:
     return time.strftime("%Y/%m/%d/%H%M%S", time.gmtime(None if time_ns is None else time_ns // 10**9))
 
 
+def day_folder(time_ns: int) -> str:
+    return time.strftime("%Y/%m/%d", time.gmtime(time_ns // 10**9))
+
+
 def from_columns(table: StoredTable, count: int, columns: Columns) -> pa.Table:
     """Rows of a table. A column that is not given is NULL."""
     schema = schema_of(table)

@@ -148,7 +148,8 @@ class LocalStore(Store):
         path = self.scratch()
         try:
             path.write_bytes(data)
-        except OSError:
+        except OSError as error:
             path.unlink(missing_ok=True)
+            error.filename = error.filename or self.root
             raise
         return path

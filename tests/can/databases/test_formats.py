@@ -6,6 +6,7 @@ import pytest
 
 from buslake.can.databases.formats import DATABASE_FORMATS
 from buslake.can.databases.model import Database, Message, Signal
+from buslake.errors import SettingsError
 from tests.can.builders import DEVICE, decode, log, put
 from tests.support import sql
 
@@ -48,3 +49,16 @@ def test_one_file_can_define_several_buses(folder, lake):
     assert decode(folder, lake).logs_decoded == 0
     decode(put(folder, {"cars/a.toy": {"CAN1": ["A"], "CAN2": ["C", "B"]}}), lake)
     assert sql(lake, "select A, B from can.can1_toy, can.can2_toy") == [(1, 5)]
+
+
+def test_a_file_that_its_reader_cannot_parse_is_a_settings_error(folder, lake):
+    with pytest.raises(SettingsError, match=r"car\.toy: Expecting"):
+        decode(put(folder, {"car.toy": "{", "a.MF4": LOG}), lake)
+
+
+def test_two_buses_under_one_name_are_refused(folder, lake, monkeypatch):
+    monkeypatch.setitem(
+        DATABASE_FORMATS, ".toy", lambda file, _: [Database(file, [], bus=bus) for bus in ("CAN1", "CAN2")]
+    )
+    with pytest.raises(SettingsError, match="two of its buses have the same name"):
+        decode(put(folder, {"car.toy": "", "a.MF4": LOG}), lake)

@@ -67,3 +67,8 @@ def test_a_run_with_nothing_new_imports_no_reader_and_no_numba(folder, lake):
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
     assert "buslake.can.logs.formats" in imported
     assert not imported & {"numba", "asammdf", "buslake.can.logs.mdf"}
+
+
+def test_a_log_that_its_reader_cannot_parse_is_set_aside(toy_format, folder, lake):
+    (reject,) = decode(put(folder, {"a.dbc": SPEED_DBC, "a.toy": TOY_LOG + "3 x 00\n"}), lake).rejects
+    assert reject.startswith("a.toy: not readable as toy: ")

@@ -12,8 +12,12 @@ import pytest
 
 from buslake.can.records import all_logs
 from buslake.errors import SettingsError
+from buslake.jobs.runner import Runner
+from buslake.jobs.upkeep import forget as forget_job
+from buslake.jobs.upkeep.settings import ForgetSettings
 from buslake.lake.lake import Lake
 from buslake.lake.log import commits
+from buslake.lake.upkeep.erasure import Erasure
 from buslake.lake.upkeep.verification import verify
 from tests.can.builders import (
     DEVICE,
@@ -117,6 +121,7 @@ def test_nothing_of_a_forgotten_device_is_in_any_file(folder, lake):
     summary = decode(folder, lake)
     assert (summary.forgotten, summary.logs_decoded, summary.failed) == (2, 0, False)
     assert sql(lake, "select DeviceId from tbl_aggregations_devicemeta") == [(OTHER,)]
+    assert b"Mrs X" not in bookkeeping(lake)
 
 
 def test_a_forgotten_log_stays_out_when_it_is_touched_copied_or_grows_or_its_dbc_changes(folder, lake):
@@ -213,3 +218,72 @@ def test_a_name_that_the_lake_does_not_know_is_an_error(folder, lake, selectors)
     decode(put(folder, {"a.dbc": SPEED_DBC, "1.MF4": speeds([1])}), lake)
     with pytest.raises(SettingsError, match="the lake has nothing of"):
         forget(lake, **selectors)
+
+
+def test_a_piece_of_a_forgotten_log_that_is_redone_first_does_not_keep_the_whole_out(folder, lake):
+    decode(put(folder, {"a.dbc": SPEED_DBC, "whole.MF4": speeds([1, 2, 3])}), lake)
+    decode(put(folder, {"old/cut.MF4": speeds([1, 2])}), lake)
+    forget(lake, device=DEVICE)
+    decode(folder, lake, redo=True, workers=1)
+    assert sql(lake, KPH) == [(1,), (2,), (3,)]
+
+
+@pytest.mark.parametrize(
+    ("selectors", "left"),
+    [({"table": "can.can1_speed"}, [2, 4]), ({"input": "1.MF4"}, [3, 4]), ({"before": "2024-05-02"}, [4])],
+)
+def test_of_the_vendors_events_only_those_of_the_selected_rows_go(folder, lake, selectors, left):
+    for day, times, messages, values in (
+        ("01", [at(1), at(2), at(500)], ["CAN1_Speed", "CAN1_Oil", "CAN1_Speed"], [1.0, 2.0, 3.0]),
+        ("02", [at(86400)], ["CAN1_Oil"], [4.0]),
+    ):
+        key = f"aggregations/events/2024/05/{day}/x_00000001.parquet"
+        vendor_file(lake, key, t=times, DeviceID=[DEVICE] * len(times), Message=messages, SignalValue=values)
+    decode(put(folder, {"a.dbc": SPEED_DBC, "1.MF4": speeds([1, 2])}), lake)
+    forget(lake, **({"input": folder / "1.MF4"} if "input" in selectors else selectors))
+    assert sql(lake, "select SignalValue from tbl_aggregations_events order by 1") == [
+        (value,) for value in left
+    ]
+
+
+def test_a_log_that_is_committed_during_a_forgetting_comes_after_it(folder, lake, monkeypatch):
+    decode(put(folder, {"a.dbc": SPEED_DBC, "1.MF4": speeds([1])}), lake)
+    commit = Erasure.commit
+
+    def after_a_rival(erasure, spare_files):
+        decode(put(folder, {"2.MF4": speeds([2], split=2)}), lake)
+        return commit(erasure, spare_files)
+
+    monkeypatch.setattr(Erasure, "commit", after_a_rival)
+    forget_job.run(ForgetSettings(lake=lake, before="2030-01-01", yes=True), Runner())
+    assert sql(lake, KPH) == [(2,)]
+    assert sql(lake, "select status from meta.sources order by path") == [("forgotten",), ("loaded",)]
+
+
+def test_files_that_the_lake_does_not_know_stop_a_forgetting_until_it_is_repaired(folder, lake):
+    decode(put(folder, {"a.dbc": SPEED_DBC, "1.MF4": speeds([1])}), lake)
+    vendor_file(lake, f"{DEVICE}/CAN1_New/2024/05/01/00000001_00000001.parquet", t=[at(1)], V=[7771.0])
+    assert "run buslake repair first" in cli("forget", lake, "--device", DEVICE, "--yes", status=1).stderr
+    repair(lake)
+    forget(lake, device=DEVICE)
+    assert all_values(lake) == "[]"
+
+
+def test_rejects_go_by_device_and_no_other_folder_passes_for_one(folder, lake):
+    (folder / OTHER).symlink_to(folder / ".linked")
+    put(folder, {"a.dbc": SPEED_DBC, f"{DEVICE}/bad.MF4": b"", ".linked/bad.MF4": b""})
+    decode(folder, lake)
+    with pytest.raises(SettingsError):
+        forget(lake, device=folder.name)
+    assert forget(lake, device=DEVICE, table="meta.rejects").rows == {"_meta/rejects": 1}
+    assert forget(lake, input=folder / OTHER).inputs == [f"{folder}/{OTHER}/bad.MF4"]
+
+
+def test_a_repair_that_goes_back_past_a_forgetting_keeps_the_log_out(folder, lake):
+    decode(put(folder, {"a.dbc": SPEED_DBC, "1.MF4": speeds([1]), "2.MF4": speeds([2], split=2)}), lake)
+    forget(lake, input=folder / "1.MF4")
+    for path in [*lake.glob("_lake/checkpoints/*"), *lake.glob("_lake/*/*/0000000003.json")]:
+        path.unlink()
+    assert repair(lake).to_restore == [str(folder / "2.MF4")]
+    decode(folder, lake)
+    assert sql(lake, KPH) == [(2,)]

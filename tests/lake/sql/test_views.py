@@ -175,3 +175,17 @@ def test_a_query_that_fails_keeps_the_old_output_file(lake, tmp_path):
         status=1,
     )
     assert [path.read_text() for path in target.parent.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("sound_with_w", [0, 1])
+def test_no_filter_on_a_newer_column_hides_a_lost_file(lake, tmp_path, sound_with_w):
+    for n, (device, column) in enumerate(
+        [("11111111", "w")] * (1 + sound_with_w) + [("22222222", "x"), ("33333333", "v")]
+    ):
+        load(lake, table=f"{device}/CAN1_Demo", column=column, **{f"n{n}": [1]})
+    lake.store.delete(min(lake.snapshot().items(files_of("11111111/CAN1_Demo"))))
+    for column in "vwx":
+        with pytest.raises(duckdb.Error, match="is missing"):
+            sql(tmp_path, f"select count(*) from can.can1_demo where {column} > 0 or w > 0")
+    with pytest.raises(duckdb.Error, match="is missing"):
+        sql(tmp_path, "select count(*) from can.can1_demo where w > 0")

@@ -43,12 +43,12 @@ class Site:
     def ingest(self, lake):
         return ingest(lake, self.folder / "metadata")
 
-    def capture(self, lake):
+    def capture(self, lake, start_from="earliest"):
         settings = CaptureSettings(
             lake=lake,
             instrument="SITE",
             address=self._address,
-            start_from="earliest",
+            start_from=start_from,
             until_caught_up=True,
             grace=0,
         )

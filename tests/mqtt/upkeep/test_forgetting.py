@@ -85,3 +85,34 @@ def test_lost_rows_come_back_from_a_folder_that_has_moved(trials, lake, tmp_path
     assert len(repair(lake).beyond_restoring) == 2
     assert ingest(lake, moved).loaded == 2
     assert (len(sql(lake, WORDS)), sql(lake, "select count(*) from mqtt.chat")) == (4, [(2,)])
+
+
+def test_a_copy_of_a_partly_forgotten_file_does_not_bring_that_part_back(trials, lake):
+    lines = [line("kept-3", "C"), line("kept-4", "C"), line("secret-4", "DDD"), b'{"secret-5" DDD']
+    for name in ("dump", "its-copy"):
+        ingest(lake, write(trials / f"{name}.metadata", *lines))
+    forget(lake, trial="DDD")
+    write(trials / "dump.metadata", *lines, line("kept-5", "C"))
+    assert ingest(lake, trials).loaded == 2
+    assert not [word for word in ("secret-4", "secret-5") if word in all_values(lake)]
+
+
+def test_a_file_without_its_row_in_the_trials_table_still_expires(trials, lake):
+    forget(lake, table="mqtt.trials")
+    forget(lake, before="2023-01-01")
+    assert sql(lake, WORDS) == [("kept-1",), ("kept-2",)]
+
+
+def test_a_new_trial_under_the_name_of_an_expired_one_is_loaded(trials, lake):
+    shutil.copy(trials / "a.metadata", trials.parent / "old.metadata")
+    forget(lake, before="2023-01-01")
+    assert ingest(lake, write(trials / "a.metadata", line("new", "E", year="2025"))).loaded == 1
+    assert ingest(lake, trials.parent / "old.metadata").forgotten == 1
+
+
+def test_after_a_redo_the_copies_of_a_forgotten_file_are_copies_again(trials, lake):
+    shutil.copy(trials / "b.metadata", trials / "0-copy.metadata")
+    ingest(lake, trials)
+    forget(lake, trial="B")
+    summary = ingest(lake, trials, redo=True)
+    assert (summary.forgotten, summary.duplicates, len(sql(lake, WORDS))) == (0, 1, 4)

@@ -73,7 +73,9 @@ def test_what_retention_took_is_a_gap_and_the_rest_is_restored(two_runs):
     ).values():
         future.result()
     assert "if Kafka still holds that" in repair(two_runs.lake).to_restore[0]
+    assert two_runs.sql("select status from meta.sources") == [("lost",)]
     summary = two_runs.capture()
+    assert two_runs.sql("select status from meta.sources") == [("partial",)]
     assert (summary.failed, two_runs.by_run()) == (True, {"kept": [3, 4]})
     assert "2 messages from offset 0 are lost: the lake lost their rows" in summary.gaps[0]
     assert (two_runs.sql("select count(*) from neutron.gaps"), two_runs.capture().failed) == ([(1,)], False)
@@ -102,6 +104,7 @@ def test_rows_that_are_off_the_record_are_named_and_their_events_stay_visible(tw
         f"kafka:{stream}: 2 rows of neutron/logs, whose offsets are no longer on record"
     ]
     assert two_runs.by_run() == {"secret": [7771, 7772], "kept": [3, 4]}
+    assert two_runs.sql("select reason from neutron.gaps") == [("the lake lost 2 rows of neutron/logs",)]
 
 
 def test_records_of_old_updates_are_cleared_away(beamline, monkeypatch):

@@ -33,6 +33,7 @@ from buslake.can.inputs.folder import device_name, device_of, parse_control
 from buslake.can.logs.containers import MAX_LOG_BYTES, PasswordError, unwrap
 from buslake.can.logs.formats import read_log
 from buslake.can.records import (
+    ALL_TABLES,
     COUNTS,
     DECODER_VERSION,
     INPUTS,
@@ -44,7 +45,7 @@ from buslake.can.records import (
 )
 from buslake.errors import BadInputError
 from buslake.lake.log.records import REJECTS, InputRecord, safe_name
-from buslake.lake.parquet.selection import Rows
+from buslake.lake.parquet.selection import DaysBetween, Rows
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
 from buslake.retries import load_isolated
@@ -321,7 +322,7 @@ class _BatchDecoder:
             revision=self._context.run if is_revised else known.revision,
             forgotten_until=known.forgotten_until,
             head=b"" if known.forgotten_until else log.head,
-            tail=b"" if known.forgotten_until.keys() - {""} else log.tail,
+            tail=b"" if known.forgotten_until.keys() - {ALL_TABLES} else log.tail,
         )
 
     def _add_copy(self, file: _LogFile, source: InputRecord) -> InputRecord:
@@ -344,7 +345,8 @@ class _BatchDecoder:
     def _turn_into_duplicate(self, path: str, log: LogRecord) -> None:
         """Record that the file at `path` is no longer where a log's rows come from."""
         source = self._transaction.get(INPUTS, path)
-        if source is None or source.owner != log.id:
+        # A forgotten file may hold more than the piece that was redone, so it has to be read in its turn.
+        if source is None or source.owner != log.id or source.status == "forgotten":
             return
         counts = {name: value for name, value in source.counts.items() if name not in COUNTS}
         note = f"its frames are in the lake, from {log.path}"
@@ -371,8 +373,10 @@ class _BatchDecoder:
             output.tables[NO_DBC].add(name)
             output.log.counts["rows"] += table.num_rows
         for table in set().union(*output.tables.values()):
-            if days := [day for name, day in log.forgotten_until.items() if name in ("", table)]:
-                transaction.withhold(f"{device}/{table}", Rows([log.id], days=("", day_folder(max(days)))))
+            if days := [day for name, day in log.forgotten_until.items() if name in (ALL_TABLES, table)]:
+                transaction.withhold(
+                    f"{device}/{table}", Rows([log.id], days=DaysBetween("", day_folder(max(days))))
+                )
         decoding = replace_rows(transaction, self._context.dbcs, device, output, log.decoding, log.span)
         self._record(device, held.start_digest, replace(log, decoding=decoding))
         if source := transaction.get(INPUTS, log.path):

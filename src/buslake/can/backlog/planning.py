@@ -12,7 +12,17 @@ from buslake.can.inputs.folder import InputFolder, device_of, parse_control
 from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import Rules
 from buslake.can.logs.formats import FIRST_BYTES, needs_database
-from buslake.can.records import DECODER_VERSION, INPUTS, LOGS, NAMES, SIGNALS, WATCHED, LogRecord, all_logs
+from buslake.can.records import (
+    DECODER_VERSION,
+    INPUTS,
+    LOGS,
+    NAMES,
+    SIGNALS,
+    WATCHED,
+    LogRecord,
+    all_logs,
+    is_forgotten,
+)
 from buslake.can.settings import BacklogSettings, DecodeSettings
 from buslake.can.vendor.adoption import adopt_files
 from buslake.can.vendor.dashboard_tables import device_names
@@ -148,7 +158,7 @@ def _plan(
     batches = backlog_file.batches(context.root, pending, size or _DEFAULT_SIZE, limit)
     if not snapshot.names(LOGS):  # the vendor's tool may have written here, and its rows must not be doubled
         folder.notices += adopt_files(lake).rejects
-    _record_descriptions(lake, folder, dbcs)
+    _record_descriptions(lake, folder, dbcs, is_redo=redo is not None)
     return DecodePlan(
         context,
         rules,
@@ -241,7 +251,7 @@ def _needs_database(folder: InputFolder, entry: Entry) -> bool:
         return False
 
 
-def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet) -> None:
+def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet, is_redo: bool) -> None:
     """Record the rows of `meta.signals` and the names of the devices."""
     with lake.transaction("backlog") as transaction:
         defined = {(scope(d), message.name) for d in dbcs.databases.values() for message in d.messages}
@@ -251,5 +261,7 @@ def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet) -> 
         for name, database in dbcs.databases.items():
             transaction.declare(SIGNALS, name, signal_rows(database))
         for device, name in device_names(folder).items():
-            transaction.declare(NAMES, device, name)
+            is_known = transaction.snapshot.get(NAMES, device) is not None
+            if is_known or is_redo or not is_forgotten(transaction.snapshot, device):
+                transaction.declare(NAMES, device, name)
         transaction.commit()

@@ -11,7 +11,6 @@ from buslake.can.databases.model import Database, Message, Signal
 from buslake.can.identifiers import EXTENDED, ID_MASK
 from buslake.errors import SettingsError
 
-MAX_DBC_BYTES = 64 << 20
 MAX_PAYLOAD_BYTES = 0xFFFF
 
 _NUMBER = r"\s*+([^\s,|()\[\]]++)\s*+"

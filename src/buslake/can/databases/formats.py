@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from buslake.can.databases.dbc import read_dbc
 from buslake.can.databases.model import Database
+from buslake.errors import SettingsError
 
 DATABASE_FORMATS: dict[str, Callable[[str, bytes], list[Database]]] = {
     ".dbc": lambda file, data: [read_dbc(file, data)],
@@ -18,4 +19,10 @@ def database_suffixes() -> tuple[str, ...]:
 def read_databases(file: str, data: bytes) -> list[Database]:
     """Read a file with the format that its suffix names. Raises SettingsError if it cannot be used."""
     suffix = next(suffix for suffix in DATABASE_FORMATS if file.lower().endswith(suffix))
-    return DATABASE_FORMATS[suffix](file, data)
+    try:
+        databases = DATABASE_FORMATS[suffix](file, data)
+    except ValueError as error:
+        raise SettingsError(f"{file}: {error}") from error
+    if len({database.name for database in databases}) < len(databases):
+        raise SettingsError(f"{file}: two of its buses have the same name")
+    return databases

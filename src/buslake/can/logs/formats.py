@@ -23,7 +23,10 @@ class LogFormat(NamedTuple):
     signature: bytes
     """A regular expression for the first bytes of a file, once it is out of any container."""
     reader: str
-    """As `module:function`. It takes the bytes and the timezone setting, and returns a Recording."""
+    """As `module:function`. It takes the bytes and the timezone setting, and returns a Recording.
+
+    It raises BadInputError for a file that it cannot read; a ValueError counts as that too.
+    """
     holds_frames: bytes | None = None
     """For a format that can also hold decoded signals: the first bytes of a file that is sure to hold frames."""
 
@@ -56,7 +59,10 @@ def read_log(data: bytes, zone: str) -> "Recording":
         raise BadInputError("the file is empty")
     for log_format in LOG_FORMATS:
         if re.match(log_format.signature, data[:FIRST_BYTES], re.DOTALL):
-            recording: Recording = pkgutil.resolve_name(log_format.reader)(data, zone)
+            try:
+                recording: Recording = pkgutil.resolve_name(log_format.reader)(data, zone)
+            except ValueError as error:
+                raise BadInputError(f"not readable as {log_format.name}: {error}") from error
             if not recording.whole_bytes:  # a reader that knows nothing of cut records has read it all
                 recording.whole_bytes = recording.trusted_bytes = len(data)
             return recording

@@ -3,225 +3,262 @@
 A forgotten log keeps its record, without any frame, so that it and its copies stay out of the lake.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from datetime import date
 
 import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
-from buslake.can.days import DAY_US, day_folder, day_number
+from buslake.can.days import DAY_US, day_folder, day_number, day_of
 from buslake.can.inputs.folder import device_name
 from buslake.can.records import (
+    ALL_TABLES,
     COUNTS,
-    DAYS,
     DECODINGS,
-    DERIVED_FROM,
     EVENTS,
     INPUTS,
     LISTS,
+    LOGGER_ID,
     LOGS,
     NAMES,
     TRIPS,
     LogRecord,
-    days_of,
     logs_of,
     split_transfers_of,
     split_transfers_owner,
 )
-from buslake.lake.log.records import REJECTS, InputRecord, files_of
-from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
+from buslake.can.upkeep.derived_days import DerivedDay, derived_days, sections_by_device
+from buslake.lake.log.records import REJECTS, InputRecord, all_files
+from buslake.lake.parquet.selection import Condition, DaysBetween, Mask, Rows, is_in
 from buslake.lake.upkeep.erasure import Erasure
 
-_Days = tuple[int, int]
-"""A first and a last day."""
-_FIRST_DAY, _LAST_DAY = day_number(date(1000, 1, 1)), day_number(date(9999, 12, 30))
+_END_OF_TIME = day_number(date(9999, 12, 30))
 
 
 def forget_logs(erasure: Erasure) -> None:
-    selectors, snapshot = erasure.selectors, erasure.transaction.snapshot
-    if selectors.trial or selectors.run:
-        return
-    devices = {*snapshot.names(LOGS), *(t[:8] for t in erasure.tables if re.match(r"[0-9A-F]{8}/", t))}
-    devices |= {owner.split("/")[1] for table in (EVENTS, TRIPS) for owner in _owners_in(erasure, table)}
-    if selectors.device:
-        wanted = device_name(selectors.device)
-        devices = {wanted} & devices or {device for device in devices if device.lower() == wanted.lower()}
-    sources = snapshot.items(INPUTS)
-    by_log: defaultdict[str, dict[str, InputRecord]] = defaultdict(dict)
-    for path, source in sources.items():
-        by_log[source.owner][path] = source
-    for device in sorted(devices):
-        _DeviceErasure(erasure, device, by_log).select()
-    if selectors.has_table(REJECTS) and not selectors.before:
-        for path, source in by_log[""].items():  # a log that could not be read has only its path to go by
-            folders = path.lower().split("/")
-            if selectors.has_input(path) and (not selectors.device or selectors.device.lower() in folders):
-                erasure.recognised = True
-                if selectors.tables is None and source.status != "forgotten":
-                    _forget_file(erasure, path, source)
+    snapshot = erasure.transaction.snapshot
+    devices = _selected_devices(erasure)
+    files_by_log: defaultdict[str, dict[str, InputRecord]] = defaultdict(dict)
+    for path, record in snapshot.items(INPUTS).items():
+        if record.owner:
+            files_by_log[record.owner][path] = record
+        else:
+            _forget_unread_file(erasure, path, record, devices)
+    day_sections = sections_by_device(snapshot)
+    for device in devices:
+        _DeviceErasure(erasure, device, files_by_log, day_sections[device]).run()
 
 
-def _forget_file(erasure: Erasure, path: str, source: InputRecord) -> None:
-    identity = {name: value for name, value in source.counts.items() if name not in COUNTS}
-    erasure.transaction.put(
-        INPUTS, path, InputRecord(source.size, source.stamp, "forgotten", source.owner, counts=identity)
+def _selected_devices(erasure: Erasure) -> list[str]:
+    devices = set(erasure.transaction.snapshot.names(LOGS))
+    devices.update(filter(LOGGER_ID.fullmatch, (table.partition("/")[0] for table in erasure.tables)))
+    devices.update(owner.split("/")[1] for table in (EVENTS, TRIPS) for owner in erasure.owners_in(table))
+    if "device" not in erasure.selectors.names:
+        return sorted(devices)
+    wanted = device_name(erasure.selectors.names["device"])
+    return (
+        [wanted] if wanted in devices else [device for device in devices if device.lower() == wanted.lower()]
     )
+
+
+def _forget_unread_file(erasure: Erasure, path: str, record: InputRecord, devices: list[str]) -> None:
+    """Forget a log that was set aside whole. Only its path tells its device, and it has no age."""
+    selectors = erasure.selectors
+    if selectors.before or not (selectors.has_input(path) and selectors.has_table(REJECTS)):
+        return
+    if "device" in selectors.names:
+        wanted = device_name(selectors.names["device"])
+        is_device = bool(devices or LOGGER_ID.fullmatch(wanted))
+        if not (is_device and wanted.lower() in path.lower().split("/")):
+            return
+    erasure.recognised = True
+    if selectors.tables is not None:
+        erasure.drop_rejects_of(path, path)
+    elif record.status != "forgotten":
+        _forget_file(erasure, path, record)
+
+
+def _forget_file(erasure: Erasure, path: str, record: InputRecord) -> None:
+    identity = {name: value for name, value in record.counts.items() if name not in COUNTS}
+    forgotten = InputRecord(record.size, record.stamp, "forgotten", record.owner, counts=identity)
+    erasure.transaction.put(INPUTS, path, forgotten)
     erasure.inputs.add(path)
-    if source.status in ("rejected", "partial", "lost"):
-        erasure.drop(REJECTS, Rows([path]), Rows(conditions=(is_in("path", [path]),)))
-
-
-def _owners_in(erasure: Erasure, table: str) -> set[str]:
-    files = erasure.transaction.snapshot.items(files_of(table)).values()
-    return {owner for file in files for owner, _ in file.parts}
-
-
-def _folders(days: _Days) -> tuple[str, str]:
-    return day_folder(max(days[0], _FIRST_DAY)), day_folder(max(days[1], _FIRST_DAY))
+    if record.status in ("rejected", "partial", "lost"):
+        erasure.drop_rejects_of(path, path)
 
 
 class _DeviceErasure:
-    """What the selectors mean for one device."""
+    """Applies the selectors to one device."""
 
-    def __init__(self, erasure: Erasure, device: str, sources: dict[str, dict[str, InputRecord]]) -> None:
+    def __init__(
+        self,
+        erasure: Erasure,
+        device: str,
+        files_by_log: dict[str, dict[str, InputRecord]],
+        day_sections: list[str],
+    ) -> None:
         self._erasure = erasure
         self._transaction = erasure.transaction
         self._snapshot = erasure.transaction.snapshot
         self._selectors = erasure.selectors
         self._device = device
-        self._sources = sources
-        """By log id, the files that hold that log."""
-        self._last_day = day_number(erasure.selectors.before) - 1 if erasure.selectors.before else _LAST_DAY
+        self._files_by_log = files_by_log
+        self._day_sections = day_sections
+        before = erasure.selectors.before
+        self._last_day = day_number(before) - 1 if before else _END_OF_TIME
         self._tables = [
             t for t in erasure.tables if t.startswith(f"{device}/") and self._selectors.has_table(t)
         ]
+        self._aggregations = list(filter(self._selectors.has_table, (EVENTS, TRIPS)))
+        self._groups = self._snapshot.items(logs_of(device))
         self._splits = self._snapshot.items(split_transfers_of(device))
+        self._splits_by_log: defaultdict[str, list[str]] = defaultdict(list)
+        for key, split in self._splits.items():
+            self._splits_by_log[key].append(key)
+            self._splits_by_log[split.before].append(key)
 
-    def select(self) -> None:
-        selectors = self._selectors
-        groups = self._snapshot.items(logs_of(self._device))
-        logs = {
-            log.id: log
-            for group in groups.values()
-            for log in group
-            if any(map(selectors.has_input, [log.path, *self._sources.get(log.id, {})]))
-        }
-        aggregations = list(filter(selectors.has_table, (EVENTS, TRIPS)))
-        if not (logs or selectors.input is None) or not (self._tables or aggregations):
+    def run(self) -> None:
+        logs = [log for group in self._groups.values() for log in group if self._is_selected(log)]
+        if self._selectors.inputs and not logs:
+            return
+        self._drop_rejects(logs)
+        if not (self._tables or self._aggregations):
             return
         self._erasure.recognised = True
-        changed = {log.id: new for log in logs.values() if (new := self._without_selected(log)) != log}
-        for key, group in groups.items():
+        self._edit_records(logs)
+        if self._selectors.inputs:
+            logs = [log for log in logs if not log.is_forgotten and _days_of(log).start <= self._last_day]
+            self._drop_rows_of(logs)
+        else:
+            self._drop_rows_of_all()
+        self._drop_derived(logs)
+        self._drop_vendors_aggregations(logs)
+        if self._selectors.is_only("device") and self._snapshot.get(NAMES, self._device) is not None:
+            self._transaction.delete(NAMES, self._device)
+            self._erasure.scrub(NAMES)
+
+    def _is_selected(self, log: LogRecord) -> bool:
+        return any(map(self._selectors.has_input, [log.path, *self._files_by_log.get(log.id, {})]))
+
+    def _drop_rejects(self, logs: list[LogRecord]) -> None:
+        """Drop the rejects of damaged logs, if their table is all that was selected."""
+        if self._selectors.tables == frozenset([REJECTS]) and not self._selectors.before:
+            for log in logs:
+                self._erasure.recognised = True
+                if (record := self._files_by_log[log.id].get(log.path)) and record.status == "partial":
+                    self._erasure.drop_rejects_of(log.path, log.path)
+
+    def _edit_records(self, logs: list[LogRecord]) -> None:
+        """Record what each log loses, so that decoding it again leaves that out."""
+        changed = {log.id: new for log in logs if (new := self._without_selected(log)) != log}
+        for key, group in self._groups.items():
             if any(log.id in changed for log in group):
                 self._transaction.put(logs_of(self._device), key, [changed.get(log.id, log) for log in group])
                 self._erasure.scrub(logs_of(self._device))
         for log in changed.values():
             self._erasure.inputs.add(log.path)
             if log.is_forgotten:
-                for path, source in self._sources.get(log.id, {}).items():
-                    _forget_file(self._erasure, path, source)
-        self._forget_splits([log.id for log in changed.values() if log.is_forgotten])
-        if selectors.input is None:
-            periods = [(_FIRST_DAY, self._last_day)]
-            for table in self._tables:
-                if not table.endswith(f"/{LISTS}") or not selectors.before:
-                    self._erasure.drop(table, Rows(days=_folders(periods[0])))
-        else:
-            periods = self._drop_rows_of(logs.values())
-        is_decoded = selectors.tables is None or changed
-        for period in periods:
-            self._drop_derived(period, [EVENTS, TRIPS] if is_decoded else aggregations, bool(is_decoded))
-        if selectors.device and not (selectors.input or selectors.tables or selectors.before):
-            self._forget_name()
+                for path, record in self._files_by_log[log.id].items():
+                    _forget_file(self._erasure, path, record)
+        self._forget_splits([log for log in changed.values() if log.is_forgotten])
 
     def _without_selected(self, log: LogRecord) -> LogRecord:
-        """A log's record once the selected rows are gone. The segments that it keeps are frames, and go too."""
-        first_day, last_day = _days_of(log)
-        if log.is_forgotten or first_day > self._last_day:
+        """Give a log's record once the selected rows are gone. The segments in it are frames, so they go too."""
+        days = _days_of(log)
+        if log.is_forgotten or days.start > self._last_day:
             return log
-        if self._selectors.tables is None and last_day <= self._last_day:
+        if self._selectors.tables is None and days[-1] <= self._last_day:
             return replace(log, head=b"", tail=b"", is_forgotten=True, is_lost=False, forgotten_until={})
         if self._selectors.tables is None:
-            return replace(log, head=b"", forgotten_until=self._extended(log, [""]))
-        tables = [
-            table for table in self._tables_of(log) if self._selectors.has_table(f"{self._device}/{table}")
-        ]
+            return replace(log, head=b"", forgotten_until=self._extended(log, [ALL_TABLES]))
+        decodings = [log.decoding, *(self._splits[key].decoding for key in self._splits_by_log[log.id])]
+        tables = [name for name in self._tables_of(decodings) if f"{self._device}/{name}" in self._tables]
         return (
             replace(log, head=b"", tail=b"", forgotten_until=self._extended(log, tables)) if tables else log
         )
 
     def _extended(self, log: LogRecord, tables: list[str]) -> dict[str, int]:
         earlier = log.forgotten_until
-        return earlier | {table: max(self._last_day, earlier.get(table, _FIRST_DAY)) for table in tables}
+        return earlier | {table: max(self._last_day, earlier.get(table, self._last_day)) for table in tables}
 
-    def _splits_of(self, log_ids: Iterable[str]) -> list[str]:
-        """The keys of the transfers that begin or end in some logs."""
-        ids = set(log_ids)
-        return [key for key, split in self._splits.items() if key in ids or split.before in ids]
+    def _tables_of(self, decodings: Iterable[str]) -> set[str]:
+        found = filter(None, (self._snapshot.get(DECODINGS, key) for key in decodings))
+        return {table for decoding in found for table in decoding.tables()}
 
-    def _tables_of(self, log: LogRecord) -> set[str]:
-        keys = [log.decoding]
-        if log.head or log.tail:
-            keys += [self._splits[key].decoding for key in self._splits_of([log.id])]
-        return {
-            table for key in keys if (found := self._snapshot.get(DECODINGS, key)) for table in found.tables()
-        }
+    def _splits_of(self, logs: list[LogRecord]) -> set[str]:
+        return {key for log in logs for key in self._splits_by_log[log.id]}
 
-    def _forget_splits(self, log_ids: list[str]) -> None:
-        for key in self._splits_of(log_ids):
+    def _forget_splits(self, logs: list[LogRecord]) -> None:
+        """Forget the transfers that begin or end in some logs. No spare file is deleted for their sake."""
+        keys = self._splits_of(logs)
+        for key in keys:
             self._transaction.delete(split_transfers_of(self._device), key)
-            if decoding := self._snapshot.get(DECODINGS, self._splits[key].decoding):
-                for table in decoding.tables():
-                    self._erasure.drop(
-                        f"{self._device}/{table}", Rows([split_transfers_owner(key)]), _NO_ROWS
-                    )
+        rows = Rows(set(map(split_transfers_owner, keys)))
+        for table in self._tables_of({self._splits[key].decoding for key in keys}):
+            self._erasure.drop(f"{self._device}/{table}", rows, in_spare_files=Rows(owners=()))
 
-    def _drop_rows_of(self, logs: Iterable[LogRecord]) -> list[_Days]:
-        """Drop the rows of some logs, and return the days whose derived rows may hold something of them."""
-        by_days: defaultdict[_Days, list[LogRecord]] = defaultdict(list)
-        for log in logs:
-            first_day, last_day = _days_of(log)
-            if first_day <= self._last_day and not log.is_forgotten:
-                by_days[first_day, min(last_day, self._last_day)].append(log)
-        for days, found in by_days.items():
-            ids = [log.id for log in found]
-            owners = {*ids, *map(split_transfers_owner, self._splits_of(ids))}
-            for table in self._tables:
-                self._erasure.drop(table, Rows(owners, _folders(days)))
-        # A raster and an event's position reach over midnight, into the next day.
-        return [(first_day, min(last_day + 1, self._last_day)) for first_day, last_day in by_days]
+    def _drop_rows_of(self, logs: list[LogRecord]) -> None:
+        owners = {*(log.id for log in logs), *map(split_transfers_owner, self._splits_of(logs))}
+        days = self._folders(logs)
+        for table in self._tables:
+            self._erasure.drop(table, Rows(owners, days))
 
-    def _drop_derived(self, days: _Days, aggregations: list[str], computes_again: bool) -> None:
-        """Drop the derived rows of some days. Without their records, the next run derives them from what is left."""
-        trip_days = days
-        names = self._snapshot.names(DAYS) if computes_again else []
-        for name in names:
-            kind, device, *message = name.split("/")
-            if device != self._device:
-                continue
-            for day, record in self._snapshot.items(days_of(name)).items():
-                if int(day) <= days[1] and record.get("through", int(day)) >= days[0]:
-                    self._transaction.delete(days_of(name), day)
-                    self._transaction.delete(DERIVED_FROM, device)
-                    self._erasure.scrub(days_of(name))
-                    if kind == "trips":
-                        trip_days = (min(int(day), trip_days[0]), trip_days[1])
-                    elif message:
-                        self._erasure.drop(
-                            f"{device}/{message[0]}", Rows(days=_folders((int(day), int(day))))
-                        )
-        for table in aggregations:
-            folders = _folders(trip_days if table == TRIPS else days)
-            self._erasure.drop(
-                table,
-                Rows(_OfDevice(self._device), folders),
-                Rows(days=folders, conditions=(self._is_ours(),)),
-            )
+    def _drop_rows_of_all(self) -> None:
+        """Drop the rows of today's owners. A log that a writer commits meanwhile comes after the forgetting."""
+        days = DaysBetween("", day_folder(self._last_day))
+        for table in self._tables:
+            if not (table.endswith(f"/{LISTS}") and self._selectors.before):  # its date means nothing
+                self._erasure.drop(table, Rows(self._erasure.owners_in(table), days))
 
-    def _is_ours(self) -> Condition:
+    def _drop_derived(self, logs: list[LogRecord]) -> None:
+        """Drop the derived days that were selected, or that were computed from selected rows."""
+        recorded = derived_days(self._snapshot, self._day_sections)
+        decoded = set(self._tables) - {found.table for found in recorded} - {f"{self._device}/{LISTS}"}
+        is_derived_again = self._selectors.tables is None or bool(decoded)
+        affected: Container[int] = range(-_END_OF_TIME, self._last_day + 1)
+        if self._selectors.inputs:
+            affected = self._with_next_days(day for log in logs for day in _days_of(log))
+        elif self._selectors.tables is not None and decoded:
+            affected = self._with_next_days(map(day_of, all_files(self._snapshot, decoded)))
+        by_table: defaultdict[str, list[DerivedDay]] = defaultdict(list)
+        for found in recorded:
+            is_selected = is_derived_again or self._selectors.has_table(found.table)
+            if is_selected and any(day in affected for day in range(found.day, found.last_day + 1)):
+                by_table[found.table].append(found)
+                if is_derived_again:
+                    found.delete_record(self._transaction)
+                    self._erasure.scrub(found.section)
+        for table, days in by_table.items():
+            folders = {day_folder(found.day) for found in days}
+            of_device = (self._is_of_device(),) if table in (EVENTS, TRIPS) else ()
+            spare = Rows(days=folders, conditions=of_device)
+            self._erasure.drop(table, Rows({found.owner for found in days}), in_spare_files=spare)
+
+    def _drop_vendors_aggregations(self, logs: list[LogRecord]) -> None:
+        """Drop the events and trips that the vendor's tool made of the selected rows. Nothing brings them back."""
+        days: Container[str] = DaysBetween("", day_folder(self._last_day))
+        if self._selectors.inputs:
+            days = self._folders(logs)
+        for table, times in ((EVENTS, ("t", "t")), (TRIPS, ("TripStart", "TripEnd"))):
+            conditions = [_overlaps(times, logs)] if self._selectors.inputs else []
+            if table not in self._aggregations:
+                conditions.append(is_in("Message", [name.partition("/")[2] for name in self._tables]))
+            owners = {
+                owner for owner in self._erasure.owners_in(table) if owner.split("/")[1] == self._device
+            }
+            spare = Rows(days=days, conditions=(self._is_of_device(), *conditions))
+            self._erasure.drop(table, Rows(owners, days, conditions=tuple(conditions)), in_spare_files=spare)
+
+    def _with_next_days(self, days: Iterable[int]) -> set[int]:
+        """Add the day after each, since a raster and an event's position reach over midnight."""
+        return {reached for day in days for reached in (day, day + 1) if reached <= self._last_day}
+
+    def _folders(self, logs: list[LogRecord]) -> set[str]:
+        return {day_folder(day) for log in logs for day in _days_of(log) if day <= self._last_day}
+
+    def _is_of_device(self) -> Condition:
         def test(rows: pa.Table) -> Mask:
             return np.array(
                 [str(name).upper() == self._device.upper() for name in rows["DeviceID"].to_pylist()], bool
@@ -229,25 +266,27 @@ class _DeviceErasure:
 
         return Condition(("DeviceID",), test)
 
-    def _forget_name(self) -> None:
-        if self._snapshot.get(NAMES, self._device):
-            self._transaction.delete(NAMES, self._device)
-            self._erasure.scrub(NAMES)
+
+def _overlaps(columns: tuple[str, str], logs: list[LogRecord]) -> Condition:
+    """Select the rows whose time, from one column to the other, meets a log's."""
+    spans = np.array([log.span for log in logs if log.span], np.int64).reshape(-1, 2)
+
+    def test(rows: pa.Table) -> Mask:
+        starts, ends = (
+            rows[name].cast(pa.timestamp("us"), safe=False).to_numpy().astype(np.int64) for name in columns
+        )
+        return np.array(
+            [
+                ((spans[:, 0] <= end) & (start <= spans[:, 1])).any()
+                for start, end in zip(starts, ends, strict=True)
+            ],
+            bool,
+        )
+
+    return Condition(columns, test)
 
 
-class _OfDevice:
-    """The owners of one device's events and trips, which are `<kind>/<device>/<day>...`."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-
-    def __contains__(self, owner: object) -> bool:
-        return str(owner).split("/")[1:2] == [self._device]
-
-
-_NO_ROWS = Rows(owners=())
-
-
-def _days_of(log: LogRecord) -> _Days:
-    """The days of a log's first and last frame. One with no frames never expires."""
-    return (log.span[0] // DAY_US, log.span[1] // DAY_US) if log.span else (_LAST_DAY, _LAST_DAY)
+def _days_of(log: LogRecord) -> range:
+    """The days from a log's first frame to its last. A log without frames never grows old."""
+    first_us, last_us = log.span or (_END_OF_TIME * DAY_US,) * 2
+    return range(first_us // DAY_US, last_us // DAY_US + 1)

@@ -1,4 +1,4 @@
-"""Marking what has to be decoded, joined or derived again after a repair found rows lost."""
+"""Recording what has to be decoded, joined or derived again after a repair found rows lost."""
 
 from collections import defaultdict
 
@@ -13,11 +13,11 @@ from buslake.can.records import (
     KIND,
     LOGS,
     TRIPS,
-    days_of,
     logs_of,
     split_transfers_of,
     split_transfers_owner,
 )
+from buslake.can.upkeep.derived_days import derived_days, sections_by_device
 from buslake.can.vendor.adoption import describe_file
 from buslake.lake.log.keys import REPLACED
 from buslake.lake.log.records import REJECTS, files_of, table_of
@@ -29,10 +29,7 @@ def record_lost_logs(loss: Loss) -> None:
     snapshot = loss.transaction.snapshot
     for device in {key.partition("/")[0] for key in loss.files}.intersection(snapshot.names(LOGS)):
         _record_logs(loss, device)
-    for key, file in loss.files.items():
-        for owner in {owner for owner, _ in file.parts}:
-            if owner.startswith(("custom/", "events/", "trips/")):
-                _record_day(loss, table_of(key), owner)
+    _record_derived_days(loss)
     for path in loss.owners(lambda table: table == REJECTS):
         if (source := loss.transaction.get(INPUTS, path)) and source.status in ("rejected", "partial"):
             loss.transaction.put(INPUTS, path, replace(source, stamp=""))  # as if it had changed
@@ -64,17 +61,24 @@ def _record_logs(loss: Loss, device: str) -> None:
             loss.report.to_restore.append(f"the transfers that cross logs of device {device}")
 
 
-def _record_day(loss: Loss, table: str, owner: str) -> None:
-    """A day without its record is derived again."""
-    kind, device, *rest = owner.split("/")
-    name, day = (f"{kind}/{device}/{rest[0]}", rest[1]) if kind == "custom" else (f"{kind}/{device}", rest[0])
-    if loss.transaction.snapshot.get(days_of(name), day):
-        loss.transaction.delete(days_of(name), day)
-        loss.transaction.delete(DERIVED_FROM, device)
-        loss.transaction.drop([owner], [table])
-        loss.report.to_restore.append(f"{table} of device {device}")
-    else:
-        loss.report.beyond_restoring.append(f"{table} of device {device}: the vendor's tool wrote it")
+def _record_derived_days(loss: Loss) -> None:
+    """Have the next run derive the days that lost rows, and name the trips that only the vendor's tool had."""
+    snapshot = loss.transaction.snapshot
+    owners = {
+        owner for owner in loss.owners(lambda _: True) if owner.startswith(("custom/", "events/", "trips/"))
+    }
+    sections = sections_by_device(snapshot)
+    for device in {owner.split("/")[1] for owner in owners}:
+        for found in derived_days(snapshot, sections[device]):
+            if found.owner in owners:
+                owners.remove(found.owner)
+                found.delete_record(loss.transaction)
+                loss.transaction.drop([found.owner], [found.table])
+                loss.report.to_restore.append(f"{found.table} of device {device}")
+    for owner in owners:
+        loss.report.beyond_restoring.append(
+            f"{TRIPS} of device {owner.split('/')[1]}: the vendor's tool wrote it"
+        )
 
 
 def _bring_back_vendor_rows(loss: Loss) -> None:

@@ -132,14 +132,13 @@ class RepairSummary(RepairReport, Summary):
         lost = f"; {counted(self.rows_lost, 'row')} lost" if self.rows_lost else ""
         lines = [f"{'Would repair' if self.dry_run else 'Repaired'} {', '.join(faults)}{lost}."]
         if self.log_damage:
-            lines += [
-                f"The lake goes back to the last state that its log gives, since {self.log_damage}.",
-                "Run every job again. A capture whose stream is no longer in meta.sources needs --from earliest.",
-            ]
+            lines.append(
+                f"The lake goes back to its last sound state, since {self.log_damage}. Run every job again."
+            )
         return [
             *lines,
             *titled("Missing:", self.missing),
-            *titled("Moved to _aside, where you may inspect or delete them:", self.altered + self.stray),
+            *titled("Moved to _aside:", self.altered + self.stray),
             *titled("Put back in place:", self.put_back),
             *titled("Records and checkpoints written again:", self.records_mended),
             *titled("To be restored by the next run of its job:", self.to_restore),

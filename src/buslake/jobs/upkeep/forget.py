@@ -1,9 +1,9 @@
 """The forget job: remove some data for good, or show what would go."""
 
 import os
-from dataclasses import replace
 
 from buslake import catalog
+from buslake.can.records import DEVICE_META
 from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.errors import SettingsError
 from buslake.jobs.mapping import end_with_mapping
@@ -34,21 +34,20 @@ def forget_rows(lake: Lake, settings: ForgetSettings) -> ForgetSummary:
     """Find what the selectors name and, if that was confirmed, remove it in one commit."""
     with lake.transaction("forget", lake.snapshot()) as transaction:
         is_repeated = transaction.snapshot.get(_REQUESTS, settings.selection)
-        selectors = Selectors(settings.device, None, None, settings.trial, settings.run, settings.before)
-        if settings.input:
-            selectors = replace(selectors, input=_as_recorded(settings.input))
-        if settings.table:
-            selectors = replace(selectors, tables=_folders(transaction.snapshot, settings.table))
+        selectors = _selectors(settings, transaction.snapshot)
         erasure = Erasure(lake, transaction, selectors)
-        for select in FORGETTERS:
-            select(erasure)
+        for select, own_names in FORGETTERS.items():
+            if selectors.names.keys() <= own_names:
+                select(erasure)
         erasure.drop_old_rejects()
-        names = (settings.device, settings.input, settings.table, settings.trial, settings.run)
-        if any(names):
+        if selectors != Selectors(
+            before=settings.before
+        ):  # the nightly expiry names nothing, and lists nothing
             if not (erasure.recognised or is_repeated):
                 raise SettingsError(
                     f"the lake has nothing of {settings.selection}; meta.sources and meta.tables list what it has"
                 )
+            erasure.refuse_unknown_files()
             transaction.declare(_REQUESTS, settings.selection, True)
         spare_files = erasure.spare_files()
         rows = erasure.commit(spare_files) if settings.yes else erasure.preview()
@@ -61,19 +60,29 @@ def forget_rows(lake: Lake, settings: ForgetSettings) -> ForgetSummary:
     )
 
 
-def _as_recorded(location: str) -> str:
+def _selectors(settings: ForgetSettings, snapshot: Snapshot) -> Selectors:
+    names = settings.model_dump(include=set().union(*FORGETTERS.values()), exclude_none=True)
+    inputs = _spellings(settings.input) if settings.input else ()
+    return Selectors(
+        inputs, _folders(snapshot, settings.table) if settings.table else None, settings.before, names
+    )
+
+
+def _spellings(location: str) -> tuple[str, ...]:
+    """How an input may stand in `meta.sources`, which resolves the links above an input folder but not in it."""
     if location.startswith("kafka:"):
-        return location.casefold()
+        return (location.casefold(),)
     if "://" in location:
-        return location
-    return os.path.realpath(os.path.expanduser(location))
+        return (location,)
+    path = os.path.expanduser(location)
+    return os.path.abspath(path), os.path.realpath(path)
 
 
 def _folders(snapshot: Snapshot, table: str) -> frozenset[str]:
     """The folders of a table that is given by its name in SQL."""
     for relation in catalog.describe(snapshot):
         if table.lower() in (relation.full_name.lower(), relation.full_name.lower().removeprefix("main.")):
-            if not (relation.folders and relation.reads_files):
+            if not (relation.folders and relation.reads_files) or relation.folders == [DEVICE_META]:
                 raise SettingsError(f"{table} has no rows of its own; forget the tables that it comes from")
             return frozenset(relation.folders)
     return frozenset()

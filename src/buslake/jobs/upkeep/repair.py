@@ -4,16 +4,15 @@ from dataclasses import asdict
 
 from buslake.can.vendor.adoption import adopt_files, is_adoptable
 from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
-from buslake.errors import SettingsError
 from buslake.jobs.mapping import end_with_mapping
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.upkeep import RepairSummary
 from buslake.jobs.upkeep.settings import RepairSettings
 from buslake.jobs.upkeep.sources import LOSS_RECORDERS
 from buslake.lake.lake import Lake
-from buslake.lake.upkeep import repair
 from buslake.lake.upkeep.erasure import scrub_records
 from buslake.lake.upkeep.loss import RepairReport
+from buslake.lake.upkeep.repair import Repair
 
 
 def run(settings: RepairSettings, runner: Runner) -> RepairSummary:
@@ -24,13 +23,10 @@ def run(settings: RepairSettings, runner: Runner) -> RepairSummary:
         summary.notices += runner.call(adopt_files, lake, report.foreign).rejects
         runner.call(refresh_dashboard_tables, lake)
         runner.call(scrub_records, lake)
-        end_with_mapping(lake, runner, summary.failures)
+        end_with_mapping(lake, runner, summary.failures, rebuild=True)
     return summary
 
 
 def mend_lake(lake: Lake, dry_run: bool) -> RepairReport:
     """Find missing, altered and stray files and records, and mend them in one commit."""
-    snapshot, damage = lake.log.load()
-    if not (snapshot.number or damage or lake.has_files_of_ours()):
-        raise SettingsError(f"{lake.store.root} is not a lake: nothing was committed there")
-    return repair.repair(lake, LOSS_RECORDERS, is_adoptable, dry_run)
+    return Repair(lake.store.root, LOSS_RECORDERS, is_adoptable, dry_run).run()

@@ -7,5 +7,6 @@ from buslake.mqtt.upkeep.losses import record_lost_trials
 from buslake.neutron.upkeep.forgetting import forget_streams
 from buslake.neutron.upkeep.losses import record_lost_updates
 
-FORGETTERS = (forget_logs, forget_trials, forget_streams)
+FORGETTERS = {forget_logs: {"device"}, forget_trials: {"trial"}, forget_streams: {"run"}}
+"""Each with the selectors of its own. A source is passed over when another's selector is given."""
 LOSS_RECORDERS = (record_lost_logs, record_lost_trials, record_lost_updates)

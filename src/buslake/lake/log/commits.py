@@ -8,7 +8,15 @@ from typing import NamedTuple, TypeVar
 
 from buslake.errors import DamagedLakeError, UnknownOutcomeError
 from buslake.lake.log import encoding
-from buslake.lake.log.keys import CHECKPOINTS, COMMITS, COPIES, checkpoint_key, commit_key, number_in
+from buslake.lake.log.keys import (
+    CHECKPOINTS,
+    COMMITS,
+    COPIES,
+    PROGRESS,
+    checkpoint_key,
+    commit_key,
+    number_in,
+)
 from buslake.lake.log.snapshot import Checkpoint, Commit, Snapshot
 from buslake.retries import is_disk_full, with_retries
 from buslake.storage.base import Store, transfers
@@ -61,9 +69,10 @@ class CommitLog:
     def load(self) -> LoadedState:
         """Load the newest sound checkpoint, and apply the commits after it."""
         while True:
+            noted = self._start(self.noted_progress)
             checkpoints = self.checkpoints()
             base = self._first_sound_checkpoint(checkpoints[::-1])
-            newest = max([*checkpoints, *self.numbers(COMMITS, after=base.number)], default=0)
+            newest = max([noted(), *checkpoints, *self.numbers(COMMITS, after=base.number)])
             head, damage = self._catch_up(base)
             is_cut = head.number < newest or (head is base and base.number and not self._holds(base))
             if is_cut and not damage:
@@ -72,6 +81,16 @@ class CommitLog:
             if not damage or checkpoints == self.checkpoints():  # or else a writer has just replaced them
                 self._newest_checkpoint = max(checkpoints, default=0)
                 return LoadedState(head, damage)
+
+    def note_progress(self) -> None:
+        """Note outside the log how far it has come, which shows if its end or all of it is lost."""
+        if self._head.number != self.noted_progress():
+            with suppress(OSError):  # the note may lag
+                self.store.write(PROGRESS, b"%d" % self._head.number)
+
+    def noted_progress(self) -> int:
+        text = self.store.read_if_present(PROGRESS) or b""
+        return int(text) if text.isdigit() and len(text) <= 9 else 0
 
     def go_on_from(self, snapshot: Snapshot) -> Snapshot:
         """Take a state for the latest although no checkpoint holds it yet."""
@@ -114,10 +133,11 @@ class CommitLog:
         return landed
 
     def checkpoint_if_due(self) -> None:
-        """Write a checkpoint if the log since the last one has grown long."""
+        """Write a checkpoint if the log since the last one has grown long, or reaches back into format 1."""
         known = self._head
         commits = known.number - known.base.number
-        if commits >= CHECKPOINT_EVERY_COMMITS or known.log_bytes >= CHECKPOINT_EVERY_BYTES:
+        is_long = commits >= CHECKPOINT_EVERY_COMMITS or known.log_bytes >= CHECKPOINT_EVERY_BYTES
+        if is_long or known.needs_format_1_records:  # those have no second copy
             self.write_checkpoint(self.head())
 
     def write_checkpoint(self, head: Snapshot, keep_older: bool = True) -> None:
@@ -146,7 +166,7 @@ class CommitLog:
         return sorted(filter(None, (number_in(entry.key) for entry in entries)))
 
     def _advance(self, head: Snapshot) -> Snapshot:
-        """No lock is held while the store is asked, so another thread may have got further meanwhile."""
+        """Remember a state, unless another thread has got further while the store was asked."""
         with self._lock:
             if (head.number, head.base.number) > (self._head.number, self._head.base.number):
                 self._head = head

@@ -93,6 +93,11 @@ def table_of(key: str) -> str:
     return re.sub(r"(/\d{4}/\d\d/\d\d)?/[^/]*$", "", key)
 
 
+def day_folder_of(key: str) -> str:
+    """The `YYYY/MM/DD` folder in which a file lies, in a table that has such folders."""
+    return "/".join(key.split("/")[-4:-1])
+
+
 def sources_of(kind: str) -> Section[InputRecord]:
     """The inputs of one kind, by absolute path or URL."""
     return Section(SOURCES + kind, InputRecord)

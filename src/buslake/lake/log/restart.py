@@ -12,8 +12,8 @@ import msgspec
 from buslake.errors import DamagedLakeError
 from buslake.lake.log.commits import CommitLog
 from buslake.lake.log.keys import COMMITS, COPIES, PENDING, commit_key, number_in
-from buslake.lake.log.records import SOURCES
-from buslake.lake.log.snapshot import DELETED, EVERY_COMMIT, FORMAT, Snapshot
+from buslake.lake.log.records import SOURCES, InputRecord
+from buslake.lake.log.snapshot import DELETED, EVERY_COMMIT, FORMAT, Section, Snapshot
 from buslake.storage.base import new_stamp
 
 
@@ -23,9 +23,12 @@ def stub(commit_id: str) -> bytes:
 
 def restart(log: CommitLog) -> Snapshot:
     """Close the log with a stub, and have `log` alone go on from there. The caller writes the checkpoint."""
-    store, stub_id = log.store, new_stamp()
+    store = log.store
+    stub_id = new_stamp()
     while True:
-        number = max([0, *log.checkpoints(), *log.numbers(COMMITS), *log.numbers(COPIES)]) + 1
+        number = (
+            max([log.noted_progress(), *log.checkpoints(), *log.numbers(COMMITS), *log.numbers(COPIES)]) + 1
+        )
         if store.create(commit_key(number), stub(stub_id)):
             break
     sound = log.load().snapshot
@@ -37,14 +40,17 @@ def restart(log: CommitLog) -> Snapshot:
     return log.go_on_from(Snapshot(checkpoint, number))
 
 
-def abandoned_inputs(log: CommitLog, state: Snapshot) -> Iterator[str]:
-    """The input files that the readable commits after a state had read, and that the state does not hold."""
-    for number in log.numbers(COMMITS, after=log.load().snapshot.number):
+def abandoned_inputs(
+    log: CommitLog, sound: Snapshot
+) -> Iterator[tuple[Section[InputRecord], str, InputRecord]]:
+    """The last record of each input file that the readable commits after the sound state have changed."""
+    latest: dict[tuple[str, str], msgspec.Raw] = {}
+    for number in log.numbers(COMMITS, after=sound.number):
         with suppress(DamagedLakeError):
-            commit = log.read(number)
-            for name, records in (commit.changes if commit else {}).items():
-                if name.startswith(SOURCES):
-                    changed = (
-                        key for key, raw in records.items() if raw not in (DELETED, state.raw(name, key))
-                    )
-                    yield from (key for key in changed if key.startswith("/") or "://" in key)
+            if commit := log.read(number):
+                sections = (name for name in commit.changes if name.startswith(SOURCES))
+                latest |= {(name, key): raw for name in sections for key, raw in commit.changes[name].items()}
+    for (name, path), raw in latest.items():
+        is_file = path.startswith("/") or "://" in path
+        if is_file and raw not in (DELETED, sound.raw(name, path)):
+            yield Section(name, InputRecord), path, msgspec.json.decode(raw, type=InputRecord)

@@ -82,6 +82,7 @@ class Snapshot:
     changes: Changes = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     log_bytes: int = 0
+    needs_format_1_records: bool = False
 
     @property
     def id(self) -> str:
@@ -119,7 +120,10 @@ class Snapshot:
             for name, records in commit.changes.items():
                 changes[name].update(records)
                 versions[name] = commit.id
-        return Snapshot(self.base, self.number + len(commits), changes, versions, self.log_bytes + size)
+        has_format_1 = self.needs_format_1_records or any(commit.format == 1 for commit in commits)
+        return Snapshot(
+            self.base, self.number + len(commits), changes, versions, self.log_bytes + size, has_format_1
+        )
 
     def fold(self) -> Checkpoint:
         """This state as a checkpoint. Sections that did not change are carried over unopened."""

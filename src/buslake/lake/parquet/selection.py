@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from buslake.lake.log.records import DataFile
+from buslake.lake.log.records import DataFile, day_folder_of
 
 Mask = NDArray[np.bool_]
 
@@ -25,6 +25,17 @@ class Period(NamedTuple):
     def test(self, rows: pa.Table) -> Mask:
         times = rows[self.column].cast(pa.timestamp(self.unit), safe=False).to_numpy().astype(np.int64)
         return np.asarray((self.first <= times) & (times <= self.last))
+
+
+@dataclass(frozen=True)
+class DaysBetween:
+    """The `YYYY/MM/DD` folders from one to another, both included."""
+
+    first: str
+    last: str
+
+    def __contains__(self, folder: object) -> bool:
+        return self.first <= str(folder) <= self.last
 
 
 class Condition(NamedTuple):
@@ -48,8 +59,8 @@ class Rows:
     """The rows that meet all that is given. With nothing given, every row."""
 
     owners: Container[str] | None = None
-    days: tuple[str, str] | None = None
-    """The first and last of the table's `YYYY/MM/DD` folders."""
+    days: Container[str] | None = None
+    """Some of the table's `YYYY/MM/DD` folders."""
     period: Period | None = None
     conditions: tuple[Condition, ...] = ()
     files: Container[str] | None = None
@@ -57,7 +68,7 @@ class Rows:
     def may_lie_in(self, key: str, span: tuple[int, int] | None) -> bool:
         if self.files is not None and key not in self.files:
             return False
-        if self.days and not self.days[0] <= key.rpartition("/")[0][-10:] <= self.days[1]:
+        if self.days is not None and day_folder_of(key) not in self.days:
             return False
         return not (self.period and span) or (self.period.first <= span[1] and span[0] <= self.period.last)
 

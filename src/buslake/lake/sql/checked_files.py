@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import xxhash
 
 from buslake.errors import BuslakeError
-from buslake.lake.integrity import damage_error
+from buslake.lake.integrity import Fault, damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import DataFile, files_of, table_of
 
@@ -17,7 +18,7 @@ DAMAGED = "buslake-damaged://file"
 
 
 class RemoteFiles:
-    """A file that is fetched whole is checked against its digest, and a larger one against its size."""
+    """Reads files on a network. One that is fetched whole is checked by its digest, and a larger one by its size."""
 
     def __init__(self, lake: Lake) -> None:
         self._lake = lake
@@ -67,11 +68,14 @@ class DamagedFiles:
         self._store = lake.store
 
     def size(self, key: str) -> int:
-        fault, _, stored_key = key.partition("/")
-        raise damage_error(self._store, stored_key, "missing" if fault == "missing" else "altered")
+        raise self._error(key)
 
     def read(self, key: str) -> bytes:
-        return bytes(self.size(key))
+        raise self._error(key)
 
     def read_range(self, key: str, start: int, end: int) -> bytes:
-        return self.read(key)
+        raise self._error(key)
+
+    def _error(self, key: str) -> Exception:
+        fault, _, stored_key = key.partition("/")
+        return damage_error(self._store, stored_key, cast(Fault, fault))

@@ -148,7 +148,7 @@ def _with_faults(
     to_check = files | {key: structs.replace(files[key], digest="") for key in large}
     found = find_faults(lake.store, to_check, trust_seals=True)
     # Another tool may write its own file anew, and what it then holds is no damage.
-    faults = {key: fault for key, fault in found.items() if fault == "missing" or files[key].digest}
+    faults = {key: fault for key, fault in found.items() if fault != "altered" or files[key].digest}
     if lake.still_faulty(faults) != faults:
         raise _OvertakenError
     if faults:
@@ -241,14 +241,17 @@ def _create_despite_damage(
 
 def cause(error: Exception) -> str:
     """An error's text without what DuckDB puts around ours: a Python traceback, or the view's SQL."""
-    ours = re.search(r"the lake's file .*; run buslake repair|a writer has replaced .*", str(error))
-    return ours[0] if ours else str(error)
+    ours = re.search(r"the lake's file .*(repair|archived)|a writer has replaced .*", str(error))
+    if ours:
+        return ours[0]
+    no_space = os.strerror(errno.ENOSPC)
+    return f"{no_space}: the result could not be written" if no_space in str(error) else str(error)
 
 
 def is_overtaken(lake: Lake, snapshot: Snapshot, error: Exception) -> bool:
     """Whether an error may have come from a writer that moved or removed a file after a snapshot was taken."""
     text = cause(error)
-    names_a_file = re.search(r"\.(parquet|staged)\b", text) and not text.endswith("run buslake repair")
+    names_a_file = re.search(r"\.(parquet|staged)\b", text) and not text.startswith("the lake's file")
     return bool(names_a_file) and (".staged" in text or lake.log.head().number != snapshot.number)
 
 

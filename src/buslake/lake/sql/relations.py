@@ -63,15 +63,17 @@ class Scanner:
                 selects.append(f"SELECT *{path} FROM {self._read([self.staged[key]], False)}")
             else:
                 groups[files[key].schema].append(key)
-        if damaged:
-            if not (groups and with_path):  # then no filter could spare a query the damaged file
-                raise damage_error(self.store, damaged[0], self.faults[damaged[0]])
-            # DuckDB takes the columns from the first file, so the damaged ones follow a sound one.
-            sound = groups.popitem()[1]
-            stand_ins = [f"{DAMAGED}/{self.faults[key]}/{key}" for key in damaged]
-            paths = [*(glob.escape(self.store.url(key)) for key in sound), *map(glob.escape, stand_ins)]
-            listed = f"[{', '.join(map(literal, paths))}]"
-            selects.append(f"SELECT * FROM {_read_paths(listed, with_path)}")
+        stand_ins: defaultdict[str, list[str]] = defaultdict(list)
+        for key in damaged:
+            # It must be read with sound files that have its columns, or all the view's. In any other
+            # part of the union a filter could rule it out unseen, on a column that is NULL there.
+            schema = next(iter(groups)) if len(groups) == 1 and not selects else files[key].schema
+            if not with_path or schema not in groups:  # no filter can spare a query this file
+                raise damage_error(self.store, key, self.faults[key])
+            stand_ins[schema].append(f"{DAMAGED}/{self.faults[key]}/{key}")
+        for schema, last in stand_ins.items():  # last, because DuckDB takes the columns from the first file
+            paths = [literal(glob.escape(path)) for path in [*map(self.store.url, groups.pop(schema)), *last]]
+            selects.append(f"SELECT * FROM {_read_paths('[' + ', '.join(paths) + ']', with_path)}")
         # One read per schema spares DuckDB from opening every file to unite their columns.
         selects += [f"SELECT * FROM {self._read(keys, with_path)}" for keys in groups.values()]
         return " UNION ALL BY NAME ".join(selects)

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
@@ -18,10 +18,10 @@ from buslake.lake.integrity import damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log import encoding
 from buslake.lake.log.keys import ASIDE, COMMITS, COPIES, REPLACED, commit_key
-from buslake.lake.log.records import FILES, REJECTS, DataFile, files_of, table_of
+from buslake.lake.log.records import FILES, REJECTS, UNIQUE_ENDING, DataFile, files_of, table_of
 from buslake.lake.log.restart import stub
 from buslake.lake.log.snapshot import Changes, Section
-from buslake.lake.parquet.selection import FileSelection, Period, Rows
+from buslake.lake.parquet.selection import FileSelection, Period, Rows, is_in
 from buslake.lake.transaction import Transaction
 from buslake.storage.base import Entry
 
@@ -32,22 +32,24 @@ _RECORDS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Selectors:
-    """What to forget: the rows that meet all that is given. A source that lacks a notion has no such rows."""
+    """What to forget: the rows that meet all that is given."""
 
-    device: str | None = None
-    input: str | None = None
-    """An input as `meta.sources` spells it, or a folder of inputs."""
-    tables: Collection[str] | None = None
+    inputs: tuple[str, ...] = ()
+    """The spellings of one input, or of one folder of inputs."""
+    tables: frozenset[str] | None = None
     """By their folders."""
-    trial: str | None = None
-    run: str | None = None
     before: date | None = None
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The selectors that only some sources have, such as a device."""
 
     def has_input(self, path: str) -> bool:
-        return self.input is None or path == self.input or path.startswith(f"{self.input.rstrip('/')}/")
+        return not self.inputs or any(f"{path}/".startswith(f"{given.rstrip('/')}/") for given in self.inputs)
 
     def has_table(self, table: str) -> bool:
         return self.tables is None or table in self.tables
+
+    def is_only(self, name: str) -> bool:
+        return replace(self, names={}) == Selectors() and self.names.keys() == {name}
 
 
 class Erasure:
@@ -64,6 +66,7 @@ class Erasure:
         self._lake = lake
         self._selections: defaultdict[str, list[Rows]] = defaultdict(list)
         self._in_spare_files: defaultdict[str, list[Rows]] = defaultdict(list)
+        self._owners: dict[str, set[str]] = {}
         self._sections: set[str] = set()
         self._spares: defaultdict[str, list[Entry]] = defaultdict(list)
         for folder, depth in ((REPLACED, 1), (ASIDE, 2)):
@@ -74,13 +77,17 @@ class Erasure:
         transaction.keeps_foreign_files = False
 
     def drop(self, table: str, rows: Rows, in_spare_files: Rows | None = None) -> None:
-        """Select rows. Spare files record no owners, so there the rest of `rows` decides, or `in_spare_files`."""
+        """Select some of a table's rows.
+
+        A spare file records no owners, so it goes if it has rows that meet the rest of the selection, or
+        that meet `in_spare_files` where that is given.
+        """
         self._selections[table].append(rows)
         self._in_spare_files[table].append(in_spare_files or replace(rows, owners=None))
         self.transaction.drop_rows(table, rows)
 
     def scrub(self, section: Section[Any]) -> None:
-        """Say that a section's records hold data, so that earlier versions of those changed here must go too."""
+        """Have the earlier versions of the records that change in a section overwritten, since they hold data."""
         self._sections.add(section.name)
 
     def count(self, table: str, *selections: Rows) -> Counter[str]:
@@ -99,8 +106,17 @@ class Erasure:
                     rows for its, rows in read_columns(self.store, key, file, columns) if its == owner
                 )
 
+    def owners_in(self, table: str) -> set[str]:
+        if table not in self._owners:
+            files = self.transaction.snapshot.items(files_of(table)).values()
+            self._owners[table] = {owner for file in files for owner, _ in file.parts}
+        return self._owners[table]
+
+    def drop_rejects_of(self, owner: str, path: str) -> None:
+        self.drop(REJECTS, Rows([owner]), in_spare_files=Rows(conditions=(is_in("path", [path]),)))
+
     def drop_old_rejects(self) -> None:
-        """Rejects that are selected by table or age alone go by the time at which they were set aside."""
+        """Select rejects by the time at which they were set aside, if only a table or an age was given."""
         selectors = self.selectors
         if replace(selectors, tables=None, before=None) == Selectors() and selectors.has_table(REJECTS):
             last_us = ((selectors.before or date.max) - date(1970, 1, 1)).days * 86_400 * 10**6 - 1
@@ -110,6 +126,20 @@ class Erasure:
     def preview(self) -> Counter[str]:
         """The rows that would go, by table."""
         return +Counter({table: self.count(table, *rows).total() for table, rows in self._selections.items()})
+
+    def refuse_unknown_files(self) -> None:
+        """Raise if a top folder of the selection holds Parquet files of no commit, whose rows would stay."""
+        snapshot = self.transaction.snapshot
+        folders = {table.partition("/")[0] for table in self._selections}
+        for entries in self.store.each(lambda folder: list(self.store.walk(folder)), folders):
+            for entry in entries:
+                # A file that is named like ours may be a live writer's.
+                is_foreign = entry.key.endswith(".parquet") and not UNIQUE_ENDING.search(entry.key)
+                if is_foreign and not snapshot.get(files_of(table_of(entry.key)), entry.key):
+                    raise DamagedLakeError(
+                        f"the lake does not know {self.store.url(entry.key)}, which may hold such rows; "
+                        "run buslake repair first"
+                    )
 
     def spare_files(self) -> list[str]:
         """The files in REPLACED and ASIDE that may hold selected rows."""

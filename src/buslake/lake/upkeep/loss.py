@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from buslake.errors import BuslakeError
-from buslake.lake.log.records import DataFile, files_of, table_of
+from buslake.lake.log.records import DataFile, day_folder_of, files_of, table_of
 from buslake.lake.log.snapshot import Section
 from buslake.storage import open_parent
 from buslake.storage.base import Entry, Store
@@ -43,7 +43,7 @@ class RepairReport:
 
 @dataclass(frozen=True)
 class Loss:
-    """What a source is told of a repair. It marks its inputs in the transaction, and reports in `report`."""
+    """What a source is told of a repair. It edits its records in the transaction, and reports in `report`."""
 
     store: Store
     transaction: Transaction
@@ -73,7 +73,7 @@ class Loss:
         from buslake.lake.copying import read_columns
 
         for key, file in self.transaction.snapshot.items(files_of(table)).items():
-            if key not in self.files and (days is None or key.rpartition("/")[0][-10:] in days):
+            if key not in self.files and (days is None or day_folder_of(key) in days):
                 slices = read_columns(self.store, self.found_at.get(key, key), file, columns)
                 yield from (rows for its_owner, rows in slices if owner in (None, its_owner))
 
@@ -96,3 +96,10 @@ class Loss:
                 return
         if is_needed:
             self.report.beyond_restoring.append(f"{path}: {reasons[0]}")
+
+    def withdraw_input(self, path: str) -> None:
+        """Take an input out of the report again, since it is not to be restored."""
+        self.report.to_restore = [line for line in self.report.to_restore if line != path]
+        self.report.beyond_restoring = [
+            line for line in self.report.beyond_restoring if not line.startswith(f"{path}: ")
+        ]

@@ -1,5 +1,6 @@
 """Comparing the files in a lake with its commits."""
 
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Problems(NamedTuple):
     checked: int
     missing: list[str]
     altered: list[str]
+    """Or not readable."""
     stray: list[str]
     """Parquet files that a reader who lists folders would see, and our SQL would not."""
 
@@ -32,7 +34,7 @@ def verify(lake: Lake) -> Problems:
     return Problems(
         len(files),
         sorted(key for key, fault in faults.items() if fault == "missing"),
-        sorted(key for key, fault in faults.items() if fault == "altered"),
+        sorted(key for key, fault in faults.items() if fault != "missing"),
         [entry.key for entry in strays(lake.store, listed, files.keys())],
     )
 
@@ -43,6 +45,10 @@ def strays(store: Store, listed: Iterable[Entry], committed: Iterable[str]) -> l
     parquet = (entry for entry in listed if entry.key.lower().endswith(".parquet"))
     in_tables = (entry for entry in parquet if entry.key.startswith(REJECTS) or not entry.key.startswith("_"))
     unknown = [entry for entry in in_tables if entry.key not in known]
+    if store.is_local:  # what a link leads to is a committed file by another name, or lies outside the lake
+        unknown = [
+            entry for entry in unknown if os.path.realpath(store.url(entry.key)) == store.url(entry.key)
+        ]
     return sorted(entry for entry in unknown if store.exists(entry.key))
 
 

@@ -20,13 +20,15 @@ from buslake.mqtt.ingest.planning import TrialFile, file_at
 from buslake.mqtt.ingest.writer import MAX_TYPED_TOPICS, MessageWriter, encoding_of
 from buslake.mqtt.records import (
     CONTENTS,
+    EXPIRED,
+    FORGOTTEN_PARTS,
     INPUTS,
     MESSAGES,
     PASSED_OVER,
     TRIALS,
-    ForgottenPart,
     TrialContent,
     file_reject_owner,
+    stays_out,
 )
 from buslake.mqtt.row_selection import rows_of
 from buslake.retries import load_isolated
@@ -98,6 +100,9 @@ class _BatchLoader:
         with ExitStack() as stack:
             try:
                 stored = stack.enter_context(store.open(key))
+                if earlier and earlier.note == EXPIRED and not file.redo and _has_grown(stored, earlier):
+                    self.counts.forgotten += 1
+                    return
                 digest = _check_and_digest(stored, file)
             except FileNotFoundError:
                 self.counts.notices.append(f"{file.path}: it has gone since it was listed")
@@ -125,9 +130,8 @@ class _BatchLoader:
         self.transaction.write(TRIALS, "part", rows, [(owner, 1) for owner in self.loaded], Encoding())
         for owner, trial in self.loaded.items():
             tables = tuple(sorted(self.writer.tables[owner]))
-            parts = (self._content(owner) or TrialContent("")).forgotten_parts
-            self.transaction.put(CONTENTS, owner, TrialContent(trial.path, tables, forgotten_parts=parts))
-            for part in parts:
+            self.transaction.put(CONTENTS, owner, TrialContent(trial.path, tables))
+            for part in self.transaction.get(FORGOTTEN_PARTS, owner) or []:
                 for table, forgotten in rows_of(self.transaction, part, {owner}, tables):
                     self.transaction.withhold(table, forgotten)
         if self.writer.untyped_messages:
@@ -137,9 +141,9 @@ class _BatchLoader:
             )
 
     def _is_due(self, file: TrialFile, earlier: InputRecord) -> bool:
-        if earlier.status == "forgotten":
-            return False
         content = self._content(earlier.owner)
+        if earlier.status == "forgotten":
+            return not stays_out(earlier, file.entry, content)
         is_orphaned = earlier.status == "duplicate" and content is None
         return not earlier.matches(file.entry) or is_orphaned or bool(content and content.is_lost)
 
@@ -171,26 +175,26 @@ class _BatchLoader:
         size = file.entry.size
         stamp = file.entry.stamp
         self._drop_file_reject(file, earlier)
-        forgotten_parts: tuple[ForgottenPart, ...] = ()
         held = self._content(earlier.owner) if earlier else None
-        if earlier and held and held.path == file.path and earlier.owner not in self.loaded:
+        is_ours = bool(held and held.path == file.path and not held.is_forgotten)
+        if earlier and held and is_ours and earlier.owner not in self.loaded:
             is_same = earlier.owner == digest and earlier.status != "rejected"
             if is_same and not (file.redo or held.is_lost):
                 self.counts.unchanged += 1
                 return InputRecord(size, stamp, earlier.status, digest, counts=earlier.counts)
-            forgotten_parts += self._take_out(earlier.owner, held)
+            self._take_out(earlier.owner, held)
         if original := self._content(digest):
             is_needed = file.redo or (original.is_lost and file_at(original.path) is None)
             if digest in self.loaded or not is_needed:
                 return self._as_copy(file, digest, original)
-            forgotten_parts += self._take_out(digest, original)
+            self._take_out(digest, original)
             if (source := self.transaction.get(INPUTS, original.path)) and source.owner == digest:
                 as_copy = InputRecord(
                     source.size, source.stamp, "duplicate", digest, counts={"copy_of": file.path}
                 )
                 self.transaction.put(INPUTS, original.path, as_copy)
-        content = TrialContent(file.path, forgotten_parts=() if file.redo else forgotten_parts)
-        self.transaction.put(CONTENTS, digest, content)
+        self.transaction.put(CONTENTS, digest, TrialContent(file.path))
+        self._hand_on_forgotten_parts(file, earlier, digest)
         trial = self._write_rows(stored, file.path, digest)
         self.loaded[digest] = trial
         self.counts.loaded += 1
@@ -202,12 +206,19 @@ class _BatchLoader:
             size, stamp, "partial" if trial.rejected else "loaded", digest, counts=stored_counts
         )
 
-    def _take_out(self, owner: str, content: TrialContent) -> tuple[ForgottenPart, ...]:
-        """Drop a content's rows for a successor, and return the parts that the successor must leave out."""
+    def _take_out(self, owner: str, content: TrialContent) -> None:
         self.transaction.drop([owner], content.tables)
         self.transaction.delete(CONTENTS, owner)
         self.counts.replaced += 1
-        return content.forgotten_parts
+
+    def _hand_on_forgotten_parts(self, file: TrialFile, earlier: InputRecord | None, digest: str) -> None:
+        """Keep out of a file's new lines what was forgotten of its old ones, unless it is redone."""
+        own = self.transaction.get(FORGOTTEN_PARTS, digest) or []
+        inherited = self.transaction.get(FORGOTTEN_PARTS, earlier.owner) if earlier else None
+        if file.redo and own:
+            self.transaction.delete(FORGOTTEN_PARTS, digest)
+        elif inherited and not file.redo:
+            self.transaction.put(FORGOTTEN_PARTS, digest, list(dict.fromkeys(own + inherited)))
 
     def _as_copy(self, file: TrialFile, digest: str, original: TrialContent) -> InputRecord:
         if original.is_forgotten:
@@ -260,3 +271,13 @@ def _check_and_digest(stored: BinaryIO, file: TrialFile) -> str | None:
         while piece := stream.read(1 << 20):
             digest.update(piece)
     return digest.hexdigest()
+
+
+def _has_grown(stored: BinaryIO, earlier: InputRecord) -> bool:
+    """Tell whether a file has gained lines and still starts with all those that it had, if it is not gzipped."""
+    digest = xxhash.xxh3_128()
+    for start in range(0, earlier.size, 1 << 20):
+        digest.update(stored.read(min(1 << 20, earlier.size - start)))
+    has_more = bool(stored.read(1))
+    stored.seek(0)
+    return has_more and digest.hexdigest() == earlier.owner

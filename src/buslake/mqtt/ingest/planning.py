@@ -9,7 +9,7 @@ from typing import NamedTuple
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
 from buslake.lake.log.snapshot import Snapshot
-from buslake.mqtt.records import CONTENTS, INPUTS, PASSED_OVER
+from buslake.mqtt.records import CONTENTS, INPUTS, PASSED_OVER, stays_out
 from buslake.storage import open_parent, open_store
 from buslake.storage.base import Entry, may_hide_files
 
@@ -57,18 +57,23 @@ def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
     rejects = 0
     for path, file in found.items():
         source = sources.get(path)
-        content = snapshot.get(CONTENTS, source.owner) if redo and source else None
+        content = (
+            snapshot.get(CONTENTS, source.owner)
+            if source and (redo or source.status == "forgotten")
+            else None
+        )
         if redo and not (content and content.path != path and content.path in found):
             to_read[path] = file._replace(must_be_trial=file.must_be_trial or source is not None, redo=True)
-        elif source and source.status == "forgotten":
+        elif source and not redo and stays_out(source, file.entry, content):
             forgotten += 1
-        elif source and source.matches(file.entry) and path not in to_read:
+        elif source and source.matches(file.entry) and source.status != "forgotten" and path not in to_read:
             unchanged += 1
             if source.status in ("partial", "rejected"):
                 rejects += 1
         elif file.must_be_trial or source or passed_over.get(path) != file.entry.stamp:
             to_read[path] = file._replace(must_be_trial=file.must_be_trial or source is not None)
-    files = [to_read[path] for path in sorted(to_read)]
+    # A copy comes after the files that are redone, since those decide whether it is still forgotten.
+    files = sorted(to_read.values(), key=lambda file: (not file.redo, file.path))
     return IngestPlan(_in_batches(files), unchanged, rejects, forgotten, failures)
 
 

@@ -12,9 +12,12 @@ from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
 from buslake.lake.upkeep.erasure import Erasure
 from buslake.mqtt.records import (
     CONTENTS,
+    EXPIRED,
+    FORGOTTEN_PARTS,
     INPUTS,
     MESSAGES,
     TRIALS,
+    WHOLE_FILE,
     ForgottenPart,
     TrialContent,
     file_reject_owner,
@@ -23,79 +26,111 @@ from buslake.mqtt.row_selection import rows_of
 
 
 def forget_trials(erasure: Erasure) -> None:
-    selectors, snapshot = erasure.selectors, erasure.transaction.snapshot
-    if selectors.device or selectors.run:
-        return
-    sources = snapshot.items(INPUTS)
-    selected = {path: source for path, source in sources.items() if selectors.has_input(path)}
-    trial = selectors.trial
-    named = {path for path in selected if not trial or path == trial or path.endswith(f"/{trial}")}
-    contents = snapshot.items(CONTENTS)
-    candidates = {source.owner for source in selected.values()} & contents.keys()
-    parts = {selected[path].owner: ForgottenPart() for path in named if selected[path].owner in contents}
+    selectors = erasure.selectors
+    records = erasure.transaction.snapshot.items(INPUTS)
+    contents = erasure.transaction.snapshot.items(CONTENTS)
+    trial = selectors.names.get("trial")
+    files = {path: record for path, record in records.items() if selectors.has_input(path)}
+    named = {path: files[path] for path in files if not trial or path == trial or path.endswith(f"/{trial}")}
+    parts = {record.owner: WHOLE_FILE for record in named.values() if record.owner in contents}
     if trial:
-        parts = _holding_trial(erasure, trial, candidates) | parts
-    if selectors.tables is not None:
-        parts = {
-            owner: part
-            for owner, part in parts.items()
-            if set(selectors.tables) & set(contents[owner].tables)
-        }
-    erasure.recognised |= bool(parts or (named and selectors.tables is None))
-    if selectors.before:
-        old = _ended_before(erasure, datetime.combine(selectors.before, time()))
-        parts = {owner: part for owner, part in parts.items() if owner in old}
-    # The other tables are made from mqtt.messages, so they go with it.
-    table = "" if selectors.has_table(MESSAGES) else min(selectors.tables or [""])
-    by_part: defaultdict[ForgottenPart, dict[str, TrialContent]] = defaultdict(dict)
-    for owner, part in parts.items():
-        part = replace(part, table=table)
-        if not contents[owner].is_forgotten and part not in contents[owner].forgotten_parts:
-            by_part[part][owner] = contents[owner]
+        parts = _parts_of_trial(erasure, trial, {record.owner for record in files.values()}) | parts
+    by_part = _narrowed(erasure, parts, contents)
     for part, chosen in by_part.items():
         _forget(erasure, part, chosen)
-    for path, source in sources.items():
-        is_unread = path in named and source.status == "rejected" and not selectors.before
-        if is_unread and selectors.has_table(REJECTS):
-            erasure.drop(REJECTS, Rows([file_reject_owner(path)]), Rows(conditions=(is_in("path", [path]),)))
-        if source.owner in by_part.get(ForgottenPart(), {}) or (is_unread and not table):
-            erasure.inputs.add(path)
-            erasure.transaction.drop([file_reject_owner(path)], [REJECTS])
-            erasure.transaction.put(
-                INPUTS, path, InputRecord(source.size, source.stamp, "forgotten", source.owner)
-            )
+    for path, record in records.items():
+        if record.owner in by_part.get(WHOLE_FILE, {}):
+            _forget_file(erasure, path, record)
+        elif path in named and not selectors.before:
+            _forget_unread_file(erasure, path, record)
 
 
-def _holding_trial(erasure: Erasure, trial_id: str, owners: set[str]) -> dict[str, ForgottenPart]:
-    """What each file holds of a trial: all its lines, or only some if it has other trials' too."""
+def _parts_of_trial(erasure: Erasure, trial_id: str, owners: set[str]) -> dict[str, ForgottenPart]:
+    """Find what each file holds of a trial: all its lines, or only some if it has other trials' too."""
     with_id = Rows(owners, conditions=(is_in("trial_id", [trial_id]),))
     parts = dict.fromkeys(erasure.count(MESSAGES, with_id), ForgottenPart(trial_id=trial_id))
     if mainly := set(erasure.count(TRIALS, with_id)):
         main = ForgottenPart(trial_id=trial_id, is_main_trial=True)
         ((_, its_rows),) = rows_of(erasure.transaction, main, mainly, (MESSAGES,))
-        its_own, all_rows = erasure.count(MESSAGES, its_rows), erasure.count(MESSAGES, Rows(mainly))
-        parts |= {owner: ForgottenPart() if its_own[owner] == all_rows[owner] else main for owner in mainly}
+        its_own = erasure.count(MESSAGES, its_rows)
+        all_rows = erasure.count(MESSAGES, Rows(mainly))
+        parts |= {owner: WHOLE_FILE if its_own[owner] == all_rows[owner] else main for owner in mainly}
     return parts
 
 
-def _ended_before(erasure: Erasure, moment: datetime) -> set[str]:
-    def is_old(rows: pa.Table) -> Mask:
-        return np.asarray(rows["last_timestamp"].to_numpy() < np.datetime64(moment))
+def _narrowed(
+    erasure: Erasure, parts: dict[str, ForgottenPart], contents: dict[str, TrialContent]
+) -> dict[ForgottenPart, dict[str, TrialContent]]:
+    """Apply the selectors of table and age, and group the contents by the part that each has yet to lose."""
+    selectors = erasure.selectors
+    old = (
+        _ended_before(erasure, datetime.combine(selectors.before, time()), set(parts))
+        if selectors.before
+        else parts
+    )
+    by_part: defaultdict[ForgottenPart, dict[str, TrialContent]] = defaultdict(dict)
+    for owner, part in parts.items():
+        content = contents[owner]
+        tables = list(filter(selectors.has_table, content.tables))
+        if not tables and selectors.tables is not None:
+            continue
+        erasure.recognised = True
+        if owner in old and not content.is_forgotten:
+            # The other tables are made from mqtt.messages, so they go with it.
+            narrow = part if MESSAGES in tables else replace(part, table=tables[0])
+            if narrow not in (erasure.transaction.snapshot.get(FORGOTTEN_PARTS, owner) or []):
+                by_part[narrow][owner] = content
+    return by_part
 
-    return set(erasure.count(TRIALS, Rows(conditions=(Condition(("last_timestamp",), is_old),))))
+
+def _ended_before(erasure: Erasure, moment: datetime, owners: set[str]) -> set[str]:
+    """Find the files whose last message is older than a moment. Without a row in mqtt.trials, their lines tell."""
+
+    def count(table: str, among: set[str], columns: tuple[str, ...], is_old: bool) -> set[str]:
+        def test(rows: pa.Table) -> Mask:
+            times = np.fmax.reduce([rows[name].to_numpy() for name in columns])
+            return np.asarray(times < np.datetime64(moment) if is_old else times >= np.datetime64(moment))
+
+        return set(erasure.count(table, Rows(among, conditions=(Condition(columns, test),))))
+
+    unlisted = owners - erasure.owners_in(TRIALS)
+    columns = ("header_timestamp", "bus_timestamp")
+    by_lines = count(MESSAGES, unlisted, columns, True) - count(MESSAGES, unlisted, columns, False)
+    return count(TRIALS, owners, ("last_timestamp",), True) | by_lines
 
 
 def _forget(erasure: Erasure, part: ForgottenPart, contents: dict[str, TrialContent]) -> None:
     """Drop a part of some files' rows, and record it, so that reading them again does not bring it back."""
+    transaction = erasure.transaction
     tables = tuple({table for content in contents.values() for table in content.tables})
     paths = [content.path for content in contents.values()]
-    for table, rows in rows_of(erasure.transaction, part, set(contents), tables):
+    for table, rows in rows_of(transaction, part, set(contents), tables):
         of_those_files = is_in("path" if table == REJECTS else "file", paths)
-        erasure.drop(table, rows, Rows(conditions=(of_those_files, *rows.conditions)))
+        erasure.drop(table, rows, in_spare_files=Rows(conditions=(of_those_files, *rows.conditions)))
     for owner, content in contents.items():
         erasure.inputs.add(content.path)
-        if part == ForgottenPart():
-            content = TrialContent(content.path, is_forgotten=True)
+        if part == WHOLE_FILE:
+            transaction.put(CONTENTS, owner, TrialContent(content.path, is_forgotten=True))
         else:
-            content = replace(content, forgotten_parts=(*content.forgotten_parts, part))
-        erasure.transaction.put(CONTENTS, owner, content)
+            transaction.put(CONTENTS, owner, content)  # so that an ingest that is replacing it starts again
+            transaction.put(FORGOTTEN_PARTS, owner, [*(transaction.get(FORGOTTEN_PARTS, owner) or []), part])
+
+
+def _forget_unread_file(erasure: Erasure, path: str, record: InputRecord) -> None:
+    """Forget a file that was set aside whole, or only its row of meta.rejects."""
+    if record.status in ("rejected", "forgotten") and erasure.selectors.has_table(REJECTS):
+        erasure.recognised = True
+        if record.status == "rejected" and erasure.selectors.tables is None and not record.owner:
+            _forget_file(erasure, path, record)
+        else:
+            erasure.drop_rejects_of(file_reject_owner(path), path)
+
+
+def _forget_file(erasure: Erasure, path: str, record: InputRecord) -> None:
+    note = EXPIRED if erasure.selectors.before else ""
+    erasure.transaction.put(
+        INPUTS, path, InputRecord(record.size, record.stamp, "forgotten", record.owner, note=note)
+    )
+    erasure.inputs.add(path)
+    if record.status == "rejected":
+        erasure.drop_rejects_of(file_reject_owner(path), path)

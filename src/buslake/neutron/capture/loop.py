@@ -103,7 +103,8 @@ class Capture:
 
     def join(self) -> bool:
         """Take the stream over. Returns False if a request to stop came first."""
-        settings, stream = self.settings, self.stream
+        settings = self.settings
+        stream = self.stream
         try:
             state, counts = take_over(self.lake, self._cluster, stream, settings, self._writer)
         except StoppedError:

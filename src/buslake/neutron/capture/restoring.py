@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message
+from msgspec.structs import replace
 
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import REJECTS
@@ -16,15 +17,17 @@ from buslake.neutron.kafka.cluster import KafkaCluster, Partition, TopicInfo, pa
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import (
+    INPUTS,
     LostUpdate,
     UpdateRecord,
     forgotten_of,
     lost_starts_of,
     lost_updates_of,
+    source_path,
     topic_identity,
 )
 from buslake.neutron.row_selection import rows_in
-from buslake.neutron.rows import encoding_of, file_name, from_dicts
+from buslake.neutron.rows import day_folder, encoding_of, file_name, from_dicts
 from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.registry import decode
 from buslake.neutron.schemas.run_control import RunStart
@@ -62,7 +65,9 @@ class Restorer:
             self._restore_starts(run_ids)
 
     def _restore_update(self, transaction: Transaction, number: int, lost: LostUpdate) -> None:
-        record, stream, instrument = lost.record, self._stream.key, self._runs.instrument
+        record = lost.record
+        stream = self._stream.key
+        instrument = self._runs.instrument
         readable, gaps = self._readable(record)
         name = file_name(record.committed_ns)
         with Update(
@@ -97,6 +102,8 @@ class Restorer:
         rows = from_dicts(GAPS, [gap._asdict() | constants for gap in gaps])
         transaction.write(GAPS.folder, name, rows, stream, encoding_of(GAPS))
         transaction.delete(lost_updates_of(stream), str(number))
+        if transaction.snapshot.items(lost_updates_of(stream)).keys() == {str(number)}:
+            _show_as_whole(transaction, stream)
         transaction.commit()
         self._gaps += gaps
         self.rows_restored += restored
@@ -143,8 +150,15 @@ class Restorer:
         self._gaps += [Gap(topic, 0, 0, 1, f"the start of run {name}: {_GONE}") for name in names]
 
 
-def _days_around(time_ns: int) -> tuple[str, str]:
-    return file_name(time_ns - 86_400 * 10**9)[:10], file_name(time_ns)[:10]
+def _show_as_whole(transaction: Transaction, stream: str) -> None:
+    if record := transaction.get(INPUTS, source_path(stream)):
+        status = "partial" if record.counts["rejected"] else "loaded"
+        transaction.put(INPUTS, source_path(stream), replace(record, status=status))
+
+
+def _days_around(time_ns: int) -> set[str]:
+    """The folders in which an update's files can lie. They are begun before it is committed."""
+    return {day_folder(time_ns - 86_400 * 10**9), day_folder(time_ns)}
 
 
 def _with_offsets_of(record: UpdateRecord) -> Condition:

@@ -13,6 +13,7 @@ from buslake.neutron.kafka.cluster import KafkaCluster, TopicInfo, offset_of, pa
 from buslake.neutron.kafka.start_offsets import StartOffsets, find_start_offsets
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import (
+    LOST_STREAMS,
     STREAM_STATES,
     UPDATES_PER_STREAM,
     PartitionPosition,
@@ -37,7 +38,9 @@ def take_over(
     if missing := stream.missing_topics_error(topics):
         raise SettingsError(missing)
     beginning = StartOffsets({})
-    if lake.log.head().get(STREAM_STATES, stream.key) is None:
+    if (head := lake.log.head()).get(STREAM_STATES, stream.key) is None:
+        if head.get(LOST_STREAMS, stream.instrument.casefold()):
+            settings = settings.model_copy(update={"start_from": "earliest"})
         beginning = cluster.retry(
             lambda: find_start_offsets(cluster, stream, topics, settings), settings.broker_timeout
         )

@@ -12,8 +12,9 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message
+from msgspec.structs import replace
 
-from buslake.lake.log.records import REJECTS, InputRecord, sources_of
+from buslake.lake.log.records import REJECTS, InputRecord
 from buslake.lake.parquet.arrow_writer import ArrowWriter
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
@@ -21,6 +22,7 @@ from buslake.neutron.capture.event_writer import EventWriter
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import (
+    INPUTS,
     RECORDED_DAYS,
     OffsetRanges,
     UpdateRecord,
@@ -253,9 +255,8 @@ class Update:
 
     def _count_in_sources(self) -> None:
         """Add this update to the stream's totals in `meta.sources`."""
-        section = sources_of("neutron")
         path = source_path(self._owner)
-        old = self.transaction.get(section, path) or InputRecord(0, "", "loaded")
+        old = self.transaction.get(INPUTS, path) or InputRecord(0, "", "loaded")
         added = {
             "messages": self.counts.messages,
             "events": self.counts.events,
@@ -266,7 +267,7 @@ class Update:
         source = InputRecord(
             size, "", "partial" if totals["rejected"] else "loaded", self._owner, counts=totals
         )
-        self.transaction.put(section, path, source)
+        self.transaction.put(INPUTS, path, replace(source, status="lost") if old.status == "lost" else source)
 
     def _writer_of(self, table: StoredTable) -> _TableWriter:
         with self._lock:

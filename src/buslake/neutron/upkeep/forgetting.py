@@ -1,5 +1,6 @@
 """Forgetting neutron data. A stream keeps its offsets, so no capture reads that data again."""
 
+import itertools
 from collections.abc import Iterator
 from datetime import date
 
@@ -29,39 +30,40 @@ _Span = tuple[int, int]
 
 
 def forget_streams(erasure: Erasure) -> None:
-    selectors, snapshot = erasure.selectors, erasure.transaction.snapshot
-    if selectors.device or selectors.trial:
-        return
+    selectors = erasure.selectors
     for table in selectors.tables or []:
         if table.startswith("neutron/") and table not in TIME_COLUMNS:
             raise SettingsError(
                 f"{table.replace('/', '.')} goes with its runs; forget those by run or by age"
             )
+    states = erasure.transaction.snapshot.items(STREAM_STATES)
+    for instrument in {state.instrument for state in states.values()}:
+        streams = [key for key, state in states.items() if state.instrument == instrument]
+        _forget_of_instrument(erasure, instrument, streams)
+    _forget_unused_geometries(erasure)
+
+
+def _forget_of_instrument(erasure: Erasure, instrument: str, streams: list[str]) -> None:
+    selectors = erasure.selectors
+    name = selectors.names.get("run")
     cutoff_ns = LATEST_NS
     if selectors.before:
         cutoff_ns = min(max((selectors.before - date(1970, 1, 1)).days * 1440 * MINUTE_NS, 0), LATEST_NS)
-    states = snapshot.items(STREAM_STATES)
-    for instrument in {state.instrument for state in states.values()}:
-        streams = [key for key, state in states.items() if state.instrument == instrument]
-        selected = [key for key in streams if selectors.has_input(source_path(key))]
-        runs = stored_runs(snapshot, instrument)
-        chosen = [run for run in runs if selectors.run in (None, run.start.name, run.run_id)]
-        if selectors.run and not chosen:
-            continue
-        for stream in selected:
-            for table in filter(selectors.has_table, TIME_COLUMNS):
-                erasure.recognised = True
-                spans = [(EARLIEST_NS, LATEST_NS)]
-                if selectors.run:
-                    spans = list(_spans_of(erasure, stream, table, runs, chosen))
-                for since_ns, until_ns in spans:
-                    _forget_span(erasure, stream, ForgottenSpan(table, since_ns, min(until_ns, cutoff_ns)))
-            if selectors.tables is None and not selectors.run:
-                erasure.drop(tables.UPDATES.folder, Rows([stream], conditions=(_all_before(cutoff_ns),)))
-        if selectors.tables is None and selected == streams:
-            ended = [run for run in chosen if not selectors.before or (run.end_ns or LATEST_NS) <= cutoff_ns]
-            _forget_runs(erasure, instrument, [run for run in ended if not run.start.is_forgotten])
-    _forget_unused_geometries(erasure)
+    runs = stored_runs(erasure.transaction.snapshot, instrument)
+    chosen = [run for run in runs if name in (None, run.start.name, run.run_id)]
+    selected = [stream for stream in streams if selectors.has_input(source_path(stream))]
+    if name and not chosen:
+        return
+    for stream, table in itertools.product(selected, filter(selectors.has_table, TIME_COLUMNS)):
+        erasure.recognised = True
+        spans = list(_spans_of(erasure, stream, table, runs, chosen)) if name else [(EARLIEST_NS, LATEST_NS)]
+        for since_ns, until_ns in spans:
+            _forget_span(erasure, stream, ForgottenSpan(table, since_ns, min(until_ns, cutoff_ns)))
+    if selected and selectors.tables is None and not name:
+        erasure.drop(tables.UPDATES.folder, Rows(selected, conditions=(_all_before(cutoff_ns),)))
+    if selected == streams and selectors.tables is None:
+        ended = [run for run in chosen if not selectors.before or (run.end_ns or LATEST_NS) <= cutoff_ns]
+        _forget_runs(erasure, instrument, [run for run in ended if not run.start.is_forgotten])
 
 
 def _spans_of(
@@ -99,7 +101,7 @@ def _forget_span(erasure: Erasure, stream: str, span: ForgottenSpan) -> None:
 
 
 def _all_before(cutoff_ns: int) -> Condition:
-    """An update's row places its events in their runs, so it stays as long as any of them does."""
+    """Select the updates that are wholly older than a time. SQL needs an update's row to show its events."""
 
     def test(rows: pa.Table) -> Mask:
         last_minutes = [max(minutes, default=0) for minutes in rows["pulse_minutes"].to_pylist()]
@@ -110,7 +112,7 @@ def _all_before(cutoff_ns: int) -> Condition:
 
 
 def _forget_runs(erasure: Erasure, instrument: str, runs: list[InstrumentRun]) -> None:
-    """A run keeps its record, without which its stop and its time would pass to its neighbours."""
+    """Drop the rows that describe some runs. Their records stay, or their neighbours would get their times."""
     if not runs:
         return
     of_runs = Rows(
@@ -125,7 +127,8 @@ def _forget_runs(erasure: Erasure, instrument: str, runs: list[InstrumentRun]) -
 
 def _forget_unused_geometries(erasure: Erasure) -> None:
     transaction = erasure.transaction
-    before, after = set(), set()
+    before = set()
+    after = set()
     for instrument in {state.instrument for state in transaction.snapshot.items(STREAM_STATES).values()}:
         for run_id, start in transaction.snapshot.items(starts_of(instrument)).items():
             before.add(start.geometry_id)

@@ -1,16 +1,22 @@
-"""Finding which updates and runs lost rows. What the records hold is written again, and the rest is marked."""
+"""Finding which updates and runs lost rows. What the records hold is written again; a capture does the rest."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import date, timedelta
 
 import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from buslake.lake.log.records import REJECTS, table_of
 from buslake.lake.upkeep.loss import Loss
 from buslake.neutron import tables
 from buslake.neutron.records import (
     GEOMETRY_SIZES,
+    INPUTS,
+    LOST_STREAMS,
     STREAM_STATES,
     LostUpdate,
     UpdateRecord,
@@ -20,7 +26,7 @@ from buslake.neutron.records import (
     source_path,
     updates_of,
 )
-from buslake.neutron.rows import encoding_of, file_name, from_dicts, run_rows, update_rows
+from buslake.neutron.rows import day_folder, encoding_of, file_name, from_dicts, run_rows, update_rows
 from buslake.neutron.runs import stored_runs
 from buslake.neutron.tables import MINUTE_NS, StoredTable
 
@@ -42,12 +48,37 @@ def record_lost_updates(loss: Loss) -> None:
         else:
             found = _mend_table(loss, stream, instrument, _BY_FOLDER[folder], list(filter(None, rows_by_day)))
         if found < rows_by_day.total():
-            loss.report.beyond_restoring.append(
-                f"{source_path(stream)}: {rows_by_day.total() - found:,} rows of {folder}, "
-                "whose offsets are no longer on record"
-            )
+            _record_gap(loss, stream, instrument, f"{rows_by_day.total() - found:,} rows of {folder}")
+    _record_lost_streams(loss)
     for instrument in {state.instrument for state in states.values()}:
         _mend_runs(loss, instrument)
+
+
+def _record_gap(loss: Loss, stream: str, instrument: str, rows: str) -> None:
+    """Report rows that no capture can restore, and leave a row in `neutron.gaps` that says so."""
+    loss.report.beyond_restoring.append(
+        f"{source_path(stream)}: {rows}, whose offsets are no longer on record"
+    )
+    gap = {"reason": f"the lake lost {rows}", "noticed_at": time.time_ns(), "instrument": instrument}
+    loss.transaction.write(
+        tables.GAPS.folder, file_name(), from_dicts(tables.GAPS, [gap]), stream, encoding_of(tables.GAPS)
+    )
+
+
+def _record_lost_streams(loss: Loss) -> None:
+    """After the log went back, have the streams that it has lost altogether start at the beginning."""
+    if not loss.report.log_damage:
+        return
+    instruments: set[str] = set()
+    for key in loss.report.stray:
+        if table_of(key) in (tables.UPDATES.folder, tables.RUNS.folder):
+            with suppress(OSError, pa.ArrowException, ValueError), loss.store.open(key) as stream:
+                instruments.update(pq.ParquetFile(stream).read(["instrument"])["instrument"].to_pylist())
+    for instrument in instruments:
+        loss.transaction.put(LOST_STREAMS, instrument.casefold(), True)
+        loss.report.to_restore.append(
+            f"what was captured of {instrument} since then, if Kafka still holds that"
+        )
 
 
 def _records(loss: Loss, stream: str, days: Iterable[str]) -> dict[int, UpdateRecord]:
@@ -75,7 +106,7 @@ def _mend_table(loss: Loss, stream: str, instrument: str, table: StoredTable, da
         short |= _inferred_records(loss, stream, nearby, {*held, *records})
     by_day: defaultdict[str, list[dict[str, object]]] = defaultdict(list)
     for number, record in short.items():
-        by_day[file_name(record.committed_ns)[:10]] += update_rows(instrument, number, record)[table]
+        by_day[day_folder(record.committed_ns)] += update_rows(instrument, number, record)[table]
     for day, rows_of_day in by_day.items():
         loss.transaction.write(
             table.folder, f"{day}/000000", from_dicts(table, rows_of_day), stream, encoding_of(table)
@@ -95,7 +126,18 @@ def _inferred_records(loss: Loss, stream: str, days: set[str], known: set[int]) 
         ):
             if number not in known:
                 counts = {tables.UPDATES.name: 1, tables.EVENTS.name: 0}
-                record = records.setdefault(number, UpdateRecord(0, time_ns, 0, [], counts, [], []))
+                record = records.setdefault(
+                    number,
+                    UpdateRecord(
+                        chunk=0,
+                        committed_ns=time_ns,
+                        messages=0,
+                        pulse_minutes=[],
+                        rows=counts,
+                        offsets=[],
+                        gaps=[],
+                    ),
+                )
                 record.rows[tables.EVENTS.name] += events
                 if time_ns // MINUTE_NS not in record.pulse_minutes:
                     record.pulse_minutes.append(time_ns // MINUTE_NS)
@@ -121,12 +163,14 @@ def _record_update(loss: Loss, stream: str, number: int, record: UpdateRecord, t
     section = lost_updates_of(stream)
     earlier = loss.transaction.get(section, str(number)) or LostUpdate(record, {})
     loss.transaction.put(section, str(number), LostUpdate(record, earlier.rows_held | {table: held}))
-    day = file_name(record.committed_ns)[:10].replace("/", "-")
+    if shown := loss.transaction.get(INPUTS, source_path(stream)):
+        loss.transaction.put(INPUTS, source_path(stream), replace(shown, status="lost"))
+    day = day_folder(record.committed_ns).replace("/", "-")
     loss.report.to_restore.append(f"{source_path(stream)}, as captured on {day}, if Kafka still holds that")
 
 
 def _mend_runs(loss: Loss, instrument: str) -> None:
-    """Write the lost rows of `neutron.runs` again, and mark the runs whose start message is needed."""
+    """Write the lost rows of `neutron.runs` again, and record the runs whose start message is needed."""
     transaction = loss.transaction
     runs = [run for run in stored_runs(transaction.snapshot, instrument) if not run.start.is_forgotten]
     owners = loss.owners(lambda table: table == tables.RUNS.folder)
