@@ -15,6 +15,7 @@ import buslake
 from buslake.can.databases.dbc import read_dbc
 from buslake.can.logs.containers import unwrap
 from buslake.can.logs.formats import read_log
+from buslake.can.logs.mdf import layout
 from buslake.errors import SettingsError
 from tests.can.builders import J1939, decode, put
 from tests.support import cli, sql
@@ -206,3 +207,13 @@ def _frames(path):
         frames = mdf_iter.MdfFile(file).get_data_frame()
     times = [time.round("us").to_pydatetime().astimezone(UTC).replace(tzinfo=None) for time in frames.index]
     return list(zip(times, (frames["ID"] & 0xFFFFFF).tolist(), map(bytes, frames["DataBytes"]), strict=True))
+
+
+def test_the_channel_blocks_of_a_loggers_next_file_are_not_parsed_again(shared, monkeypatch):
+    """Its counters lie between those blocks, and differ."""
+    first, second = sorted(shared.glob("can/fleet/2F6913DB/*/*.MF4"))
+    expected = read_log(second.read_bytes(), "UTC").frames.rows.copy()
+    monkeypatch.setattr(layout, "_known", {})
+    read_log(first.read_bytes(), "UTC")
+    monkeypatch.delattr(layout, "_parse")
+    assert (read_log(second.read_bytes(), "UTC").frames.rows == expected).all()

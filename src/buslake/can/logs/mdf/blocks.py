@@ -25,8 +25,8 @@ class MdfBlock(NamedTuple):
 class MdfBlocks:
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.low, self.high = len(data), 0
-        """The range of all blocks read since these were last reset."""
+        self.spans: list[tuple[int, int]] = []
+        """Where each block that was read begins and ends."""
         self._budget = MAX_BLOCKS
 
     def read(self, at: int, kind: bytes = b"", links: int = 0, whole: bool = True) -> MdfBlock:
@@ -42,7 +42,7 @@ class MdfBlocks:
             raise BadInputError(f"the header is damaged: no valid {kind.decode()} block at byte {at:,}")
         if (at + length if whole else start) > len(self.data):
             raise BadInputError(f"the file is cut inside the block at byte {at:,}")
-        self.low, self.high = min(self.low, at), max(self.high, at + length)
+        self.spans.append((at, at + length))
         targets = struct.unpack_from(f"<{min(count, 16)}Q", self.data, at + _HEADER.size)
         return MdfBlock(found[2:], targets, start, at + length)
 

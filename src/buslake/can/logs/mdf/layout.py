@@ -50,7 +50,7 @@ class _Channel(NamedTuple):
     bits: int
 
 
-_known: dict[tuple[int, int], list[tuple[int, bytes, RecordLayout]]] = {}
+_known: dict[tuple[int, int], list[tuple[list[tuple[int, bytes]], RecordLayout]]] = {}
 
 
 def layout_of(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
@@ -59,19 +59,29 @@ def layout_of(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayou
     A logger repeats its channel blocks in every file, and comparing them is far quicker than parsing.
     """
     candidates = _known.get((first_group, id_bytes), [])
-    for low, content, layout in candidates:
-        if blocks.data.startswith(content, low):
+    for pieces, layout in candidates:
+        if all(blocks.data.startswith(content, at) for at, content in pieces):
             return layout
-    blocks.low, blocks.high = len(blocks.data), 0
+    blocks.spans.clear()
     layout = _parse(blocks, first_group, id_bytes)
-    if id_bytes and blocks.high - blocks.low < (1 << 20):
+    spans = _joined(blocks.spans)
+    if id_bytes and sum(end - start for start, end in spans) < (1 << 20):
         if len(_known) > 64:
             _known.clear()
-        _known[first_group, id_bytes] = [
-            (blocks.low, blocks.data[blocks.low : blocks.high], layout),
-            *candidates[:7],
-        ]
+        pieces = [(start, blocks.data[start:end]) for start, end in spans]
+        _known[first_group, id_bytes] = [(pieces, layout), *candidates[:7]]
     return layout
+
+
+def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join the spans that only padding separates. What else lies between them, such as a log's counters, stays out."""
+    joined: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if joined and start < joined[-1][1] + 8:
+            joined[-1] = (joined[-1][0], max(joined[-1][1], end))
+        else:
+            joined.append((start, end))
+    return joined
 
 
 def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
