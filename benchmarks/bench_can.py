@@ -14,20 +14,20 @@ from benchmarks.harness import BUSLAKE, Result, Timing, timed
 _serial = count()
 
 
-def backlog(folder: Path, *flags: object, runs: int = 3) -> Timing:
+def backlog(folder: Path, *flags: object, runs: int = 3, is_all_known: bool = True) -> Timing:
     """The median of several runs, each into a new lake."""
     for path in folder.rglob("*.MF?"):  # both sides read from the page cache
         path.read_bytes()
     lakes = [folder.parent / f"lake-{next(_serial)}" for _ in range(runs)]
     timings = [timed(*BUSLAKE, "backlog", folder, lake, "--json", *flags) for lake in lakes]
     counts = json.loads(timings[0].output)["counts"]
-    if counts["unknown"] or not counts["rows"]:
+    if (counts["unknown"] and is_all_known) or not counts["rows"]:
         raise RuntimeError(f"the DBC of {folder} must cover every frame")
     return sorted(timings, key=lambda timing: timing.seconds)[runs // 2]
 
 
-def against_asammdf(name: str, folder: Path, target: float) -> Result:
-    ours = backlog(folder)
+def against_asammdf(name: str, folder: Path, target: float, is_all_known: bool = True) -> Result:
+    ours = backlog(folder, is_all_known=is_all_known)
     theirs = timed(
         sys.executable,
         Path(__file__).with_name("can_baseline.py"),
@@ -37,7 +37,9 @@ def against_asammdf(name: str, folder: Path, target: float) -> Result:
     if not int(theirs.output):
         raise RuntimeError(f"asammdf decoded nothing of {folder}")
     megabytes = sum(path.stat().st_size for path in folder.rglob("*.MF?")) / 1e6
-    detail = f"{megabytes:,.0f} MB: {ours.seconds:.1f} s against {theirs.seconds:.1f} s"
+    detail = (
+        f"{megabytes:,.0f} MB: {ours.seconds:.1f} s against {theirs.seconds:.1f} s, in {ours.peak_mb:.0f} MB"
+    )
     return Result(name, theirs.seconds / ours.seconds, "x", "at least", target, detail)
 
 

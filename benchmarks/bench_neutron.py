@@ -40,18 +40,20 @@ def _against_baseline(broker: Broker, folder: Path, size: str, per_message: int)
     name = f"E{per_message}"
     count = fill(broker, name, "events", event_messages(EVENTS // per_message, per_message)) * per_message
     baseline = [sys.executable, "-m", "benchmarks.neutron_baseline", broker.address, f"{name}_events"]
+    plain_folder = folder / "plain"
+    plain_folder.mkdir(exist_ok=True)
     theirs, ours = [], []
     for _ in range(2):  # in turns, since the first reader also warms the broker up
-        theirs.append(timed(*baseline, folder / "plain.parquet"))
+        theirs.append(timed(*baseline, plain_folder))
         ours.append(_capture(broker, folder, name, events=count))
     plain, capture = (min(timings, key=lambda timing: timing.seconds) for timings in (theirs, ours))
     assert int(plain.output) == count
     rates = f"{count / capture.seconds / 1e6:.1f} against {count / plain.seconds / 1e6:.1f} M events/s"
     speed = plain.seconds / capture.seconds
-    yield Result(f"capture, {size} messages, against a plain consumer", speed, "x", "at least", 2, rates)
+    yield Result(f"capture, {size} messages, against a consumer per core", speed, "x", "at least", 1.5, rates)
     yield _rate(f"capture, {size} messages", count, capture)
     stored = sum(path.stat().st_size for path in (folder / "lake").rglob("*.parquet"))
-    detail = f"plain: {(folder / 'plain.parquet').stat().st_size / count:.2f}"
+    detail = f"plain: {sum(path.stat().st_size for path in plain_folder.iterdir()) / count:.2f}"
     yield Result(
         f"  stored size; peak memory {capture.peak_mb:.0f} MB", stored / count, "B/event", detail=detail
     )

@@ -1,6 +1,6 @@
 """The alternative: asammdf's `extract_bus_logging`, then pyarrow, in a process per core.
 
-It is given every advantage that its API allows: the DBC is parsed once per process, labels are not
+It is given every advantage that its API allows: the DBCs are parsed once per process, labels are not
 looked up, and nothing is deduplicated, synced or catalogued. Usage: INPUT OUTPUT
 """
 
@@ -19,8 +19,9 @@ from asammdf.blocks.utils import load_can_database
 
 
 @cache
-def database(folder: Path) -> object:
-    return load_can_database(next(folder.glob("*.dbc")))
+def databases(folder: Path) -> list[tuple[object, int]]:
+    """Each DBC with the channel that its name begins with, as in can1-engine.dbc."""
+    return [(load_can_database(path), int(path.name[3])) for path in sorted(folder.glob("*.dbc"))]
 
 
 def convert(log: Path, folder: Path, output: Path) -> int:
@@ -30,7 +31,7 @@ def convert(log: Path, folder: Path, output: Path) -> int:
     rows = 0
     with (
         MDF(source, process_bus_logging=False) as mdf,
-        mdf.extract_bus_logging({"CAN": [(database(folder), 0)]}) as decoded,
+        mdf.extract_bus_logging({"CAN": databases(folder)}) as decoded,
     ):
         start_us = int(mdf.header.start_time.timestamp() * 1e6)
         for index, group in enumerate(decoded.groups):

@@ -1,8 +1,10 @@
 """The methods that buslake replaces, each as a command: `python -m benchmarks.mqtt_baselines NAME ...`."""
 
 import json
+import os
 import sys
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
@@ -33,16 +35,19 @@ def one_at_a_time(path: str, port: str, qos: str) -> None:
 
 
 def normalize(folder: str, target: str) -> None:
-    """What analysts do today: flatten each file into one frame, and save that."""
+    """What analysts do today, in a process per core: flatten each file into one frame, and save that."""
+    paths = sorted(Path(folder).iterdir())
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        print(sum(pool.map(_normalize_file, paths, [f"{target}/{n}.parquet" for n in range(len(paths))])))
+
+
+def _normalize_file(path: Path, target: str) -> int:
     import pandas as pd
 
-    rows = 0
-    for number, path in enumerate(sorted(Path(folder).iterdir())):
-        with path.open(encoding="utf-8") as file:
-            frame = pd.json_normalize([json.loads(line) for line in file])
-        frame.to_parquet(f"{target}/{number}.parquet")
-        rows += len(frame)
-    print(rows)
+    with path.open(encoding="utf-8") as file:
+        frame = pd.json_normalize([json.loads(line) for line in file])
+    frame.to_parquet(target)
+    return len(frame)
 
 
 def read_json(folder: str, target: str) -> None:

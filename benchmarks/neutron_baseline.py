@@ -1,12 +1,15 @@
-"""The plain way to capture events: confluent-kafka, the public deserialiser and pyarrow's defaults.
+"""The plain way to capture events: a consumer per core, the public deserialiser and pyarrow.
 
-    python -m benchmarks.neutron_baseline ADDRESS TOPIC FILE
+    python -m benchmarks.neutron_baseline ADDRESS TOPIC FOLDER
 
-It keeps no offsets and checks nothing. It does get the one client setting without which it would
-sleep a second whenever its queue fills.
+It keeps no offsets and checks nothing. It gets the one client setting without which it would sleep a
+second whenever its queue fills, and delta encoding in place of pyarrow's slow dictionaries.
 """
 
+import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +26,12 @@ SCHEMA = pa.schema(
         "pixel_id": pa.int32(),
     }
 )
+ENCODING = {
+    "use_dictionary": ["source"],
+    "column_encoding": dict.fromkeys(("pulse_time", "tof_ns", "pixel_id"), "DELTA_BINARY_PACKED"),
+    "compression": "none",
+    "write_statistics": False,
+}
 
 
 def table(batch):
@@ -37,13 +46,13 @@ def table(batch):
     return pa.table(columns, schema=SCHEMA)
 
 
-def main(address, topic, path):
+def consume(address, topic, folder, worker, workers):
     settings = {"group.id": "baseline", "enable.auto.commit": False, "fetch.queue.backoff.ms": 10}
     consumer = Consumer({"bootstrap.servers": address, "enable.partition.eof": True, **settings})
-    unread = set(consumer.list_topics(topic, timeout=30).topics[topic].partitions)
+    unread = set(sorted(consumer.list_topics(topic, timeout=30).topics[topic].partitions)[worker::workers])
     consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in unread])
     batch, held, total = [], 0, 0
-    with pq.ParquetWriter(path, SCHEMA) as writer:
+    with pq.ParquetWriter(f"{folder}/{worker}.parquet", SCHEMA, **ENCODING) as writer:
         while unread:
             for message in consumer.consume(500, 0.1):
                 if message.error():
@@ -57,7 +66,13 @@ def main(address, topic, path):
         if batch:
             writer.write(table(batch))
     consumer.close()
-    print(total + held)
+    return total + held
+
+
+def main(address, topic, folder):
+    workers = len(os.sched_getaffinity(0))
+    with ProcessPoolExecutor(workers) as pool:
+        print(sum(pool.map(partial(consume, address, topic, folder, workers=workers), range(workers))))
 
 
 if __name__ == "__main__":
