@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from buslake.lake.integrity import damage_error, open_checked
-from buslake.lake.log.records import UNIQUE_ENDING, DataFile
+from buslake.lake.log.records import FROM_FOREIGN, UNIQUE_ENDING, DataFile
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding
 from buslake.lake.parquet.rewrite import copy_rows, owned_rows, stored_schema
 from buslake.lake.parquet.selection import FileSelection
@@ -56,7 +56,9 @@ def copy_unselected(
             schema = stored_schema(model)
             encoding = Encoding.of(model, is_foreign=not first.file.digest)
         begin = partial(ArrowWriter, schema=schema, encoding=encoding)
-        with staging.create(staged, table, _plain_name(table, name), begin) as writer:
+        is_foreign = any(not part.file.digest or f"{FROM_FOREIGN}-" in source for source, part in files)
+        stem = _plain_name(table, name) + (FROM_FOREIGN if is_foreign else "")
+        with staging.create(staged, table, stem, begin) as writer:
             copy_rows(slices(), writer)
     except pa.ArrowInvalid as error:  # another tool's file has no digest to give it away
         raise damage_error(store, key, "altered") from error
@@ -66,4 +68,4 @@ def copy_unselected(
 def _plain_name(table: str, key: str) -> str:
     """The name that a stored file was created with: its key without the table and the unique ending."""
     name = UNIQUE_ENDING.sub("", key.removeprefix(f"{table}/")).removesuffix(".parquet")
-    return re.sub(r"[^\w/-]", "_", name, flags=re.ASCII)
+    return re.sub(r"[^\w/-]", "_", name.removesuffix(FROM_FOREIGN), flags=re.ASCII)

@@ -104,6 +104,17 @@ def first_document(stream: BinaryIO) -> Document | None:
     return None
 
 
+def first_time(stream: BinaryIO) -> int | None:
+    """Return the time of the first message that has one, if that is near the file's start."""
+    for _, line in islice(lines(stream), MAX_LEADING_BAD_LINES):
+        with suppress(BadInputError):
+            document = read_line(line)
+            time = parse_time(part(document, "header").get("timestamp") or document.get("@timestamp"))
+            if time is not None and not is_export_header(document):
+                return time
+    return None
+
+
 def read_line(line: bytes) -> Document:
     """Parse a line into its document.
 

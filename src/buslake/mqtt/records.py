@@ -56,8 +56,8 @@ CONTENTS = Section("mqtt/contents", TrialContent)
 FORGOTTEN_PARTS = Section("mqtt/forgotten-parts", list[ForgottenPart])
 """What stays out of each content, by its digest. It outlives the content, whose copies may be loaded later."""
 WHOLE_FILE = ForgottenPart()
-EXPIRED = "expired"
-"""The note of a file that was forgotten for its age. Other lines under its name are then loaded as new."""
+EXPIRED = "ended before "
+"""With a date, the note of a file that was forgotten for its age. A later trial under its name is new."""
 PASSED_OVER = Section("mqtt/passed-over", str)
 """The stamps of JSON files that lay among the trials but hold no messages, by path."""
 TOPICS = Section("mqtt/topics", str)
@@ -84,8 +84,13 @@ def file_reject_owner(path: str) -> str:
     return "path-" + xxhash.xxh3_64_hexdigest(path.encode())
 
 
+def expiry_of(record: InputRecord) -> str:
+    """Return the day before which a file ended, if it was forgotten for that alone."""
+    return record.note.removeprefix(EXPIRED) if record.status == "forgotten" else ""
+
+
 def stays_out(record: InputRecord, entry: Entry, content: TrialContent | None) -> bool:
     """Whether a file is forgotten: its lines were not redone from a copy, nor is it new under an expired name."""
     is_redone = content is not None and not content.is_forgotten
-    is_new = record.note == EXPIRED and not record.matches(entry)
+    is_new = expiry_of(record) and not record.matches(entry)
     return record.status == "forgotten" and not (is_redone or is_new)

@@ -103,7 +103,7 @@ def test_nothing_of_a_forgotten_device_is_in_any_file(folder, lake):
     }
     decode(put(folder, {"a.dbc": SPEED_DBC, "events.json": {"events": [rule]}} | files), lake)
     compact(lake)
-    ours = lake.glob(f"{DEVICE}/CAN1_Speed/**/00000001_00000001-*")
+    ours = lake.glob(f"{DEVICE}/CAN1_Speed/**/00000001_00000001*-*")
     for path in list(ours):
         shutil.copy(path, path.with_name("copy.parquet"))
         shutil.copy(path, lake / "_staging" / "6b38e71e04a29466060.staged")
@@ -287,3 +287,27 @@ def test_a_repair_that_goes_back_past_a_forgetting_keeps_the_log_out(folder, lak
     assert repair(lake).to_restore == [str(folder / "2.MF4")]
     decode(folder, lake)
     assert sql(lake, KPH) == [(2,)]
+
+
+@pytest.mark.parametrize("selectors", [["--device", DEVICE], ["--before", "2030-01-01"]])
+def test_a_stray_copy_of_our_own_stops_a_forgetting_and_a_link_does_not(folder, lake, tmp_path, selectors):
+    decode(put(folder, {"a.dbc": SPEED_DBC, "1.MF4": speeds([1])}), lake)
+    stored = next(lake.glob(f"{DEVICE}/CAN1_Speed/**/*.parquet"))
+    stray = shutil.copy(stored, stored.with_name(f"old-{'0' * 20}.parquet"))
+    assert "run buslake repair first" in cli("forget", lake, *selectors, "--yes", status=1).stderr
+    (lake / DEVICE / "latest.parquet").symlink_to(stray.rename(tmp_path / "outside.parquet"))
+    cli("forget", lake, *selectors, "--yes")
+    assert not stored.exists()
+
+
+def test_a_logs_events_go_without_the_other_events_of_its_day(folder, lake):
+    logs = split_up(journey(0)[0], 0, 6)
+    decode(put(folder, RULES | logs), lake)
+    path = folder / next(iter(logs))
+    (end,) = [
+        log.span[1] for log in all_logs(Lake(str(lake)).snapshot(), DEVICE).values() if log.path == str(path)
+    ]
+    times = "select epoch_us(t) from tbl_aggregations_events order by 1"
+    before = sql(lake, times)
+    forget(lake, input=path, table="tbl_aggregations_events")
+    assert before != sql(lake, times) == [row for row in before if row[0] > end]

@@ -65,3 +65,12 @@ def test_the_vendors_rows_come_back_from_its_originals(folder, lake, damage):
     decode(folder, lake)
     assert sql(lake, KPH) == [(1,), (2,), (3,), (9,)]
     assert tables_by_sql(lake) == tables_by_listing(lake)
+
+
+def test_the_vendors_rows_are_named_if_the_log_is_lost_and_their_original_forgotten(lake):
+    key = "aggregations/tripsummary/2024/05/01/20240501.parquet"
+    vendor_file(lake, key, TripStart=[at(1)] * 2, TripEnd=[at(2)] * 2, DeviceID=[DEVICE, "11112222"])
+    cli("map", lake)
+    forget(lake, device="11112222")
+    shutil.rmtree(lake / "_lake")
+    assert "20240501_adopted" in "".join(repair(lake).beyond_restoring)

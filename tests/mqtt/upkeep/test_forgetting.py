@@ -1,5 +1,6 @@
 """Forgotten trials are in no file, and stay out. Lost ones come back."""
 
+import gzip
 import shutil
 
 import pytest
@@ -116,3 +117,51 @@ def test_after_a_redo_the_copies_of_a_forgotten_file_are_copies_again(trials, la
     forget(lake, trial="B")
     summary = ingest(lake, trials, redo=True)
     assert (summary.forgotten, summary.duplicates, len(sql(lake, WORDS))) == (0, 1, 4)
+
+
+@pytest.mark.parametrize("lost", ["messages", "*"])
+@pytest.mark.parametrize(("trial", "left"), [("A", ["b"]), ("B", ["a1", "a2", "no-id"])])
+def test_a_trial_that_is_forgotten_while_its_rows_are_lost_stays_out_alone(tmp_path, lake, lost, trial, left):
+    lines = [line("a1", "A"), line("a2", "A"), line("no-id", "Not Set"), line("b", "B")]
+    dump = write(tmp_path / "dump.metadata", *lines)
+    ingest(lake, dump)
+    for path in list(lake.glob(f"mqtt/{lost}/*.parquet")):
+        path.unlink()
+    repair(lake)
+    forget(lake, trial=trial)
+    ingest(lake, dump)
+    assert sql(lake, WORDS) == [(word,) for word in left]
+
+
+def test_a_repair_does_not_go_back_past_a_forgotten_trial(trials, lake):
+    forget(lake, trial="A")
+    for path in list(lake.glob("_lake/*/*/0000000002.json")):
+        path.unlink()
+    repair(lake)
+    ingest(lake, trials)
+    assert sql(lake, WORDS) == [("kept-1",), ("kept-2",)]
+
+
+@pytest.mark.parametrize("selectors", [{"trial": "A"}, {"before": "2023-01-01"}])
+def test_files_that_a_repair_moved_aside_go_although_no_record_names_their_input(tmp_path, lake, selectors):
+    old = write(tmp_path / "old.metadata", line("secret", "A"))
+    ingest(lake, old)
+    shutil.rmtree(lake / "_lake")
+    repair(lake)
+    ingest(lake, old.rename(tmp_path / "moved.metadata"))
+    assert len(forget(lake, **selectors).spare_files) == 3
+    assert "secret" not in all_values(lake)
+
+
+def test_an_expired_trial_stays_out_when_it_is_edited_or_packed(trials, lake):
+    forget(lake, before="2023-01-01")
+    edited = write(trials / "a.metadata", line("secret-9", "A"))
+    assert ingest(lake, edited).forgotten == 1
+    edited.write_bytes(gzip.compress(edited.read_bytes()))
+    assert ingest(lake, edited).forgotten == 1
+
+
+def test_a_name_that_is_forgotten_after_it_expired_stays_out_whatever_it_holds(trials, lake):
+    forget(lake, before="2023-01-01")
+    forget(lake, trial="a.metadata")
+    assert ingest(lake, write(trials / "a.metadata", line("new", "E", year="2025"))).loaded == 0

@@ -233,16 +233,18 @@ class _DeviceErasure:
         for table, days in by_table.items():
             folders = {day_folder(found.day) for found in days}
             of_device = (self._is_of_device(),) if table in (EVENTS, TRIPS) else ()
-            spare = Rows(days=folders, conditions=of_device)
-            self._erasure.drop(table, Rows({found.owner for found in days}), in_spare_files=spare)
+            # What is not derived again loses only the rows of the logs' own time.
+            in_time = (_overlaps(table, logs),) if self._selectors.inputs and not is_derived_again else ()
+            rows = Rows({found.owner for found in days}, conditions=in_time)
+            self._erasure.drop(table, rows, in_spare_files=Rows(days=folders, conditions=of_device + in_time))
 
     def _drop_vendors_aggregations(self, logs: list[LogRecord]) -> None:
         """Drop the events and trips that the vendor's tool made of the selected rows. Nothing brings them back."""
         days: Container[str] = DaysBetween("", day_folder(self._last_day))
         if self._selectors.inputs:
             days = self._folders(logs)
-        for table, times in ((EVENTS, ("t", "t")), (TRIPS, ("TripStart", "TripEnd"))):
-            conditions = [_overlaps(times, logs)] if self._selectors.inputs else []
+        for table in (EVENTS, TRIPS):
+            conditions = [_overlaps(table, logs)] if self._selectors.inputs else []
             if table not in self._aggregations:
                 conditions.append(is_in("Message", [name.partition("/")[2] for name in self._tables]))
             owners = {
@@ -267,8 +269,9 @@ class _DeviceErasure:
         return Condition(("DeviceID",), test)
 
 
-def _overlaps(columns: tuple[str, str], logs: list[LogRecord]) -> Condition:
-    """Select the rows whose time, from one column to the other, meets a log's."""
+def _overlaps(table: str, logs: list[LogRecord]) -> Condition:
+    """Select the rows of a derived table whose time meets a log's."""
+    columns = ("TripStart", "TripEnd") if table == TRIPS else ("t", "t")
     spans = np.array([log.span for log in logs if log.span], np.int64).reshape(-1, 2)
 
     def test(rows: pa.Table) -> Mask:

@@ -19,8 +19,8 @@ from buslake.can.records import (
 )
 from buslake.can.upkeep.derived_days import derived_days, sections_by_device
 from buslake.can.vendor.adoption import describe_file
-from buslake.lake.log.keys import REPLACED
-from buslake.lake.log.records import REJECTS, files_of, table_of
+from buslake.lake.log.keys import ASIDE, REPLACED
+from buslake.lake.log.records import FROM_FOREIGN, REJECTS, files_of, table_of
 from buslake.lake.parquet.selection import Period, Rows
 from buslake.lake.upkeep.loss import Loss
 
@@ -95,6 +95,9 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
             ("/messages.parquet", "/devicemeta.parquet")
         ):
             loss.report.beyond_restoring.append(f"{key}: the vendor's tool wrote its rows; decode their logs")
+    for key in loss.report.stray if loss.report.log_damage else []:
+        if f"{FROM_FOREIGN}-" in key and key.rpartition("/")[0] not in folders:
+            loss.report.beyond_restoring.append(f"{key}: the vendor's rows in it are now only in {ASIDE}")
     is_first_takeover = transaction.snapshot.get(ADOPTION, KIND) is None
     for key, entry in originals.items():
         table = table_of(key)

@@ -21,7 +21,7 @@ def run(settings: CompactSettings, runner: Runner) -> CompactSummary:
         with runner.reporting("the expiry of old data", summary.failures):
             first_kept = datetime.now(UTC).date() - timedelta(settings.keep_days)
             expiry = ForgetSettings(lake=settings.lake, before=first_kept, yes=True)
-            summary.rows_expired = sum(runner.call(forget_rows, lake, expiry).rows.values())
+            summary.rows_expired = sum(runner.call(forget_rows, lake, expiry, is_routine=True).rows.values())
             runner.call(refresh_dashboard_tables, lake)
     with runner.reporting("old commit records", summary.failures):
         runner.call(scrub_records, lake)

@@ -30,8 +30,11 @@ def run(settings: ForgetSettings, runner: Runner) -> ForgetSummary:
     return summary
 
 
-def forget_rows(lake: Lake, settings: ForgetSettings) -> ForgetSummary:
-    """Find what the selectors name and, if that was confirmed, remove it in one commit."""
+def forget_rows(lake: Lake, settings: ForgetSettings, is_routine: bool = False) -> ForgetSummary:
+    """Find what the selectors name and, if that was confirmed, remove it in one commit.
+
+    A routine expiry does not look for unknown files: once taken over, they expire in their turn.
+    """
     with lake.transaction("forget", lake.snapshot()) as transaction:
         is_repeated = transaction.snapshot.get(_REQUESTS, settings.selection)
         selectors = _selectors(settings, transaction.snapshot)
@@ -40,15 +43,14 @@ def forget_rows(lake: Lake, settings: ForgetSettings) -> ForgetSummary:
             if selectors.names.keys() <= own_names:
                 select(erasure)
         erasure.drop_old_rejects()
-        if selectors != Selectors(
-            before=settings.before
-        ):  # the nightly expiry names nothing, and lists nothing
+        if not selectors.is_age_alone:
             if not (erasure.recognised or is_repeated):
                 raise SettingsError(
                     f"the lake has nothing of {settings.selection}; meta.sources and meta.tables list what it has"
                 )
-            erasure.refuse_unknown_files()
             transaction.declare(_REQUESTS, settings.selection, True)
+        if not is_routine:
+            erasure.refuse_unknown_files()
         spare_files = erasure.spare_files()
         rows = erasure.commit(spare_files) if settings.yes else erasure.preview()
     return ForgetSummary(

@@ -26,6 +26,8 @@ REJECT_COLUMNS = {
 }
 UNIQUE_ENDING = re.compile(r"-([0-9a-f]{19,})\.parquet$")
 """How the key of every file that we write ends."""
+FROM_FOREIGN = "_adopted"
+"""Stands before that ending if the file was made from another tool's. It tells so even if the log is lost."""
 
 Part = tuple[str, int]
 """A run of rows in a file: its owner (usually the id of an input) and its length."""

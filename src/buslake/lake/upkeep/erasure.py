@@ -18,11 +18,12 @@ from buslake.lake.integrity import damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log import encoding
 from buslake.lake.log.keys import ASIDE, COMMITS, COPIES, REPLACED, commit_key
-from buslake.lake.log.records import FILES, REJECTS, UNIQUE_ENDING, DataFile, files_of, table_of
+from buslake.lake.log.records import FILES, REJECTS, DataFile, all_files, files_of, table_of
 from buslake.lake.log.restart import stub
 from buslake.lake.log.snapshot import Changes, Section
 from buslake.lake.parquet.selection import FileSelection, Period, Rows, is_in
 from buslake.lake.transaction import Transaction
+from buslake.lake.upkeep.verification import strays
 from buslake.storage.base import Entry
 
 _UNSCRUBBED = Section("lake/unscrubbed", list[str])
@@ -47,6 +48,15 @@ class Selectors:
 
     def has_table(self, table: str) -> bool:
         return self.tables is None or table in self.tables
+
+    @property
+    def is_age_alone(self) -> bool:
+        return self.before is not None and self == Selectors(before=self.before)
+
+    @property
+    def last_us(self) -> int:
+        """The last selected moment, in microseconds since 1970."""
+        return ((self.before or date.max) - date(1970, 1, 1)).days * 86_400 * 10**6 - 1
 
     def is_only(self, name: str) -> bool:
         return replace(self, names={}) == Selectors() and self.names.keys() == {name}
@@ -119,8 +129,7 @@ class Erasure:
         """Select rejects by the time at which they were set aside, if only a table or an age was given."""
         selectors = self.selectors
         if replace(selectors, tables=None, before=None) == Selectors() and selectors.has_table(REJECTS):
-            last_us = ((selectors.before or date.max) - date(1970, 1, 1)).days * 86_400 * 10**6 - 1
-            self.drop(REJECTS, Rows(period=Period("rejected_at", 0, last_us)))
+            self.drop(REJECTS, Rows(period=Period("rejected_at", 0, selectors.last_us)))
             self.recognised = True
 
     def preview(self) -> Counter[str]:
@@ -129,17 +138,16 @@ class Erasure:
 
     def refuse_unknown_files(self) -> None:
         """Raise if a top folder of the selection holds Parquet files of no commit, whose rows would stay."""
-        snapshot = self.transaction.snapshot
-        folders = {table.partition("/")[0] for table in self._selections}
-        for entries in self.store.each(lambda folder: list(self.store.walk(folder)), folders):
-            for entry in entries:
-                # A file that is named like ours may be a live writer's.
-                is_foreign = entry.key.endswith(".parquet") and not UNIQUE_ENDING.search(entry.key)
-                if is_foreign and not snapshot.get(files_of(table_of(entry.key)), entry.key):
-                    raise DamagedLakeError(
-                        f"the lake does not know {self.store.url(entry.key)}, which may hold such rows; "
-                        "run buslake repair first"
-                    )
+        folders = {
+            "" if self.selectors.is_age_alone else table.partition("/")[0] for table in self._selections
+        }
+        listings = self.store.each(lambda folder: list(self.store.walk(folder)), folders)
+        listed = [entry for entries in listings for entry in entries]
+        if unknown := strays(self.store, listed, all_files(self._lake.snapshot())):
+            raise DamagedLakeError(
+                f"the lake does not know {self.store.url(unknown[0].key)}, which may hold such rows; "
+                "run buslake repair first"
+            )
 
     def spare_files(self) -> list[str]:
         """The files in REPLACED and ASIDE that may hold selected rows."""
@@ -154,7 +162,9 @@ class Erasure:
         """Remove it all in one commit, and return the rows that went, by table. Call `scrub_records` next."""
         for key in spare_files:
             self.transaction.delete_file(key)
-        if self._sections:
+        if (
+            self._sections or self.inputs
+        ):  # the checkpoint that follows keeps a repair from going back past it
             self.transaction.put(_UNSCRUBBED, self.transaction.id, sorted(self._sections))
         self.transaction.commit()
         return +self.transaction.rows_dropped
@@ -189,9 +199,10 @@ def scrub_records(lake: Lake) -> int:
     if not pending:
         return 0
     lake.log.write_checkpoint(head, keep_older=False)
-    numbers = sorted({*lake.log.numbers(COMMITS), *lake.log.numbers(COPIES)}, reverse=True)
+    stored = {*lake.log.numbers(COMMITS), *lake.log.numbers(COPIES)} if any(pending.values()) else set()
+    numbers = sorted((number for number in stored if number <= head.number), reverse=True)
     count = 0
-    for number, data in _scrubbed(lake, [number for number in numbers if number <= head.number], pending):
+    for number, data in _scrubbed(lake, numbers, pending):
         for folder in (COMMITS, COPIES):
             lake.store.write(commit_key(number, folder), data)
         count += 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 import xxhash
+from msgspec.structs import replace
 
 from buslake.errors import BadInputError
 from buslake.lake.lake import Lake
@@ -20,13 +21,13 @@ from buslake.mqtt.ingest.planning import TrialFile, file_at
 from buslake.mqtt.ingest.writer import MAX_TYPED_TOPICS, MessageWriter, encoding_of
 from buslake.mqtt.records import (
     CONTENTS,
-    EXPIRED,
     FORGOTTEN_PARTS,
     INPUTS,
     MESSAGES,
     PASSED_OVER,
     TRIALS,
     TrialContent,
+    expiry_of,
     file_reject_owner,
     stays_out,
 )
@@ -100,7 +101,7 @@ class _BatchLoader:
         with ExitStack() as stack:
             try:
                 stored = stack.enter_context(store.open(key))
-                if earlier and earlier.note == EXPIRED and not file.redo and _has_grown(stored, earlier):
+                if earlier and not file.redo and _is_expired(stored, earlier):
                     self.counts.forgotten += 1
                     return
                 digest = _check_and_digest(stored, file)
@@ -126,13 +127,16 @@ class _BatchLoader:
     def finish(self) -> None:
         """Write the buffered rows and those of `mqtt.trials`, and record where each content has rows."""
         self.writer.finish()
-        rows = trial_rows.as_table([trial.row() for trial in self.loaded.values()])
-        self.transaction.write(TRIALS, "part", rows, [(owner, 1) for owner in self.loaded], Encoding())
+        rows = {owner: trial.row() for owner, trial in self.loaded.items()}
+        trials = trial_rows.as_table(list(rows.values()))
+        self.transaction.write(TRIALS, "part", trials, [(owner, 1) for owner in rows], Encoding())
         for owner, trial in self.loaded.items():
             tables = tuple(sorted(self.writer.tables[owner]))
             self.transaction.put(CONTENTS, owner, TrialContent(trial.path, tables))
             for part in self.transaction.get(FORGOTTEN_PARTS, owner) or []:
-                for table, forgotten in rows_of(self.transaction, part, {owner}, tables):
+                is_main = part.is_main_trial or part.trial_id == rows[owner]["trial_id"]
+                whole_part = replace(part, is_main_trial=is_main)  # lost rows could not tell that
+                for table, forgotten in rows_of(self.transaction, whole_part, {owner}, tables):
                     self.transaction.withhold(table, forgotten)
         if self.writer.untyped_messages:
             self.counts.notices.append(
@@ -273,11 +277,10 @@ def _check_and_digest(stored: BinaryIO, file: TrialFile) -> str | None:
     return digest.hexdigest()
 
 
-def _has_grown(stored: BinaryIO, earlier: InputRecord) -> bool:
-    """Tell whether a file has gained lines and still starts with all those that it had, if it is not gzipped."""
-    digest = xxhash.xxh3_128()
-    for start in range(0, earlier.size, 1 << 20):
-        digest.update(stored.read(min(1 << 20, earlier.size - start)))
-    has_more = bool(stored.read(1))
-    stored.seek(0)
-    return has_more and digest.hexdigest() == earlier.owner
+def _is_expired(stored: BinaryIO, earlier: InputRecord) -> bool:
+    """Tell whether a file under an expired name still begins before the day of that expiry."""
+    if expiry := metadata_file.parse_time(expiry_of(earlier)):
+        with metadata_file.unpacked(stored) as stream:
+            begin = metadata_file.first_time(stream)
+        return begin is not None and begin < expiry
+    return False

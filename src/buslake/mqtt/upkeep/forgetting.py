@@ -8,18 +8,20 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from buslake.lake.log.records import REJECTS, InputRecord
-from buslake.lake.parquet.selection import Condition, Mask, Rows, is_in
+from buslake.lake.parquet.selection import Condition, Mask, Period, Rows, is_in
 from buslake.lake.upkeep.erasure import Erasure
 from buslake.mqtt.records import (
     CONTENTS,
     EXPIRED,
     FORGOTTEN_PARTS,
     INPUTS,
+    KIND,
     MESSAGES,
     TRIALS,
     WHOLE_FILE,
     ForgottenPart,
     TrialContent,
+    expiry_of,
     file_reject_owner,
 )
 from buslake.mqtt.row_selection import rows_of
@@ -34,7 +36,9 @@ def forget_trials(erasure: Erasure) -> None:
     named = {path: files[path] for path in files if not trial or path == trial or path.endswith(f"/{trial}")}
     parts = {record.owner: WHOLE_FILE for record in named.values() if record.owner in contents}
     if trial:
-        parts = _parts_of_trial(erasure, trial, {record.owner for record in files.values()}) | parts
+        owners = {record.owner for record in files.values()}
+        lost = {owner for owner in owners & contents.keys() if contents[owner].is_lost}
+        parts = _parts_of_trial(erasure, trial, owners, lost) | parts
     by_part = _narrowed(erasure, parts, contents)
     for part, chosen in by_part.items():
         _forget(erasure, part, chosen)
@@ -43,18 +47,26 @@ def forget_trials(erasure: Erasure) -> None:
             _forget_file(erasure, path, record)
         elif path in named and not selectors.before:
             _forget_unread_file(erasure, path, record)
+    if not selectors.inputs:
+        _forget_in_spare_files(erasure, trial)
 
 
-def _parts_of_trial(erasure: Erasure, trial_id: str, owners: set[str]) -> dict[str, ForgottenPart]:
-    """Find what each file holds of a trial: all its lines, or only some if it has other trials' too."""
+def _parts_of_trial(
+    erasure: Erasure, trial_id: str, owners: set[str], lost: set[str]
+) -> dict[str, ForgottenPart]:
+    """Find what each file holds of a trial: all its lines, or only some if it has other trials' too.
+
+    A file whose rows are lost may hold any trial, so this one is kept out of it when it is read again.
+    """
     with_id = Rows(owners, conditions=(is_in("trial_id", [trial_id]),))
-    parts = dict.fromkeys(erasure.count(MESSAGES, with_id), ForgottenPart(trial_id=trial_id))
+    parts = dict.fromkeys([*erasure.count(MESSAGES, with_id), *lost], ForgottenPart(trial_id=trial_id))
     if mainly := set(erasure.count(TRIALS, with_id)):
         main = ForgottenPart(trial_id=trial_id, is_main_trial=True)
         ((_, its_rows),) = rows_of(erasure.transaction, main, mainly, (MESSAGES,))
         its_own = erasure.count(MESSAGES, its_rows)
         all_rows = erasure.count(MESSAGES, Rows(mainly))
-        parts |= {owner: WHOLE_FILE if its_own[owner] == all_rows[owner] else main for owner in mainly}
+        whole = {owner for owner in mainly - lost if its_own[owner] == all_rows[owner]}
+        parts |= {owner: WHOLE_FILE if owner in whole else main for owner in mainly}
     return parts
 
 
@@ -116,18 +128,31 @@ def _forget(erasure: Erasure, part: ForgottenPart, contents: dict[str, TrialCont
             transaction.put(FORGOTTEN_PARTS, owner, [*(transaction.get(FORGOTTEN_PARTS, owner) or []), part])
 
 
+def _forget_in_spare_files(erasure: Erasure, trial: str | None) -> None:
+    """Select spare files by their rows alone, since no record may name the files that those came from."""
+    selectors = erasure.selectors
+    for table in erasure.tables:
+        if table.startswith(f"{KIND}/") and (selectors.has_table(table) or selectors.has_table(MESSAGES)):
+            column = "last_timestamp" if table == TRIALS else "header_timestamp"
+            period = Period(column, 0, selectors.last_us) if selectors.before else None
+            conditions = (is_in("trial_id", [trial]),) if trial else ()
+            erasure.drop(table, Rows(owners=()), in_spare_files=Rows(period=period, conditions=conditions))
+
+
 def _forget_unread_file(erasure: Erasure, path: str, record: InputRecord) -> None:
-    """Forget a file that was set aside whole, or only its row of meta.rejects."""
+    """Forget a file that was set aside whole or has expired, or only its row of meta.rejects."""
     if record.status in ("rejected", "forgotten") and erasure.selectors.has_table(REJECTS):
         erasure.recognised = True
-        if record.status == "rejected" and erasure.selectors.tables is None and not record.owner:
+        is_unread = record.status == "rejected" and not record.owner
+        if (is_unread or expiry_of(record)) and erasure.selectors.tables is None:
             _forget_file(erasure, path, record)
         else:
             erasure.drop_rejects_of(file_reject_owner(path), path)
 
 
 def _forget_file(erasure: Erasure, path: str, record: InputRecord) -> None:
-    note = EXPIRED if erasure.selectors.before else ""
+    selectors = erasure.selectors
+    note = f"{EXPIRED}{selectors.before}" if selectors.is_age_alone else ""
     erasure.transaction.put(
         INPUTS, path, InputRecord(record.size, record.stamp, "forgotten", record.owner, note=note)
     )
