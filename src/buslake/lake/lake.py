@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from buslake.errors import DamagedLakeError, SettingsError
-from buslake.lake.integrity import Fault
+from buslake.lake.integrity import Fault, damage_error
 from buslake.lake.log import publish
 from buslake.lake.log.commits import CommitLog
 from buslake.lake.log.keys import ASIDE, REPLACED, STAGING
@@ -78,6 +79,15 @@ class Lake:
         """Leave out the files that a writer has removed since they were looked for."""
         head = self.log.head() if faults else self.log.known
         return {key: fault for key, fault in faults.items() if head.get(files_of(table_of(key)), key)}
+
+    @contextmanager
+    def expecting(self, key: str, if_replaced: Exception) -> Iterator[None]:
+        """Report a file that is not found as damage, unless a writer has removed it."""
+        try:
+            yield
+        except FileNotFoundError:
+            is_lost = self.still_faulty({key: "missing"})
+            raise (damage_error(self.store, key, "missing") if is_lost else if_replaced) from None
 
     def transaction(self, job: str, snapshot: Snapshot | None = None) -> Transaction:
         """Begin a unit of work on the latest state, or on one that the caller has just looked at."""

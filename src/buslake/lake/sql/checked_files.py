@@ -1,7 +1,6 @@
 """The lake's files as DuckDB reads them through Python. A query that needs a damaged one fails by its name."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import cast
 
 import xxhash
@@ -51,14 +50,10 @@ class RemoteFiles:
         with self._naming_a_loss(key):
             return self._store.stat(key).size
 
-    @contextmanager
-    def _naming_a_loss(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            if self._lake.still_faulty({key: "missing"}):
-                raise damage_error(self._store, key, "missing") from None
-            raise BuslakeError(f"a writer has replaced {self._store.url(key)}; connect again") from None
+    def _naming_a_loss(self, key: str) -> AbstractContextManager[None]:
+        return self._lake.expecting(
+            key, BuslakeError(f"a writer has replaced {self._store.url(key)}; connect again")
+        )
 
 
 class DamagedFiles:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 from buslake.errors import ConflictError, DamagedLakeError
 from buslake.lake import staging
 from buslake.lake.copying import count_selected, read_columns
-from buslake.lake.integrity import damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log import encoding
 from buslake.lake.log.keys import ASIDE, COMMITS, COPIES, REPLACED, commit_key
@@ -162,21 +161,14 @@ class Erasure:
         """Remove it all in one commit, and return the rows that went, by table. Call `scrub_records` next."""
         for key in spare_files:
             self.transaction.delete_file(key)
-        if (
-            self._sections or self.inputs
-        ):  # the checkpoint that follows keeps a repair from going back past it
+        # `scrub_records` then writes a checkpoint, which keeps a repair from going back past the forgetting.
+        if self._sections or self.inputs:
             self.transaction.put(_UNSCRUBBED, self.transaction.id, sorted(self._sections))
         self.transaction.commit()
         return +self.transaction.rows_dropped
 
-    @contextmanager
-    def _expecting(self, key: str) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            if self._lake.still_faulty({key: "missing"}):
-                raise damage_error(self.store, key, "missing") from None
-            raise ConflictError(f"another writer replaced {key}") from None
+    def _expecting(self, key: str) -> AbstractContextManager[None]:
+        return self._lake.expecting(key, ConflictError(f"another writer replaced {key}"))
 
     def _may_hold(self, entry: Entry, selections: list[Rows]) -> bool:
         selection = FileSelection(entry.key, DataFile(entry.size, "", (("", 1),)), selections)
