@@ -1,9 +1,7 @@
 """Decoding one batch of logs and committing it."""
 
-import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -16,6 +14,7 @@ from msgspec.structs import replace
 
 from buslake.can.backlog.diagnosis import BatchFindings
 from buslake.can.backlog.duplicates import Fingerprint, fingerprint_of, recognise
+from buslake.can.backlog.feeding import decoder_pool, read_logs
 from buslake.can.backlog.planning import (
     BATCH_BYTES,
     READER_VERSION,
@@ -30,7 +29,7 @@ from buslake.can.decode.sorting import sort_frames
 from buslake.can.decode.writer import LogOutput, write_tables
 from buslake.can.frames import TIME, Recording
 from buslake.can.inputs.folder import device_name, device_of, parse_control
-from buslake.can.logs.containers import MAX_LOG_BYTES, PasswordError, unwrap
+from buslake.can.logs.containers import PasswordError, unwrap
 from buslake.can.logs.formats import read_log
 from buslake.can.records import (
     ALL_TABLES,
@@ -53,8 +52,6 @@ from buslake.storage import open_parent, open_store
 from buslake.storage.base import Entry, Store
 
 _HELD_BYTES = 2 * BATCH_BYTES  # reached only by logs that unpack to far more than their size
-_pools: dict[int, ThreadPoolExecutor] = {}
-_pools_lock = threading.Lock()
 
 
 def decode_batch(batch: LogBatch) -> BatchFindings:
@@ -65,21 +62,19 @@ def decode_batch(batch: LogBatch) -> BatchFindings:
 
     def decode_together(entries: Sequence[Entry]) -> dict[Entry, Exception]:
         waiting = deque(_still_unread(batch, store, entries))
-        reads = store.read_ahead([entry for entry in waiting if entry.size <= MAX_LOG_BYTES])
+        reads = read_logs(store, list(waiting))
         errors: dict[Entry, Exception] = {}
 
         def decode(decoder: _BatchDecoder) -> None:
             while waiting and decoder.held_bytes < _HELD_BYTES:
                 entry = waiting.popleft()
-                decoder.add(
-                    entry, store.url(entry.key), next(reads) if entry.size <= MAX_LOG_BYTES else _too_large
-                )
+                decoder.add(entry, store.url(entry.key), next(reads))
             decoder.write()
 
         while waiting:
             with context.lake.transaction("backlog") as transaction:
                 decoder = _BatchDecoder(context, transaction)
-                _decoder_pool(context.workers).submit(decode, decoder).result()
+                decoder_pool(context.workers).submit(decode, decoder).result()
                 transaction.commit()
             findings.unknown += decoder.unknown
             errors |= decoder.unread
@@ -97,21 +92,6 @@ def _still_unread(batch: LogBatch, store: Store, entries: Sequence[Entry]) -> It
         source = snapshot.get(INPUTS, store.url(entry.key))
         if source is None or source == batch.logs[entry] or not source.matches(entry):
             yield entry
-
-
-def _decoder_pool(workers: int) -> ThreadPoolExecutor:
-    """The threads that decode, which all batches share.
-
-    Only they hold frames, which bounds the memory. More batches are under way, but they wait on storage.
-    """
-    with _pools_lock:  # batches start at the same instant, and each must not make a pool of its own
-        if workers not in _pools:
-            _pools[workers] = ThreadPoolExecutor(workers, thread_name_prefix="buslake-decoder")
-        return _pools[workers]
-
-
-def _too_large() -> bytes:
-    raise BadInputError(f"it is larger than the limit of {MAX_LOG_BYTES >> 30} GiB for one log")
 
 
 class _FileIs(Enum):
