@@ -10,7 +10,6 @@ import pytest
 from buslake.errors import ConflictError, DamagedLakeError
 from buslake.lake import staging
 from buslake.lake.lake import Lake
-from buslake.lake.log import commits as log
 from buslake.lake.log.records import REJECTS
 from buslake.lake.rejects import Reject, write_rejects
 from tests.can.builders import SPEED_DBC, put, speeds
@@ -49,7 +48,7 @@ def test_neighbours_in_one_file_can_be_replaced_at_the_same_time(lake, tmp_path)
 
 
 def test_many_writers_lose_nothing_across_checkpoints(tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "CHECKPOINT_EVERY_COMMITS", 7)
+    monkeypatch.setattr("buslake.lake.log.checkpoints.CHECKPOINT_EVERY_COMMITS", 7)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: load(Lake(str(tmp_path)), **{f"input{n}": [n]}), range(60)))
     assert sql(tmp_path, VALUES) == listed(tmp_path) == [(n,) for n in range(60)]

@@ -16,7 +16,6 @@ from buslake.jobs.runner import Runner
 from buslake.jobs.upkeep import forget as forget_job
 from buslake.jobs.upkeep.settings import ForgetSettings
 from buslake.lake.lake import Lake
-from buslake.lake.log import commits
 from buslake.lake.upkeep.erasure import Erasure
 from buslake.lake.upkeep.verification import verify
 from tests.can.builders import (
@@ -54,7 +53,7 @@ def bookkeeping(lake):
 def test_a_lake_that_forgot_a_log_equals_one_that_never_had_it(
     folder, lake, tmp_path, monkeypatch, split, compacted
 ):
-    monkeypatch.setattr(commits, "CHECKPOINT_EVERY_COMMITS", 5)
+    monkeypatch.setattr("buslake.lake.log.checkpoints.CHECKPOINT_EVERY_COMMITS", 5)
     logs = split_up(journey(1)[0], 1)
     for name, data in logs.items():
         decode(put(folder, RULES | {name: data}), lake)

@@ -8,7 +8,6 @@ import pytest
 import buslake
 from buslake.errors import BuslakeError, DamagedLakeError, SettingsError
 from buslake.lake.lake import Lake
-from buslake.lake.log import commits as log
 from buslake.lake.log.keys import COMMITS, COPIES, commit_key
 from tests.lake.tables import VALUES, listed, load
 from tests.support import cli, sql
@@ -67,7 +66,7 @@ def test_a_process_that_was_ahead_of_the_damage_follows_the_repair(lake, tmp_pat
 
 
 def test_damaged_checkpoints_need_no_repair(lake, tmp_path, monkeypatch):
-    monkeypatch.setattr(log, "CHECKPOINT_EVERY_COMMITS", 2)
+    monkeypatch.setattr("buslake.lake.log.checkpoints.CHECKPOINT_EVERY_COMMITS", 2)
     expected = load_six(lake)
     for path in sorted(tmp_path.glob("_lake/checkpoints/*"), reverse=True):
         path.write_bytes(path.read_bytes().replace(b"CAN1_Demo", b"CAN1_Memo"))

@@ -14,7 +14,6 @@ from buslake.jobs import capture, ingest
 from buslake.jobs.runner import Runner
 from buslake.jobs.upkeep import status, verify
 from buslake.lake.lake import Lake
-from buslake.lake.log import commits as log
 from buslake.lake.log import keys
 from buslake.lake.log.records import LAST_COMMITS, LastCommit
 from buslake.lake.upkeep import compaction
@@ -76,7 +75,7 @@ def test_a_log_can_still_be_replaced_after_compaction(place, tmp_path):
 def test_old_leftovers_and_commits_go_and_recent_ones_stay(tmp_path, monkeypatch):
     monkeypatch.setattr(keys, "COMMITS_PER_FOLDER", 10)
     monkeypatch.setattr(compaction, "COMMITS_PER_FOLDER", 10)
-    monkeypatch.setattr(log, "CHECKPOINT_EVERY_COMMITS", 12)
+    monkeypatch.setattr("buslake.lake.log.checkpoints.CHECKPOINT_EVERY_COMMITS", 12)
     decode(put(tmp_path / "logs", {"a.dbc": SPEED_DBC, "1.MF4": speeds([1])}), tmp_path / "lake")
     lake, asleep = Lake(str(tmp_path / "lake")), Lake(str(tmp_path / "lake"))
     asleep.snapshot()

@@ -14,7 +14,6 @@ from buslake.errors import BuslakeError
 from buslake.jobs.runner import Runner
 from buslake.jobs.upkeep.map import run as map_lake
 from buslake.lake.lake import Lake
-from buslake.lake.log import commits
 from buslake.lake.log.records import table_of
 from buslake.lake.upkeep.verification import verify
 from buslake.settings import LakeSettings
@@ -63,7 +62,7 @@ def history(tmp_path_factory):
     """Copies of a lake before its last round, after it, and after a compaction, with what they hold."""
     folder = tmp_path_factory.mktemp("site")
     with site_in(folder) as site, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(commits, "CHECKPOINT_EVERY_COMMITS", 9)
+        patch.setattr("buslake.lake.log.checkpoints.CHECKPOINT_EVERY_COMMITS", 9)
         for number in range(ROUNDS):
             if number == ROUNDS - 1:
                 copy(folder / "lake", folder / "earlier")

@@ -8,21 +8,12 @@ from typing import NamedTuple, TypeVar
 
 from buslake.errors import DamagedLakeError, UnknownOutcomeError
 from buslake.lake.log import encoding
-from buslake.lake.log.keys import (
-    CHECKPOINTS,
-    COMMITS,
-    COPIES,
-    PROGRESS,
-    checkpoint_key,
-    commit_key,
-    number_in,
-)
+from buslake.lake.log.checkpoints import Checkpoints
+from buslake.lake.log.keys import COMMITS, COPIES, PROGRESS, commit_key, number_in
 from buslake.lake.log.snapshot import Checkpoint, Commit, Snapshot
 from buslake.retries import is_disk_full, with_retries
 from buslake.storage.base import Store, transfers
 
-CHECKPOINT_EVERY_COMMITS = 100
-CHECKPOINT_EVERY_BYTES = 4 << 20
 _ID_WITHIN_BYTES = 64
 
 R = TypeVar("R")
@@ -39,6 +30,7 @@ class LoadedState(NamedTuple):
 class CommitLog:
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.checkpoints = Checkpoints(store)
         self._head = Snapshot(Checkpoint(), 0)
         self._newest_checkpoint = 0
         """The newest that was listed when the state was loaded, even if it was damaged."""
@@ -52,7 +44,7 @@ class CommitLog:
     def head(self) -> Snapshot:
         """Catch up with other writers and return the latest state."""
         if (known := self._head).number:
-            checkpoints = self._start(self.checkpoints)
+            checkpoints = self._start(self.checkpoints.numbers)
             is_same_lake = self._start(partial(self._holds, known))
             head, damage = self._catch_up(known)
             if not is_same_lake():
@@ -70,15 +62,15 @@ class CommitLog:
         """Load the newest sound checkpoint, and apply the commits after it."""
         while True:
             noted = self._start(self.noted_progress)
-            checkpoints = self.checkpoints()
-            base = self._first_sound_checkpoint(checkpoints[::-1])
+            checkpoints = self.checkpoints.numbers()
+            base = self.checkpoints.newest_sound(checkpoints)
             newest = max([noted(), *checkpoints, *self.numbers(COMMITS, after=base.number)])
             head, damage = self._catch_up(base)
             is_cut = head.number < newest or (head is base and base.number and not self._holds(base))
             if is_cut and not damage:
                 url = self.store.url(commit_key(head.number + 1 if head.number < newest else head.number))
                 damage = DamagedLakeError(f"the commit record {url} is missing; run buslake repair")
-            if not damage or checkpoints == self.checkpoints():  # or else a writer has just replaced them
+            if not damage or checkpoints == self.checkpoints.numbers():  # or a writer has just replaced them
                 self._newest_checkpoint = max(checkpoints, default=0)
                 return LoadedState(head, damage)
 
@@ -133,32 +125,11 @@ class CommitLog:
         return landed
 
     def checkpoint_if_due(self) -> None:
-        """Write a checkpoint if the log since the last one has grown long, or reaches back into format 1."""
-        known = self._head
-        commits = known.number - known.base.number
-        is_long = commits >= CHECKPOINT_EVERY_COMMITS or known.log_bytes >= CHECKPOINT_EVERY_BYTES
-        if is_long or known.needs_format_1_records:  # those have no second copy
+        if self.checkpoints.is_due(self._head):
             self.write_checkpoint(self.head())
 
     def write_checkpoint(self, head: Snapshot, keep_older: bool = True) -> None:
-        """Store a state as a checkpoint. One older checkpoint is kept, to fall back on."""
-        checkpoint = head.fold()
-        self.store.write(checkpoint_key(head.number), encoding.encode(checkpoint))
-        self._advance(Snapshot(checkpoint, head.number))
-        stored = self.checkpoints()
-        outdated = stored[:-2] if keep_older else [number for number in stored if number < head.number]
-        for number in outdated:
-            self.store.delete(checkpoint_key(number))
-
-    def checkpoints(self) -> list[int]:
-        return sorted(filter(None, (number_in(entry.key) for entry in self.store.walk(CHECKPOINTS))))
-
-    def read_checkpoint(self, number: int) -> Checkpoint:
-        key = checkpoint_key(number)
-        checkpoint = encoding.decode(self.store.url(key), self.store.read(key), Checkpoint)
-        if checkpoint.number != number:
-            raise DamagedLakeError(f"{self.store.url(key)} holds another checkpoint; run buslake repair")
-        return checkpoint
+        self._advance(self.checkpoints.write(head, keep_older))
 
     def numbers(self, folder: str, after: int = 0) -> list[int]:
         """The commits whose records lie in COMMITS or in COPIES."""
@@ -181,12 +152,6 @@ class CommitLog:
                 ):
                     return True
         return False
-
-    def _first_sound_checkpoint(self, numbers: list[int]) -> Snapshot:
-        for number in numbers:
-            with suppress(FileNotFoundError, DamagedLakeError):
-                return Snapshot(self.read_checkpoint(number), number)
-        return Snapshot(Checkpoint(), 0)
 
     def _catch_up(self, head: Snapshot) -> LoadedState:
         commits: list[Commit] = []

@@ -27,7 +27,15 @@ def restart(log: CommitLog) -> Snapshot:
     stub_id = new_stamp()
     while True:
         number = (
-            max([log.noted_progress(), *log.checkpoints(), *log.numbers(COMMITS), *log.numbers(COPIES)]) + 1
+            max(
+                [
+                    log.noted_progress(),
+                    *log.checkpoints.numbers(),
+                    *log.numbers(COMMITS),
+                    *log.numbers(COPIES),
+                ]
+            )
+            + 1
         )
         if store.create(commit_key(number), stub(stub_id)):
             break

@@ -99,7 +99,7 @@ def delete_leftovers(lake: Lake) -> int:
     is_full = store.is_local and shutil.disk_usage(store.root).free < _NEARLY_FULL_BYTES
     swept = staging.sweep(store, math.inf if is_full else time.time() - KEEP_STAGED.total_seconds())
     cutoff = (datetime.now(UTC).replace(tzinfo=None) - KEEP_LOG).isoformat()
-    covered = min([head.base.number, *lake.log.checkpoints()])
+    covered = min([head.base.number, *lake.log.checkpoints.numbers()])
     for last in range(covered - covered % COMMITS_PER_FOLDER - 1, 0, -COMMITS_PER_FOLDER):
         if _committed_at(lake, last) < cutoff:
             records = [entry.key for folder in (COMMITS, COPIES) for entry in store.walk(folder)]

@@ -154,7 +154,7 @@ class Repair:
 
 def _write_both_copies(log: CommitLog, head: int, faulty: list[str]) -> None:
     """Write each recent record where it is faulty or, as in format 1, has no second copy."""
-    first = min(log.checkpoints(), default=0)
+    first = min(log.checkpoints.numbers(), default=0)
     copied = set(log.numbers(COPIES, after=first))
     for number in range(first + 1, head + 1):
         keys = [key for key in (commit_key(number, COMMITS), commit_key(number, COPIES)) if key in faulty]

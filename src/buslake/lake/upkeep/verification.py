@@ -56,9 +56,9 @@ def bookkeeping_faults(log: CommitLog, head: Snapshot) -> dict[str, Fault]:
     """The faults of the checkpoints, and of the commit records after the oldest sound one."""
     faults: dict[str, Fault] = {}
     sound = []
-    for number in log.checkpoints():
+    for number in log.checkpoints.numbers():
         try:
-            log.read_checkpoint(number)
+            log.checkpoints.read(number)
             sound.append(number)
         except DamagedLakeError:
             faults[checkpoint_key(number)] = "altered"
