@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from buslake.can.backlog import batch
+from buslake.can.backlog import feeding
 
 
 def test_batches_that_start_together_share_one_pool_of_decoders(monkeypatch):
@@ -11,7 +11,7 @@ def test_batches_that_start_together_share_one_pool_of_decoders(monkeypatch):
         time.sleep(0.05)
         return object()
 
-    monkeypatch.setattr(batch, "_pools", {})
-    monkeypatch.setattr(batch, "ThreadPoolExecutor", slow_pool)
+    monkeypatch.setattr(feeding, "_pools", {})
+    monkeypatch.setattr(feeding, "ThreadPoolExecutor", slow_pool)
     with ThreadPoolExecutor(4) as batches:
-        assert len(set(batches.map(batch._decoder_pool, [2] * 4))) == 1
+        assert len(set(batches.map(feeding.decoder_pool, [2] * 4))) == 1
