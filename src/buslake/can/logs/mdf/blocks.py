@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from buslake.can.logs.containers import MAX_LOG_BYTES
 from buslake.errors import BadInputError
 
 MAX_BLOCKS = 200_000
@@ -11,12 +12,23 @@ _HEADER = struct.Struct("<4s4xQQ")
 
 
 class UnsupportedError(Exception):
-    """The file may be sound, but it is not laid out as a logger writes it."""
+    """The file may be sound, but our own walk cannot read it."""
+
+
+class TooManyBlocksError(BadInputError):
+    """No bus log has so many, though a file of decoded signals may."""
+
+
+def check_size(held_bytes: int, limit: int = MAX_LOG_BYTES) -> None:
+    if held_bytes > limit:
+        raise BadInputError(f"it unpacks to more than the limit of {limit >> 30} GiB")
 
 
 class MdfBlock(NamedTuple):
     kind: bytes
     links: tuple[int, ...]
+    """The first 16. `MdfBlocks.all_links` has the rest."""
+    at: int
     start: int
     """Where its data begins."""
     end: int
@@ -33,7 +45,7 @@ class MdfBlocks:
         """The block at a position, which must be of this kind and have at least this many links."""
         self._budget -= 1
         if self._budget < 0:
-            raise BadInputError(f"the header's links loop, or lead to more than {MAX_BLOCKS:,} blocks")
+            raise TooManyBlocksError(f"the header's links loop, or lead to more than {MAX_BLOCKS:,} blocks")
         if at + _HEADER.size > len(self.data):
             raise BadInputError(f"the file is cut: it has {len(self.data):,} bytes, and links to byte {at:,}")
         found, length, count = _HEADER.unpack_from(self.data, at)
@@ -44,16 +56,20 @@ class MdfBlocks:
             raise BadInputError(f"the file is cut inside the block at byte {at:,}")
         self.spans.append((at, at + length))
         targets = struct.unpack_from(f"<{min(count, 16)}Q", self.data, at + _HEADER.size)
-        return MdfBlock(found[2:], targets, start, at + length)
+        return MdfBlock(found[2:], targets, at, start, at + length)
 
-    def chain(self, at: int, kind: bytes, links: int) -> Iterator[tuple[int, MdfBlock]]:
+    def all_links(self, block: MdfBlock) -> Iterator[int]:
+        links = memoryview(self.data)[block.at + _HEADER.size : block.start]
+        return (link for (link,) in struct.iter_unpack("<Q", links))
+
+    def chain(self, at: int, kind: bytes, links: int) -> Iterator[MdfBlock]:
         seen = set()
         while at:
             if at in seen:
                 raise BadInputError(f"the header is damaged: its {kind.decode()} links loop at byte {at:,}")
             seen.add(at)
             block = self.read(at, kind, links)
-            yield at, block
+            yield block
             at = block.links[0]
 
     def fields(self, block: MdfBlock, layout: str, skip: int = 0) -> tuple[Any, ...]:

@@ -1,44 +1,79 @@
 """Where a frame's fields lie in the records of one data group, taken from its channel blocks."""
 
+import re
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.identifiers import LIN
+from buslake.can.identifiers import EXTENDED, ID_MASK, LIN
 from buslake.can.logs.mdf.blocks import MdfBlock, MdfBlocks, UnsupportedError
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
 
-UNKNOWN, SKIPPED, FRAME, PAYLOAD = range(4)
-"""Kinds of record. A payload record has a length of its own, before its bytes."""
+UNKNOWN, SKIPPED, FRAME, PAYLOAD, SKIPPED_VALUE = range(5)
+"""Kinds of record. The last two have a length of their own, before their bytes."""
 
-KIND, SIZE, TIME_IS_FLOAT, DATA_AT, DATA_BYTES, PAYLOADS = range(6)
+KIND, SIZE, TIME_IS_FLOAT, DATA_AT, FIXED_ID, PAYLOADS = range(6)
 TIME_AT, ID_AT, IDE_AT, BUS_AT, LENGTH_AT, RECEIVED_AT, POINTER_AT = range(6, 27, 3)
-"""Each starts three columns: a field's byte, its shift and its mask."""
+"""Each starts three columns: the byte at which a word with the field starts, its shift and its mask."""
+LEAD = 8
+"""No such word ends after its record, so that the walk need not check. It may start this far before it."""
 IDE_TABLE, BUS_TABLE, LENGTH_TABLE, RECEIVED_TABLE = range(4)
 INLINE = -1
 SIGNAL_DATA = 256
-"""Values of PAYLOADS beside a record id: the payload is in the record, or in a block of its own."""
+"""Values of PAYLOADS beside a record id: the payload is in the record, or in blocks of its own."""
+OFFSET_BITS = 48
 
 FRAME_CHANNELS = {"CAN_DataFrame": 0, "LIN_Frame": LIN}
+OTHER_BUS_EVENT = re.compile(r"(CAN_(Error|Remote|Overload)Frame|LIN_(\w+Error|WakeUp|Spike|LongDom))\.")
 DEFAULT_BUS = 1
+NO_BUS = f"its frames name no bus; they were read as channel {DEFAULT_BUS}"
+SIGNALS_NOT_READ = "it also has {} groups of other signals, which were not read"
 DLC_BYTES = (*range(9), 12, 16, 20, 24, 32, 48, 64)
+LABELS = (7, 8)
+"""The kinds of conversion that turn values or ranges into text."""
 
 _VLSD, _MASTER, _VIRTUAL = 1, 2, 6
-_UNSIGNED, _FLOAT = 0, 4
+_UNSIGNED, _SIGNED, _FLOAT, _BYTES = 0, 2, 4, 10
+_IDENTITY = (1, (0.0, 1.0))
+_TABLE_BITS = 10
+_MAX_NESTING = 4
+
+
+class ChannelGroup(NamedTuple):
+    block: MdfBlock
+    record_id: int
+    records: int
+    """How many it has, if the file is finalized."""
+    flags: int
+    size: int
+    invalidation_bytes: int
 
 
 class RecordLayout(NamedTuple):
     """Where the fields of each kind of record lie, as arrays indexed by record id."""
 
+    id_bytes: int
     groups: Integers
     tables: NDArray[np.int16]
     """The meaning of each raw value of the small fields. A virtual field is always raw 0."""
     clocks: NDArray[np.float64]
-    """Factor and offset from a raw time to nanoseconds."""
+    """Factor and offset from a raw time to seconds."""
     signal_data: int
-    """The position of the block that holds a finalized file's payloads, if any."""
+    """The position of the blocks that hold a finalized file's payloads, if any."""
+
+
+class Contents(NamedTuple):
+    """What a data group holds."""
+
+    layout: RecordLayout | None
+    """None if it has no group of frames."""
+    frames: int
+    """This and the rest go by the counts of records, which only a finalized file has."""
+    signal_groups: int
+    lacks_bus: bool
 
 
 class _Channel(NamedTuple):
@@ -50,27 +85,31 @@ class _Channel(NamedTuple):
     bits: int
 
 
-_known: dict[tuple[int, int], list[tuple[list[tuple[int, bytes]], RecordLayout]]] = {}
+_known: dict[tuple[int, int], list[tuple[list[tuple[int, bytes]], Contents]]] = {}
 
 
-def layout_of(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
+def channel_groups(blocks: MdfBlocks, first: int) -> list[ChannelGroup]:
+    return [ChannelGroup(block, *blocks.fields(block, "<QQH6xII")) for block in blocks.chain(first, b"CG", 2)]
+
+
+def contents_of(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
     """Parse the layout of a data group, or reuse one that was parsed from the same bytes.
 
     A logger repeats its channel blocks in every file, and comparing them is far quicker than parsing.
     """
     candidates = _known.get((first_group, id_bytes), [])
-    for pieces, layout in candidates:
+    for pieces, contents in candidates:
         if all(blocks.data.startswith(content, at) for at, content in pieces):
-            return layout
+            return contents
     blocks.spans.clear()
-    layout = _parse(blocks, first_group, id_bytes)
+    contents = _parse(blocks, first_group, id_bytes)
     spans = _joined(blocks.spans)
     if id_bytes and sum(end - start for start, end in spans) < (1 << 20):
         if len(_known) > 64:
             _known.clear()
         pieces = [(start, blocks.data[start:end]) for start, end in spans]
-        _known[first_group, id_bytes] = [(pieces, layout), *candidates[:7]]
-    return layout
+        _known[first_group, id_bytes] = [(pieces, contents), *candidates[:7]]
+    return contents
 
 
 def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -84,85 +123,93 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return joined
 
 
-def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> RecordLayout:
-    count = 256 if id_bytes else 1
-    layout = RecordLayout(
-        np.zeros((count, 27), np.int64), np.zeros((count, 4, 256), np.int16), np.zeros((count, 2)), 0
-    )
-    groups = dict(blocks.chain(first_group, b"CG", 2))
-    for block in groups.values():
-        record, flags, size, invalidation = blocks.fields(block, "<Q8xH6xII")
-        record = record if id_bytes else 0
-        if record >= count or layout.groups[record, KIND] or not (id_bytes or size):
-            raise BadInputError("the header is damaged: its record ids or sizes are impossible")
+def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
+    groups = channel_groups(blocks, first_group)
+    frame_groups = []
+    signal_groups = 0
+    for group in groups:
+        if group.flags & 1:
+            continue
+        channels = _channels(blocks, group.block.links[1])
+        for parent in FRAME_CHANNELS:
+            if f"{parent}.ID" in channels and f"{parent}.DataBytes" in channels:
+                frame_groups.append((group, parent, channels))
+                break
+        else:
+            signal_groups += bool(group.records) and not any(map(OTHER_BUS_EVENT.match, channels))
+    if not frame_groups:
+        return Contents(None, 0, signal_groups, False)
+    layout = _sized_layout(groups, id_bytes)
+    for group, parent, channels in frame_groups:
+        record = group.record_id if id_bytes else 0
         row = layout.groups[record]
-        row[KIND] = PAYLOAD if flags & 1 else SKIPPED
-        row[SIZE] = size + invalidation
-        channels = {} if flags & 1 else _channels(blocks, block.links[1])
-        for parent, bus_type in FRAME_CHANNELS.items():
-            members = {
-                name.removeprefix(f"{parent}."): c for name, c in channels.items() if name.startswith(parent)
-            }
-            if "ID" not in members or "DataBytes" not in members:
-                continue
-            if invalidation:
-                raise UnsupportedError
-            row[KIND] = FRAME
-            _place_time(blocks, channels, row, layout.clocks[record])
-            _place_members(blocks, members, bus_type, row, layout.tables[record])
-            payload = members["DataBytes"]
-            if payload.kind != _VLSD:
-                row[PAYLOADS] = INLINE
-                row[DATA_AT] = payload.byte
-                row[DATA_BYTES] = min(payload.bits // 8, 64)
-                if payload.byte + row[DATA_BYTES] > size:
-                    raise BadInputError("the header is damaged: a payload lies outside its record")
-                continue
-            _place(payload, row, POINTER_AT)
-            row[DATA_BYTES] = 64
-            if (link := payload.block.links[5]) in groups:
-                row[PAYLOADS] = blocks.fields(groups[link], "<Q")[0] & 0xFF
-            elif not id_bytes:
-                row[PAYLOADS] = SIGNAL_DATA
-                layout = layout._replace(signal_data=link)
-            else:
-                raise UnsupportedError
-    return layout
+        row[KIND] = FRAME
+        members = {n.removeprefix(f"{parent}."): c for n, c in channels.items() if n.startswith(parent)}
+        _place_time(blocks, channels, row, layout.clocks[record])
+        _place_members(blocks, members, FRAME_CHANNELS[parent], row, layout.tables[record])
+        layout = _place_payload(members["DataBytes"], groups, row, layout)
+    return Contents(
+        layout,
+        sum(group.records for group, _, _ in frame_groups),
+        signal_groups,
+        any(group.records and f"{parent}.BusChannel" not in names for group, parent, names in frame_groups),
+    )
 
 
-def _channels(blocks: MdfBlocks, first: int, nested: bool = False) -> dict[str, _Channel]:
+def _sized_layout(groups: list[ChannelGroup], id_bytes: int) -> RecordLayout:
+    """A layout in which every record is skipped."""
+    count = 1 + max(group.record_id for group in groups) if id_bytes else 1
+    if id_bytes > 8 or (count > 256 and id_bytes == 1):
+        raise BadInputError("the header is damaged: its record ids or sizes are impossible")
+    if count > 256:
+        raise UnsupportedError
+    rows = np.zeros((count, 27), np.int64)
+    for group in groups:
+        row = rows[group.record_id if id_bytes else 0]
+        if row[KIND] or not (id_bytes or group.size):
+            raise BadInputError("the header is damaged: its record ids or sizes are impossible")
+        row[KIND] = SKIPPED_VALUE if group.flags & 1 else SKIPPED
+        row[SIZE] = group.size + group.invalidation_bytes
+    return RecordLayout(
+        id_bytes, rows, np.zeros((count, 4, 1 << _TABLE_BITS), np.int16), np.zeros((count, 2)), 0
+    )
+
+
+def _channels(blocks: MdfBlocks, first: int, depth: int = 1) -> dict[str, _Channel]:
     found = {}
-    for _, block in blocks.chain(first, b"CN", 6):
+    for block in blocks.chain(first, b"CN", 6):
         found[blocks.text(block.links[2])] = _Channel(block, *blocks.fields(block, "<BxBBII"))
-        if block.links[1] and not nested and blocks.read(block.links[1]).kind == b"CN":
-            found |= _channels(blocks, block.links[1], nested=True)
+        if block.links[1] and depth < _MAX_NESTING and blocks.read(block.links[1]).kind == b"CN":
+            found |= _channels(blocks, block.links[1], depth + 1)
     return found
 
 
-def _place(channel: _Channel, row: Integers, column: int) -> None:
+def _place(channel: _Channel, row: Integers, column: int, mask: int = -1) -> None:
     if channel.shift + channel.bits > 64:
         raise UnsupportedError
-    if channel.byte * 8 + channel.shift + channel.bits > row[SIZE] * 8:
+    size = int(row[SIZE])
+    if channel.byte * 8 + channel.shift + channel.bits > size * 8:
         raise BadInputError("the header is damaged: a channel lies outside its record")
-    row[column : column + 3] = (
-        channel.byte,
-        channel.shift & 63,
-        (1 << channel.bits) - 1 if channel.bits < 64 else -1,
-    )
+    byte = min(channel.byte, size - 8)
+    mask &= (1 << channel.bits) - 1 if channel.bits < 64 else -1
+    row[column : column + 3] = byte, channel.shift + 8 * (channel.byte - byte), mask
 
 
 def _place_time(
     blocks: MdfBlocks, channels: dict[str, _Channel], row: Integers, clock: NDArray[np.float64]
 ) -> None:
     master = next((channel for channel in channels.values() if channel.kind == _MASTER), None)
-    if master is None or (master.data_type != _UNSIGNED and (master.data_type, master.bits) != (_FLOAT, 64)):
+    if master is None or not (
+        master.data_type == _UNSIGNED or (master.data_type in (_SIGNED, _FLOAT) and master.bits == 64)
+    ):
         raise UnsupportedError
     kind, values = _conversion(blocks, master)
     if kind != 1:
         raise UnsupportedError
+    row[TIME_AT::3] = row[SIZE] - 8  # a field that is absent is read too, under an empty mask
     _place(master, row, TIME_AT)
     row[TIME_IS_FLOAT] = master.data_type == _FLOAT
-    clock[:] = values[1] * 1e9, values[0] * 1e9
+    clock[:] = values[1], values[0]
 
 
 def _place_members(
@@ -170,29 +217,78 @@ def _place_members(
 ) -> None:
     def meanings(name: str, column: int, default: int) -> Integers:
         if name not in members:
-            return np.full(256, default)
+            return np.array([default])
         channel = members[name]
         kind, values = _conversion(blocks, channel)
         if channel.data_type != _UNSIGNED or (channel.kind == _VIRTUAL and (kind != 1 or values[1])):
             raise UnsupportedError
         if channel.kind != _VIRTUAL:
-            _place(channel._replace(bits=min(channel.bits, 8)), row, column)
-        raw = np.arange(256)
+            _place(channel._replace(bits=min(channel.bits, _TABLE_BITS)), row, column)
+        raw = np.arange(row[column + 2] + 1)
+        if (kind, values) == _IDENTITY:
+            return raw
         with np.errstate(all="ignore"):
             physical = values[0] + values[1] * raw if kind == 1 else np.interp(raw, values[::2], values[1::2])
-        result: Integers = np.nan_to_num(physical).round().clip(0, 1023).astype(np.int64)
+        result: Integers = np.nan_to_num(physical).round().clip(0, LIN - 1).astype(np.int64)
         return result
 
-    if members["ID"].kind == _VIRTUAL or members["ID"].data_type != _UNSIGNED:
-        raise UnsupportedError
-    _place(members["ID"], row, ID_AT)
-    tables[IDE_TABLE] = meanings("IDE", IDE_AT, 0) != 0
-    tables[BUS_TABLE] = meanings("BusChannel", BUS_AT, DEFAULT_BUS) | bus_type
-    tables[RECEIVED_TABLE] = meanings("ReceivedDataByteCount", RECEIVED_AT, 64)
+    def fill(table: int, values: NDArray[np.generic]) -> None:
+        tables[table, : len(values)] = values
+
+    _place_identifier(blocks, members["ID"], row)
+    fill(IDE_TABLE, meanings("IDE", IDE_AT, 0) != 0)
+    fill(BUS_TABLE, meanings("BusChannel", BUS_AT, DEFAULT_BUS) | bus_type)
+    fill(RECEIVED_TABLE, received := meanings("ReceivedDataByteCount", RECEIVED_AT, 64))
     if "DataLength" in members:
-        tables[LENGTH_TABLE] = meanings("DataLength", LENGTH_AT, 0)
+        lengths = meanings("DataLength", LENGTH_AT, 0)
     else:
-        tables[LENGTH_TABLE] = np.take(DLC_BYTES, meanings("DLC", LENGTH_AT, 15), mode="clip")
+        lengths = np.take(DLC_BYTES, meanings("DLC", LENGTH_AT, 15), mode="clip")
+    fill(LENGTH_TABLE, np.minimum(lengths, min(received.max(), _width(members["DataBytes"]))))
+
+
+def _place_identifier(blocks: MdfBlocks, channel: _Channel, row: Integers) -> None:
+    kind, values = _conversion(blocks, channel)
+    if channel.kind == _VIRTUAL and kind == 1 and not values[1] and 0 <= values[0] < 1 << 32:
+        row[FIXED_ID] = int(values[0]) & (EXTENDED | ID_MASK)  # the log has a group for each identifier
+    elif channel.kind != _VIRTUAL and channel.data_type == _UNSIGNED and (kind, values) == _IDENTITY:
+        _place(channel, row, ID_AT, EXTENDED | ID_MASK)
+    else:
+        raise UnsupportedError
+
+
+def _width(payload: _Channel) -> int:
+    return 64 if payload.kind == _VLSD else min(payload.bits // 8, 64)
+
+
+def _place_payload(
+    payload: _Channel, groups: list[ChannelGroup], row: Integers, layout: RecordLayout
+) -> RecordLayout:
+    if payload.kind != _VLSD:
+        # An array of bytes is described as its first element.
+        if (
+            payload.data_type not in (_UNSIGNED, _BYTES)
+            or payload.shift
+            or (payload.bits == 8 and payload.block.links[1])
+        ):
+            raise UnsupportedError
+        if payload.byte + _width(payload) > row[SIZE]:
+            raise BadInputError("the header is damaged: a payload lies outside its record")
+        row[PAYLOADS], row[DATA_AT] = INLINE, payload.byte
+        return layout
+    _place(payload, row, POINTER_AT, (1 << OFFSET_BITS) - 1)
+    link = payload.block.links[5]
+    if source := next((group for group in groups if group.block.at == link), None):
+        if not (layout.id_bytes and source.flags & 1):
+            raise BadInputError(
+                "the header is damaged: its payloads are said to lie in records of another kind"
+            )
+        row[PAYLOADS] = source.record_id
+        layout.groups[source.record_id, KIND] = PAYLOAD
+        return layout
+    if link and layout.signal_data not in (0, link):
+        raise UnsupportedError
+    row[PAYLOADS] = SIGNAL_DATA
+    return layout._replace(signal_data=link or layout.signal_data)
 
 
 def _conversion(blocks: MdfBlocks, channel: _Channel) -> tuple[int, tuple[float, ...]]:
@@ -202,6 +298,7 @@ def _conversion(blocks: MdfBlocks, channel: _Channel) -> tuple[int, tuple[float,
         kind, count = blocks.fields(block, "<B5xH")
         if kind in (1, 4, 5) and count >= 2 and not count % 2:
             return kind, blocks.fields(block, f"<{count}d", skip=24)
-        if kind:
+        parts = filter(None, islice(blocks.all_links(block), 4, 1 << 10))
+        if kind and (kind not in LABELS or any(blocks.read(part).kind == b"CC" for part in parts)):
             raise UnsupportedError
-    return 1, (0.0, 1.0)
+    return _IDENTITY

@@ -1,18 +1,52 @@
-"""Reading an MDF file: a logger's own by our record walk, and any other through asammdf."""
+"""Reading an MDF file: bus logs by our own record walk, and decoded signals through asammdf."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 
-from buslake.can.frames import TIME, Frames, Recording, join
-from buslake.can.logs.mdf.blocks import MdfBlock, MdfBlocks, UnsupportedError
-from buslake.can.logs.mdf.layout import FRAME, KIND, layout_of
-from buslake.can.logs.mdf.walk import Walk, walk
+from buslake.can.frames import TIME, Recording
+from buslake.can.logs.mdf.blocks import MdfBlock, MdfBlocks, TooManyBlocksError, UnsupportedError, check_size
+from buslake.can.logs.mdf.layout import (
+    FRAME,
+    KIND,
+    LEAD,
+    NO_BUS,
+    SIGNALS_NOT_READ,
+    SIZE,
+    RecordLayout,
+    channel_groups,
+    contents_of,
+)
+from buslake.can.logs.mdf.streams import MAX_RECORD_BYTES, Stream
+from buslake.can.logs.mdf.walk import Walk, Walker
 from buslake.errors import BadInputError
+from buslake.kernels import Bytes
 
 _PROPERTY = re.compile(r'<e name="(serial number|session|split)"[^<>]*>([^<]*)</e>')
 _DOUBTFUL_BYTES = 256
 _LENGTH_IS_STALE = 0x04
+_MAX_FRAMES = 160_000_000
+"""A little more than a logger's shortest records make of the largest log."""
+_PAYLOADS_MISSING = "damaged: the payloads of {:,} frames are missing; the rest was kept"
+
+
+class _Source(NamedTuple):
+    """A data group that has frames."""
+
+    layout: RecordLayout
+    records: Stream
+    signal_data: Stream
+    frames: int | None
+    """How many frames it says it has. A logger's are counted by walking them."""
+
+    @property
+    def capacity(self) -> int:
+        groups = self.layout.groups
+        most = self.records.size // max(
+            1, self.layout.id_bytes + int(groups[groups[:, KIND] == FRAME, SIZE].min())
+        )
+        return most if self.frames is None or self.layout.id_bytes else min(most, self.frames)
 
 
 def read_mdf(data: bytes, zone: str) -> Recording:
@@ -29,11 +63,15 @@ def read_mdf(data: bytes, zone: str) -> Recording:
         blocks = MdfBlocks(data)
         header = blocks.read(64, b"HD", 6)
         _read_header(blocks, header, zone, recording)
-        if data.startswith(b"UnFinMF ") or data[16:19] == b"CE ":
-            try:
-                return _read_records(blocks, header, recording)
-            except UnsupportedError:
-                pass
+        try:
+            sources = _find_frames(blocks, header, recording)
+        except UnsupportedError:
+            pass
+        except TooManyBlocksError:
+            if _is_from_logger(data):
+                raise
+        else:
+            return _read_frames(data, sources, recording)
     from buslake.can.logs.mdf.via_asammdf import read_via_asammdf
 
     return read_via_asammdf(data, recording, zone)
@@ -51,48 +89,87 @@ def _read_header(blocks: MdfBlocks, header: MdfBlock, zone: str, recording: Reco
         recording.session, recording.split = map(int, counters)
 
 
-def _read_records(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> Recording:
+def _is_from_logger(data: bytes) -> bool:
+    return data.startswith(b"UnFinMF ") or data[16:19] == b"CE "
+
+
+def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> list[_Source]:
+    """Follow the links to all frames, or raise UnsupportedError if the file is one for asammdf."""
     data = blocks.data
-    unfinalized = data.startswith(b"UnFinMF ") and bool(data[60] & _LENGTH_IS_STALE)
-    data_groups = [block for _, block in blocks.chain(header.links[0], b"DG", 3)]
+    data_groups = list(blocks.chain(header.links[0], b"DG", 3))
     last = max((group.links[2] for group in data_groups), default=0)
-    parts: list[Frames] = []
-    walks = []
-    has_frame_group = False
+    is_stale = recording.can_grow and bool(data[60] & _LENGTH_IS_STALE)
+    sources, empty = [], []
+    signal_groups, lacks_bus = 0, False
     for group in data_groups:
+        _, first_group, at = group.links[:3]
         (id_bytes,) = blocks.fields(group, "<B")
-        if id_bytes > 1:
-            raise UnsupportedError
-        layout = layout_of(blocks, group.links[1], id_bytes)
-        if FRAME in layout.groups[:, KIND]:
-            has_frame_group = True
-            span = _content(blocks, group.links[2], b"DT", to_end=unfinalized and group.links[2] == last)
-            walks.append((span, id_bytes, layout, _content(blocks, layout.signal_data, b"SD", to_end=False)))
-    if not has_frame_group:
+        is_raw = _is_from_logger(data) and data[at : at + 4] == b"##DT"
+        is_counted = not (is_raw or recording.can_grow)
+        if (not at and not is_counted) or (
+            is_counted and not any(g.records for g in channel_groups(blocks, first_group))
+        ):
+            empty.append((first_group, id_bytes))  # most groups are, and their channels take long to parse
+            continue
+        contents = contents_of(blocks, first_group, id_bytes)
+        if is_counted:
+            signal_groups += contents.signal_groups
+            lacks_bus |= contents.lacks_bus
+        if layout := contents.layout:
+            records = Stream(blocks, at, b"DT", to_end=is_raw and is_stale and at == last)
+            if not (is_raw or is_counted):  # lists of blocks that were never completed
+                raise UnsupportedError
+            signal_data = Stream(blocks, layout.signal_data, b"SD")
+            sources.append(_Source(layout, records, signal_data, contents.frames if is_counted else None))
+    if not sources and not any(contents_of(blocks, *group).layout for group in empty):
         raise UnsupportedError
-    if sum(len(span) + len(payloads) for span, _, _, payloads in walks) > len(data):
+    recording.notices += [NO_BUS] * lacks_bus + [SIGNALS_NOT_READ.format(signal_groups)] * bool(signal_groups)
+    return sources
+
+
+def _read_frames(data: bytes, sources: list[_Source], recording: Recording) -> Recording:
+    streams = [stream for source in sources for stream in (source.records, source.signal_data)]
+    if sum(stream.stored_size for stream in streams) > len(data):
         raise BadInputError("the header is damaged: its data blocks overlap")
-    for span, id_bytes, layout, signal_data in walks:
-        result = walk(np.frombuffer(data, np.uint8), span, id_bytes, layout, recording.start_ns, signal_data)
-        parts.append(_check_ending(result, data, span, recording))
-    recording.frames = join(parts)
+    check_size(sum(stream.size for stream in streams), MAX_RECORD_BYTES)
+    capacity = sum(source.capacity for source in sources)
+    if capacity > _MAX_FRAMES:
+        raise BadInputError(f"it has room for more than the limit of {_MAX_FRAMES:,} frames")
+    walker = Walker(capacity, recording.start_ns)
+    for source in sources:
+        signal_data = source.signal_data.whole()
+        if source.frames is None:
+            span = source.records.span
+            result = walker.walk(np.frombuffer(data, np.uint8), span, source.layout, signal_data)
+            _check_ending(result, walker, data, span, recording)
+        else:
+            _walk_counted(walker, source, source.frames, signal_data, recording)
+    recording.frames = walker.frames
     return recording
 
 
-def _content(blocks: MdfBlocks, at: int, kind: bytes, to_end: bool) -> range:
-    if not at:
-        return range(0)
-    block = blocks.read(at, whole=not to_end)
-    if block.kind in (b"DL", b"HL", b"DZ", b"LD"):
-        raise UnsupportedError
-    if block.kind != kind:
-        raise BadInputError(f"the header is damaged: no {kind.decode()} block at byte {at:,}")
-    return range(block.start, len(blocks.data) if to_end else block.end)
+def _walk_counted(
+    walker: Walker, source: _Source, count: int, signal_data: Bytes, recording: Recording
+) -> None:
+    """Walk records that a finalized file has counted. Sorted ones are unpacked a block at a time."""
+    layout, size = source.layout, int(source.layout.groups[0, SIZE])
+    frames = orphans = 0
+    for piece in [source.records.whole()] if layout.id_bytes else source.records.pieces(size, count):
+        result = walker.walk(piece, range(LEAD, len(piece)), layout, signal_data)
+        frames += result.frames
+        orphans += result.orphans
+        if not result.ran_out and frames + orphans < count:
+            raise BadInputError("the file is damaged: it holds impossible times or records")
+    if frames + orphans < count:
+        raise BadInputError(
+            f"the file is cut or damaged: a group has {frames + orphans:,} of its {count:,} records"
+        )
+    if orphans:
+        recording.damage = _PAYLOADS_MISSING.format(orphans)
 
 
-def _check_ending(result: Walk, data: bytes, span: range, recording: Recording) -> Frames:
-    """Record whether a walk ended cleanly, in a cut record or at damage, and return the frames to keep."""
-    frames = result.frames
+def _check_ending(result: Walk, walker: Walker, data: bytes, span: range, recording: Recording) -> None:
+    """Record whether a walk ended cleanly, in a cut record or at damage."""
     harmless_orphans = (
         1 if span.stop == len(data) else 0
     )  # a cut file may end between a frame and its payload
@@ -110,16 +187,14 @@ def _check_ending(result: Walk, data: bytes, span: range, recording: Recording) 
             "lost; the frames before it were kept"
         )
         # Noise can pass for a record or two before it shows. Its times give it away.
-        tail = frames.rows[-8:, TIME]
+        times = walker.frames.rows[:, TIME]
+        tail = times[len(times) - min(8, result.frames) :]
         jumps = np.flatnonzero(np.abs(np.diff(tail)) > 3600 * 10**6)
         if jumps.size:
-            frames = frames._replace(rows=frames.rows[: jumps[0] + 1 - len(tail)])
+            walker.drop_last(len(tail) - 1 - int(jumps[0]))
     elif result.orphans > harmless_orphans:
-        recording.damage = (
-            f"damaged: the payloads of {result.orphans:,} frames are missing; the rest was kept"
-        )
+        recording.damage = _PAYLOADS_MISSING.format(result.orphans)
     elif left or result.orphans:
         recording.notices.append(
             f"its last record is cut ({left} bytes left over); every whole frame was kept"
         )
-    return frames

@@ -1,8 +1,7 @@
-"""MDF files of other writers, read through asammdf: bus frames, or signals that are already decoded."""
+"""MDF files read through asammdf: signals that are already decoded, and frames in a form that our walk lacks."""
 
 import io
 import logging
-import re
 from datetime import datetime
 from typing import Any
 
@@ -19,19 +18,23 @@ from buslake.can.frames import (
     join,
 )
 from buslake.can.identifiers import EXTENDED, ID_MASK, LIN
-from buslake.can.logs.mdf.layout import DEFAULT_BUS, DLC_BYTES, FRAME_CHANNELS
+from buslake.can.logs.mdf.layout import (
+    DEFAULT_BUS,
+    DLC_BYTES,
+    FRAME_CHANNELS,
+    LABELS,
+    NO_BUS,
+    OTHER_BUS_EVENT,
+    SIGNALS_NOT_READ,
+)
+from buslake.can.logs.mdf.streams import MAX_RECORD_BYTES
 from buslake.can.logs.mdf.walk import MAX_ELAPSED_NS
 from buslake.can.records import LISTS
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
 from buslake.lake.log.records import safe_name
 
-MAX_RECORD_BYTES = 8 << 30
 _MEMBERS = ("ID", "IDE", "BusChannel", "DataLength", "DLC", "ReceivedDataByteCount", "DataBytes")
-
-_OTHER_BUS_EVENT = re.compile(r"(CAN_(Error|Remote|Overload)Frame|LIN_(\w+Error|WakeUp|Spike|LongDom))\.")
-_LABELS = (7, 8)
-"""The kinds of MDF 4 conversion that turn values or ranges into text."""
 
 logging.getLogger("asammdf").disabled = True  # what it cannot read is reported once, as a reject
 
@@ -60,9 +63,7 @@ def _read(mdf: Any, recording: Recording, zone: str) -> None:
     if frame_groups:
         _read_frames(mdf, frame_groups, recording)
         if signal_groups:
-            recording.notices.append(
-                f"it also has {len(signal_groups)} groups of other signals, which were not read"
-            )
+            recording.notices.append(SIGNALS_NOT_READ.format(len(signal_groups)))
     else:
         _read_tables(mdf, signal_groups, recording)
 
@@ -83,7 +84,7 @@ def _classify_groups(mdf: Any) -> tuple[dict[int, str], list[int]]:
         names = {channel.name for channel in group.channels}
         if parent := next((name for name in FRAME_CHANNELS if f"{name}.ID" in names), None):
             frame_groups[index] = parent
-        elif group.channel_group.cycles_nr and not any(map(_OTHER_BUS_EVENT.match, names)):
+        elif group.channel_group.cycles_nr and not any(map(OTHER_BUS_EVENT.match, names)):
             signal_groups.append(index)
     return frame_groups, signal_groups
 
@@ -121,7 +122,7 @@ def _select(mdf: Any, group: int, channels: list[int]) -> list[Any]:
     )
     for signal in signals:
         conversion = signal.conversion
-        if conversion and conversion.conversion_type in _LABELS and mdf.version >= "4":
+        if conversion and conversion.conversion_type in LABELS and mdf.version >= "4":
             # A labelled value is scaled like any other, as it is with a DBC.
             parts = conversion.referenced_blocks
             if not any(hasattr(part, "convert") for name, part in parts.items() if name != "default_addr"):
@@ -151,7 +152,7 @@ def _frames(mdf: Any, group: int, members: dict[str, int], bus_type: int, record
         payloads = payloads.astype(payloads.dtype.newbyteorder("<"))
     payloads = np.ascontiguousarray(payloads).view(np.uint8).reshape(count, -1)
     if "BusChannel" not in signals:
-        recording.notices.append(f"its frames name no bus; they were read as channel {DEFAULT_BUS}")
+        recording.notices.append(NO_BUS)
     identifiers = member("ID", 0) & (EXTENDED | ID_MASK)
     identifiers[member("IDE", 0) != 0] |= EXTENDED
     coded_lengths = np.take(DLC_BYTES, member("DLC", 15), mode="clip")
