@@ -15,8 +15,9 @@ from buslake.kernels import Integers
 UNKNOWN, SKIPPED, FRAME, PAYLOAD, SKIPPED_VALUE = range(5)
 """Kinds of record. The last two have a length of their own, before their bytes."""
 
-KIND, SIZE, TIME_IS_FLOAT, DATA_AT, FIXED_ID, PAYLOADS = range(6)
-TIME_AT, ID_AT, IDE_AT, BUS_AT, LENGTH_AT, RECEIVED_AT, POINTER_AT = range(6, 27, 3)
+KIND, SIZE, TIME_IS_FLOAT, DATA_AT, FIXED_ID, PAYLOADS, IS_PLAIN = range(7)
+"""A plain record has an integer time and up to eight bytes of payload, and its bus and kind of id are fixed."""
+TIME_AT, ID_AT, IDE_AT, BUS_AT, LENGTH_AT, RECEIVED_AT, POINTER_AT = range(7, 28, 3)
 """Each starts three columns: the byte at which a word with the field starts, its shift and its mask."""
 LEAD = 8
 """No such word ends after its record, so that the walk need not check. It may start this far before it."""
@@ -148,6 +149,8 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
         _place_time(blocks, channels, row, layout.clocks[record])
         _place_members(blocks, members, FRAME_CHANNELS[parent], row, layout.tables[record])
         layout = _place_payload(members["DataBytes"], groups, row, layout)
+        varies = row[[TIME_IS_FLOAT, IDE_AT + 2, BUS_AT + 2, RECEIVED_AT + 2]].any()
+        row[IS_PLAIN] = not varies and _width(members["DataBytes"]) <= 8
     return Contents(
         layout,
         sum(group.records for group, _, _ in frame_groups),
@@ -163,7 +166,7 @@ def _sized_layout(groups: list[ChannelGroup], id_bytes: int) -> RecordLayout:
         raise BadInputError("the header is damaged: its record ids or sizes are impossible")
     if count > 256:
         raise UnsupportedError
-    rows = np.zeros((count, 27), np.int64)
+    rows = np.zeros((count, 28), np.int64)
     for group in groups:
         row = rows[group.record_id if id_bytes else 0]
         if row[KIND] or not (id_bytes or group.size):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, store_payload
+from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames
 from buslake.can.identifiers import BUS_SHIFT, EXTENDED
 from buslake.can.logs.mdf import layout
 from buslake.can.logs.mdf.blocks import check_size
-from buslake.kernels import Bytes, Integers, i64, inlined, kernel, load, scratch, shift_down, subroutine
+from buslake.kernels import Bytes, Integers, i64, inlined, kernel, scratch, shift_down, store
 
 MAX_ELAPSED_NS = 2 * 10**18
 _WAITING = 1 << 15
@@ -39,7 +39,8 @@ class Walker:
 
     @property
     def frames(self) -> Frames:
-        return Frames(self._rows[: self._count], self._heap[: self._used])
+        heap = self._heap[: self._used]  # it outlives the rows, so it must not hold much more than it uses
+        return Frames(self._rows[: self._count], heap.copy() if 2 * heap.size < self._heap.size else heap)
 
     def drop_last(self, count: int) -> None:
         self._count -= count
@@ -91,57 +92,24 @@ class Walker:
         self._heap = heap
 
 
-@inlined
-def _word(data: Bytes, at: int) -> int:
-    """Eight bytes that are known to lie inside the buffer. The compiler makes one load of this."""
-    word = 0
-    for index in range(8):
-        word |= i64(data[np.uint64(at) + np.uint64(index)]) << (8 * index)
-    return word
+class _Buffers(NamedTuple):
+    data: Bytes
+    signal_data: Bytes
+    rows: Integers
+    heap: Bytes
+    offsets: Integers
+    """For each kind of payload record, how many bytes those before the position hold."""
 
 
-@inlined
-def _place(fields: Integers, column: int) -> tuple[int, int, int]:
-    return fields[column], fields[column + 1] & 63, fields[column + 2]
+class _Kind(NamedTuple):
+    """One kind of frame record."""
 
-
-@inlined
-def _field(data: Bytes, record: int, place: tuple[int, int, int]) -> int:
-    return shift_down(_word(data, record + place[0]), place[1]) & place[2]
-
-
-@inlined
-def _ending_at(data: Bytes, end: int, size: int) -> int:
-    """The number in the `size` bytes before `end`, of which there are 0 to 8."""
-    word = shift_down(_word(data, end - 8), (64 - 8 * size) & 63)
-    return word if size else 0
-
-
-@inlined
-def _stored_length(data: Bytes, record: int) -> int:
-    return _ending_at(data, record + 4, 4)
-
-
-@inlined
-def _key_bits(meanings: NDArray[np.int16], ide: int, bus: int) -> int:
-    extended = i64(meanings[layout.IDE_TABLE, np.uint64(ide)]) * EXTENDED
-    return extended | (i64(meanings[layout.BUS_TABLE, np.uint64(bus)]) << BUS_SHIFT)
-
-
-@inlined
-def _store(
-    rows: Integers, row: int, head: int, length: int, data: Bytes, at: int, heap: Bytes, used: int
-) -> int:
-    rows[np.uint64(row), HEAD] = head | length
-    if length > 8:
-        return _store_long(rows, row, data, at, heap, used)
-    rows[np.uint64(row), WORD] = _ending_at(data, at + length, length)
-    return used
-
-
-@subroutine
-def _store_long(rows: Integers, row: int, data: Bytes, at: int, heap: Bytes, used: int) -> int:
-    return store_payload(rows, row, data, at, heap, used)
+    id: int
+    id_bytes: int
+    fields: Integers
+    meanings: NDArray[np.int16]
+    clock: NDArray[np.float64]
+    start_ns: int
 
 
 @kernel
@@ -162,98 +130,118 @@ def _walk(
 ) -> tuple[int, int, int, int, int, int]:
     """Walk to the end of `data`, or until a buffer is full. `strays` lists payloads that follow no frame of theirs."""
     count, used, found, waiting = state
-    end = data.size
-    # With this added, every time is positive, and dividing it is cheaper.
-    origin_ns = np.uint64(start_ns) + np.uint64(MAX_ELAPSED_NS + 500)
-    while position < end and position + id_bytes <= end:
+    buffers = _Buffers(data, signal_data, rows, heap, offsets)
+    reason = _RAN_OUT
+    while reason == _RAN_OUT and position < data.size and position + id_bytes <= data.size:
         record = position + id_bytes
         group = _ending_at(data, record, id_bytes)
         if not 0 <= group < len(groups) or groups[group, layout.KIND] == layout.UNKNOWN:
             return position, _NOT_A_RECORD, count, used, found, waiting
         fields = groups[np.uint64(group)]
-        kind, size = fields[layout.KIND], fields[layout.SIZE]
-        if kind >= layout.PAYLOAD:
-            if record + 4 > end:
-                break
-            size = 4 + _stored_length(data, record)
-            if kind == layout.PAYLOAD and size > 4 + 64:
-                return position, _NOT_A_RECORD, count, used, found, waiting
-        if record + size > end:
+        size = fields[layout.SIZE]
+        if fields[layout.KIND] >= layout.PAYLOAD:
+            size = 4 + (_ending_at(data, record + 4, 4) if record + 4 <= data.size else 0)
+        if fields[layout.KIND] == layout.PAYLOAD and size > 4 + 64:
+            reason = _NOT_A_RECORD
+        elif record + size > data.size:
             break
-        if kind != layout.FRAME:
-            if kind == layout.PAYLOAD:
-                if found == len(strays):
-                    return position, _STRAYS_ARE_FULL, count, used, found, waiting
-                strays[found, 0], strays[found, 1] = (group << layout.OFFSET_BITS) | offsets[group], record
-                found += 1
-                offsets[group] += size
-            position = record + size
-            continue
-
-        # Frames of one kind come in runs, so their layout is looked up once for the run.
-        meanings = tables[np.uint64(group)]
-        time_at, id_at = _place(fields, layout.TIME_AT), _place(fields, layout.ID_AT)
-        ide_at, bus_at = _place(fields, layout.IDE_AT), _place(fields, layout.BUS_AT)
-        length_at, received_at = _place(fields, layout.LENGTH_AT), _place(fields, layout.RECEIVED_AT)
-        pointer_at, data_at = _place(fields, layout.POINTER_AT), fields[layout.DATA_AT]
-        is_float, source = fields[layout.TIME_IS_FLOAT], fields[layout.PAYLOADS]
-        factor, offset = clocks[np.uint64(group), 0], clocks[np.uint64(group), 1]
-        has_flags = ide_at[2] | bus_at[2] | received_at[2]
-        fixed_id = fields[layout.FIXED_ID]
-        fixed_key = fixed_id | _key_bits(meanings, 0, 0)
-        while True:
-            raw = _field(data, record, time_at)
-            ticks = np.int64(raw).view(np.float64) if is_float else np.float64(raw)
-            elapsed_ns = np.rint((ticks * factor + offset) * 1e9)
-            if not abs(elapsed_ns) < MAX_ELAPSED_NS:
-                return position, _NOT_A_RECORD, count, used, found, waiting
-            length = i64(meanings[layout.LENGTH_TABLE, np.uint64(_field(data, record, length_at))])
-            key = fixed_key
-            if has_flags:
-                key = fixed_id | _key_bits(
-                    meanings, _field(data, record, ide_at), _field(data, record, bus_at)
-                )
-                if received_at[2]:
-                    received = meanings[layout.RECEIVED_TABLE, np.uint64(_field(data, record, received_at))]
-                    length = min(length, i64(received))
-            if length > 8 and used + length > heap.size:
-                return position, _HEAP_IS_FULL, count, used, found, waiting
-            head = (key | _field(data, record, id_at)) << KEY_SHIFT
-            shifted_us = (origin_ns + np.uint64(np.int64(elapsed_ns))) // np.uint64(1000)
-            rows[np.uint64(count), TIME] = i64(shifted_us) - MAX_ELAPSED_NS // 1000
-            position = record + size
-            if source == layout.INLINE:
-                used = _store(rows, count, head, length, data, record + data_at, heap, used)
+        elif fields[layout.KIND] == layout.FRAME:
+            kind = _Kind(
+                group, id_bytes, fields, tables[np.uint64(group)], clocks[np.uint64(group)], start_ns
+            )
+            # With a constant, the compiler makes a copy of the loop that does only what plain records need.
+            if fields[layout.IS_PLAIN]:
+                position, reason, count, used, late = _run(True, kind, buffers, position, count, used)
             else:
-                pointer = _field(data, record, pointer_at)
-                is_there = False
-                if source == layout.SIGNAL_DATA:
-                    payload = layout.LEAD + pointer
-                    stored = load(signal_data, payload) & 0xFFFFFFFF
-                    is_there = payload + 4 + stored <= signal_data.size
-                    if is_there:
-                        used = _store(
-                            rows, count, head, min(stored, length), signal_data, payload + 4, heap, used
-                        )
-                elif position + id_bytes + 4 <= end and pointer == offsets[np.uint64(source)]:
-                    # Loggers write a payload right after its frame. Any other order is sorted out later.
-                    payload = position + id_bytes
-                    stored = _stored_length(data, payload)
-                    is_next = _ending_at(data, payload, id_bytes) == source
-                    is_there = is_next and stored <= 64 and payload + 4 + stored <= end
-                    if is_there:
-                        used = _store(rows, count, head, min(stored, length), data, payload + 4, heap, used)
-                        offsets[np.uint64(source)] = pointer + 4 + stored
-                        position = payload + 4 + stored
-                if not is_there:
-                    rows[count, HEAD] = head | _WAITING | length
-                    rows[count, WORD] = (source << layout.OFFSET_BITS) | pointer
-                    waiting += 1
-            count += 1
-            record = position + id_bytes
-            if record + size > end or _ending_at(data, record, id_bytes) != group:
-                break
-    return position, _RAN_OUT, count, used, found, waiting
+                position, reason, count, used, late = _run(False, kind, buffers, position, count, used)
+            waiting += late
+        elif fields[layout.KIND] != layout.PAYLOAD:
+            position = record + size
+        elif found == len(strays):
+            reason = _STRAYS_ARE_FULL
+        else:
+            strays[found, 0], strays[found, 1] = (group << layout.OFFSET_BITS) | offsets[group], record + 4
+            found += 1
+            offsets[group] += size
+            position = record + size
+    return position, reason, count, used, found, waiting
+
+
+@inlined
+def _run(
+    is_plain: bool, kind: _Kind, buffers: _Buffers, position: int, count: int, used: int
+) -> tuple[int, int, int, int, int]:
+    """Read a whole frame record and those of its kind that follow, with their layout looked up once."""
+    data, rows, fields, meanings = buffers.data, buffers.rows, kind.fields, kind.meanings
+    time_at, id_at = _place(fields, layout.TIME_AT), _place(fields, layout.ID_AT)
+    ide_at, bus_at = _place(fields, layout.IDE_AT), _place(fields, layout.BUS_AT)
+    length_at, received_at = _place(fields, layout.LENGTH_AT), _place(fields, layout.RECEIVED_AT)
+    pointer_at, data_at = _place(fields, layout.POINTER_AT), fields[layout.DATA_AT]
+    size, source, fixed_id = fields[layout.SIZE], fields[layout.PAYLOADS], fields[layout.FIXED_ID]
+    is_float, factor, offset = (
+        not is_plain and fields[layout.TIME_IS_FLOAT] != 0,
+        kind.clock[0],
+        kind.clock[1],
+    )
+    key = fixed_id | _key_bits(meanings, 0, 0)
+    waiting = 0
+    while True:
+        record = position + kind.id_bytes
+        raw = _field(data, record, time_at)
+        ticks = np.int64(raw).view(np.float64) if is_float else np.float64(raw)
+        elapsed_ns = np.rint((ticks * factor + offset) * 1e9)
+        if not abs(elapsed_ns) < MAX_ELAPSED_NS:
+            return position, _NOT_A_RECORD, count, used, waiting
+        length = i64(meanings[layout.LENGTH_TABLE, np.uint64(_field(data, record, length_at))])
+        if not is_plain:
+            key = fixed_id | _key_bits(meanings, _field(data, record, ide_at), _field(data, record, bus_at))
+            if received_at[2]:
+                received = meanings[layout.RECEIVED_TABLE, np.uint64(_field(data, record, received_at))]
+                length = min(length, i64(received))
+            if length > 8 and used + length > buffers.heap.size:
+                return position, _HEAP_IS_FULL, count, used, waiting
+        frame = rows[np.uint64(count)]
+        frame[TIME] = _microseconds(kind.start_ns, i64(elapsed_ns))
+        head = (key | _field(data, record, id_at)) << KEY_SHIFT
+        position = record + size
+        if is_plain:
+            frame[HEAD], frame[WORD] = head | length, _ending_at(data, record + data_at + length, length)
+        elif source == layout.INLINE:
+            used = _store(frame, head, length, data, record + data_at, buffers.heap, used)
+        else:
+            pointer = _field(data, record, pointer_at)
+            holder, at, stored, position = _find_payload(buffers, source, pointer, position, kind.id_bytes)
+            if stored >= 0:
+                used = _store(frame, head, min(stored, length), holder, at, buffers.heap, used)
+            else:
+                frame[HEAD], frame[WORD] = head | _WAITING | length, (source << layout.OFFSET_BITS) | pointer
+                waiting += 1
+        count += 1
+        record = position + kind.id_bytes
+        if record + size > data.size or _ending_at(data, record, kind.id_bytes) != kind.id:
+            return position, _RAN_OUT, count, used, waiting
+
+
+@inlined
+def _find_payload(
+    buffers: _Buffers, source: int, pointer: int, position: int, id_bytes: int
+) -> tuple[Bytes, int, int, int]:
+    """A payload's buffer, its place there, its length or -1 if it is not found, and where the walk goes on."""
+    data, offsets = buffers.data, buffers.offsets
+    if source == layout.SIGNAL_DATA:
+        at = layout.LEAD + pointer + 4
+        return buffers.signal_data, at, _length_before(buffers.signal_data, at), position
+    # Loggers write a payload right after its frame. Any other order is sorted out later.
+    at = position + id_bytes + 4
+    stored = _length_before(data, at)
+    if (
+        0 <= stored <= 64
+        and _ending_at(data, at - 4, id_bytes) == source
+        and pointer == offsets[np.uint64(source)]
+    ):
+        offsets[np.uint64(source)] = pointer + 4 + stored
+        return data, at, stored, at + stored
+    return data, at, -1, position
 
 
 @kernel
@@ -271,9 +259,71 @@ def _attach(data: Bytes, rows: Integers, heap: Bytes, used: int, strays: Integer
                 low, high = (middle + 1, high) if strays[middle, 0] < pointer else (low, middle)
             if low == len(strays) or strays[low, 0] != pointer:
                 continue
-            length = min(_stored_length(data, strays[low, 1]), head & 0xFF)
+            length = min(_length_before(data, strays[low, 1]), head & 0xFF)
             if used + length > heap.size:
                 continue
-            used = _store(rows, kept, head & ~LENGTH_MASK, length, data, strays[low, 1] + 4, heap, used)
+            used = _store(rows[kept], head & ~LENGTH_MASK, length, data, strays[low, 1], heap, used)
         kept += 1
     return kept, used
+
+
+@inlined
+def _microseconds(start_ns: int, elapsed_ns: int) -> int:
+    """Round a time, which is first made positive since dividing is then cheaper."""
+    shifted = np.uint64(start_ns) + np.uint64(MAX_ELAPSED_NS + 500) + np.uint64(elapsed_ns)
+    return i64(shifted // np.uint64(1000)) - MAX_ELAPSED_NS // 1000
+
+
+@inlined
+def _key_bits(meanings: NDArray[np.int16], ide: int, bus: int) -> int:
+    extended = i64(meanings[layout.IDE_TABLE, np.uint64(ide)]) * EXTENDED
+    return extended | (i64(meanings[layout.BUS_TABLE, np.uint64(bus)]) << BUS_SHIFT)
+
+
+@inlined
+def _store(frame: Integers, head: int, length: int, data: Bytes, at: int, heap: Bytes, used: int) -> int:
+    """Give a frame its head and the payload at `data[at:]`. Returns the heap's new fill."""
+    frame[HEAD] = head | length
+    if length <= 8:
+        frame[WORD] = _ending_at(data, at + length, length)
+        return used
+    frame[WORD] = used
+    for done in range(0, length, 8):
+        start = min(done, length - 8)
+        store(heap, used + start, _word(data, at + start))
+    return used + length
+
+
+@inlined
+def _place(fields: Integers, column: int) -> tuple[int, int, int]:
+    return fields[column], fields[column + 1] & 63, fields[column + 2]
+
+
+@inlined
+def _field(data: Bytes, record: int, place: tuple[int, int, int]) -> int:
+    return shift_down(_word(data, record + place[0]), place[1]) & place[2]
+
+
+@inlined
+def _length_before(data: Bytes, at: int) -> int:
+    """The length that precedes a payload, or -1 if the payload does not lie wholly inside the buffer."""
+    if at > data.size:
+        return -1
+    length = _ending_at(data, at, 4)
+    return length if at + length <= data.size else -1
+
+
+@inlined
+def _ending_at(data: Bytes, end: int, size: int) -> int:
+    """The number in the `size` bytes before `end`, of which there are 0 to 8."""
+    word = shift_down(_word(data, end - 8), (64 - 8 * size) & 63)
+    return word if size else 0
+
+
+@inlined
+def _word(data: Bytes, at: int) -> int:
+    """Eight bytes that are known to lie inside the buffer. The compiler makes one load of this."""
+    word = 0
+    for index in range(8):
+        word |= i64(data[np.uint64(at) + np.uint64(index)]) << (8 * index)
+    return word
