@@ -21,6 +21,15 @@ def need(available, reason):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def jars(program):
+    """The folder of a Java program's jars. Without Java and Maven the test is skipped."""
+    fetched = subprocess.run(
+        [sys.executable, ROOT / "scripts" / "jars.py", program], capture_output=True, text=True
+    )
+    need(not fetched.returncode, f"needs the jars of {program}: {fetched.stderr[-200:]}")
+    return fetched.stdout.strip()
+
+
 def cli(*arguments, status=0, env=None, **options):
     """Run the real command, and check its exit status unless `status` is None."""
     result = subprocess.run(

@@ -1,7 +1,5 @@
 import datetime
 import ipaddress
-import shutil
-import subprocess
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,8 +9,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.neutron.beamline import Beamline
-from tests.neutron.broker import SCRIPT, Broker
-from tests.support import free_port, need
+from tests.neutron.broker import Broker
+from tests.support import free_port, jars
 
 
 def certificate(folder, name):
@@ -41,8 +39,7 @@ def secure(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kafka(tmp_path_factory, secure):
-    available = shutil.which("java") and subprocess.run([*SCRIPT, "--fetch"], check=False).returncode == 0
-    need(available, "needs Java and Maven, to run Apache Kafka")
+    jars("kafka")
     port = free_port()
     ports = {"PLAINTEXT": port, "SASL_SSL": secure.sasl_port, "SSL": secure.tls_port}
     modules = "org.apache.kafka.common.security"

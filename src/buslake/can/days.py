@@ -47,7 +47,8 @@ def write_by_day(transaction: Transaction, table: str, stem: str, rows: pa.Table
     if not rows.num_rows:
         return
     days = np.asarray(rows["t"].cast(pa.int64())) // DAY_US
-    encoding = Encoding(tuple(rows.column_names[1:]), {"t": "DELTA_BINARY_PACKED"}, time_column="t")
+    signals = tuple(rows.column_names[1:])
+    encoding = Encoding(signals, {"t": "DELTA_BINARY_PACKED"}, statistics=signals, time_column="t")
     start = 0
     for end in [*(np.flatnonzero(np.diff(days)) + 1).tolist(), len(days)]:
         transaction.write(table, f"{day_folder(int(days[start]))}/{stem}", rows[start:end], owner, encoding)

@@ -27,14 +27,16 @@ from buslake.kernels import (
     store,
     subroutine,
 )
-from buslake.lake.parquet import encodings
+from buslake.lake.parquet import encodings, jumps
 from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema
 
 _SIGNED, _UNSIGNED, _FLOAT32, _FLOAT64 = range(4)
 _WINDOW, _COLUMN, _SHIFT, _BITS, _KIND, _NEEDS, _EXACT = range(7)
 """The fields of a signal's spec, which `_spec` makes."""
-_DICTIONARY_AT, _DATA_AT, _END, _NULLS = range(4)
-"""What the kernel reports of each column: where its pages lie, and how many NULLs it has."""
+_DICTIONARY_AT, _DATA_AT, _END, _NULLS, _HAS_BOUNDS, _LEAST, _GREATEST = range(7)
+"""What the kernel reports of each column: where its pages lie, how many NULLs it has, and its bounds."""
+_SIGN = -(1 << 63)
+_INFINITY = 0x7FF << 52
 _MAX_DICTIONARY = 1 << 16
 
 
@@ -100,7 +102,7 @@ class SignalDecoder:
         room = count + 4 * encodings.BLOCK
         # A column is at most a dictionary entry, an index and a level per row.
         out = scratch(np.uint8, (len(self.signals) + 1) * (11 * room + 2048))
-        extents = np.empty((len(self.signals), 4), np.int64)
+        extents = np.empty((len(self.signals), 7), np.int64)
         too_short = np.zeros(len(ends), np.int64)
         out_of_range = np.zeros(len(ends), np.int64)
         time_end, first, last = _decode(
@@ -119,12 +121,15 @@ class SignalDecoder:
             out_of_range,
         )
         view = out.data
-        chunks = [ColumnChunk(view[:0], view[:time_end], deltas=True, bounds=(first, last))]
-        for signal, (start, middle, end, nulls) in zip(self.signals, extents.tolist(), strict=True):
+        times = ColumnChunk(b"", view[:time_end], deltas=True, bounds=(first, last))
+        chunks = [times if time_end else _times_with_pauses(rows)._replace(bounds=(first, last))]
+        for signal, extent in zip(self.signals, extents.tolist(), strict=True):
+            start, middle, end, nulls, has_bounds, least, greatest = extent
+            bounds = (least, greatest) if has_bounds else None
             chunks.append(
                 _bytes_column(signal, rows, heap)
                 if signal.bits > 64
-                else ColumnChunk(view[start:middle], view[middle:end], nulls)
+                else ColumnChunk(view[start:middle], view[middle:end], nulls, bounds=bounds)
             )
         return EncodedRowGroup(chunks, too_short, out_of_range)
 
@@ -178,6 +183,23 @@ def _limits(signal: Signal) -> tuple[float, float]:
     size = max(abs(signal.minimum), abs(signal.maximum))
     slack = size * 1e-7 if signal.is_float else min(size * 1e-5, abs(signal.factor) / 2)
     return signal.minimum - slack, signal.maximum + slack
+
+
+def _times_with_pauses(rows: Integers) -> ColumnChunk:
+    """Encode times as a page for each stretch between pauses, or plain if pauses are the rule."""
+    times = rows[:, TIME].copy()
+    starts = jumps.page_starts(times)
+    if jumps.are_too_many(len(starts), len(times)):
+        return ColumnChunk(b"", times.tobytes())
+    out = scratch(np.uint8, 4 * len(times) + 1024 * len(starts))
+    steps = np.empty(4 * encodings.BLOCK, np.int64)
+    pages = []
+    at = 0
+    for stretch in np.split(times, starts[1:]):
+        end = encodings.write_deltas(out, at, stretch, steps)
+        pages.append((len(stretch), end - at))
+        at = end
+    return ColumnChunk(b"", out.data[:at], deltas=True, pages=pages)
 
 
 def _bytes_column(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:
@@ -377,6 +399,41 @@ def _write_pages(
 
 
 @inlined
+def _order(bits: int, spec: Integers) -> int:
+    """Turn a column's value into a signed integer that sorts as it does, or back."""
+    if spec[_EXACT]:
+        return bits if spec[_KIND] == _SIGNED else bits ^ _SIGN
+    return bits ^ shift_down(bits >> 63, 1)
+
+
+@subroutine
+def _find_bounds(values: Integers, count: int, spec: Integers, extent: Integers) -> None:
+    """Report the least and greatest of some values. With a NaN there are none, as readers sort it differently."""
+    least, greatest = ~_SIGN, _SIGN
+    for index in range(count):
+        value = _order(values[index], spec)
+        least, greatest = min(least, value), max(greatest, value)
+    extent[_HAS_BOUNDS] = count > 0
+    if not spec[_EXACT]:
+        extent[_HAS_BOUNDS] &= least >= ~_INFINITY and greatest <= _INFINITY
+        # Parquet wants a least zero to be the negative one, and a greatest the positive.
+        least, greatest = least - (least == 0), greatest + (greatest == -1)
+    extent[_LEAST], extent[_GREATEST] = _order(least, spec), _order(greatest, spec)
+
+
+@subroutine
+def _bound_kept(work: _Scratch, indexed: bool, kept: int, spec: Integers, extent: Integers) -> None:
+    """Find the bounds of the values that are left. A dictionary may hold more, but is in the order of raw values."""
+    if indexed and kept:
+        first = last = work.indices[0]
+        for row in range(kept):
+            first, last = min(first, work.indices[row]), max(last, work.indices[row])
+        _find_bounds(work.distinct[first:], last - first + 1, spec, extent)
+    else:
+        _find_bounds(work.raw, kept, spec, extent)
+
+
+@inlined
 def _count_too_short(lengths: NDArray[np.uint16], ends: Integers, needed: int, too_short: Integers) -> None:
     start = 0
     for log in range(ends.size):
@@ -403,12 +460,12 @@ def _decode(
 ) -> tuple[int, int, int]:
     """Fill `out` with the time page and then each signal's pages, and the last three arrays with what it found.
 
-    Returns where the time page ends, and the first and last time.
+    Returns where the time page ends, or 0 if the times have a pause, and the first and last time.
     """
     work = _divide_scratch(scratch_integers, scratch_shorts, scratch_places)
     count = len(rows)
     first, last, shortest = _read_heads(rows, work.raw, work.lengths)
-    at = time_end = encodings.deltas(out, 0, work.raw, count, work.distinct)
+    at = time_end = max(0, encodings.deltas(out, 0, work.raw, count, work.distinct))
     window = -1
     most_needed = 0
     for number in range(len(specs)):
@@ -432,6 +489,7 @@ def _decode(
         kept = count
         if outside or shortest < spec[_NEEDS]:
             kept = _drop_nulls(work, ends, spec[_NEEDS], indexed, null_out_of_range, out_of_range)
+        _bound_kept(work, indexed, kept, spec, extents[column])
         at = _write_pages(out, at, work, dictionary_size, count, kept, extents[column])
     if shortest < most_needed:
         _count_too_short(work.lengths, ends, most_needed, too_short)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.kernels import Bytes, Integers, i64, inlined, shift_down, store, subroutine
+from buslake.kernels import Bytes, Integers, i64, inlined, kernel, shift_down, store, subroutine
+from buslake.lake.parquet.jumps import WIDEST_DELTA
 
 BLOCK = 64
 """Values that are packed together. An array of values must have room for a last, partial block."""
@@ -99,7 +100,7 @@ def hybrid(out: Bytes, at: int, values: NDArray[np.uint16], count: int, width: i
 
 @subroutine
 def deltas(out: Bytes, at: int, values: Integers, count: int, steps: Integers) -> int:
-    """Write DELTA_BINARY_PACKED, for values that lie within 2**55 of each other. `steps` is work space."""
+    """Write DELTA_BINARY_PACKED, or return -1 if a delta would be too wide. `steps` is work space."""
     size = _DELTA_BLOCKS * BLOCK
     for number in (size, _DELTA_BLOCKS, count, _zigzag(values[0])):
         at = _varint(out, at, number)
@@ -119,6 +120,14 @@ def deltas(out: Bytes, at: int, values: Integers, count: int, steps: Integers) -
             bits = 0
             for index in range(BLOCK):
                 bits |= block[index]
+            if shift_down(bits, WIDEST_DELTA):
+                return -1
             width = out[widths + part] = bit_width(bits)
             at = _pack(out, at, block, BLOCK // 8, width)
     return at
+
+
+@kernel
+def write_deltas(out: Bytes, at: int, values: Integers, steps: Integers) -> int:
+    """`deltas`, for callers that are not kernels."""
+    return deltas(out, at, values, len(values), steps)

@@ -22,6 +22,7 @@ from buslake.lake.parquet.thrift import (
     I64,
     LIST,
     STRUCT,
+    TRUE,
     binary,
     integer,
     listing,
@@ -39,7 +40,7 @@ _PLAIN, _RLE, _DELTA, _RLE_DICTIONARY = map(integer, (0, 3, 5, 8))
 _UNCOMPRESSED, _ZSTD = map(integer, (0, 6))
 _DATA_PAGE, _DICTIONARY_PAGE = map(integer, (0, 2))
 _REQUIRED, _OPTIONAL = map(integer, (0, 1))
-_UTF8, _UINT_64 = map(integer, (0, 14))
+_UTF8, _TIMESTAMP_MICROS, _UINT_64 = map(integer, (0, 10, 14))
 
 _PAGE = {"type": (1, I32), "uncompressed_size": (2, I32), "compressed_size": (3, I32)}
 _DATA_HEADER = template(**_PAGE, data_page=(5, STRUCT))
@@ -52,7 +53,9 @@ _PLAIN_COLUMN = template(**_COLUMN, statistics=(12, STRUCT))
 _INDEXED_COLUMN = template(**_COLUMN, dictionary_page=(11, I64), statistics=(12, STRUCT))
 _CHUNK = template(file_offset=(2, I64), meta_data=(3, STRUCT))
 _NULLS = template(nulls=(3, I64))
-_BOUNDS = template(nulls=(3, I64), maximum=(5, BINARY), minimum=(6, BINARY))
+_BOUNDS = template(
+    nulls=(3, I64), maximum=(5, BINARY), minimum=(6, BINARY), is_maximum=(7, TRUE), is_minimum=(8, TRUE)
+)
 _ROW_GROUP = template(columns=(1, LIST), size=(2, I64), rows=(3, I64))
 _ELEMENT = {"type": (1, I32), "repetition": (3, I32), "name": (4, BINARY)}
 _KEY_VALUE = template(key=(1, BINARY), value=(2, BINARY))
@@ -86,7 +89,7 @@ _TYPES: dict[pa.DataType, tuple[bytes, bytes, tuple[bytes, ...]]] = {
     pa.float64(): (_DOUBLE, _BARE, ()),
     pa.binary(): (_BYTE_ARRAY, _BARE, ()),
     pa.string(): (_BYTE_ARRAY, _ANNOTATED, (_UTF8, _STRING)),
-    pa.timestamp("us"): (_INT64, _LOGICAL, (_MICROSECONDS,)),
+    pa.timestamp("us"): (_INT64, _ANNOTATED, (_TIMESTAMP_MICROS, _MICROSECONDS)),
     pa.timestamp("ns"): (_INT64, _LOGICAL, (_NANOSECONDS,)),
 }
 _ENCODINGS = {
@@ -106,10 +109,12 @@ class ColumnChunk(NamedTuple):
     deltas: bool = False
     """Whether those values are DELTA_BINARY_PACKED instead of plain."""
     bounds: tuple[int, int] | None = None
-    """The least and greatest value, for a column of signed integers or times."""
+    """The least and greatest value of a column of eight-byte values, each as the signed integer of its bits."""
     entries: int = 0
     """The dictionary's length, unless it has eight bytes per entry."""
     compressible: bool = True
+    pages: Sequence[tuple[int, int]] = ()
+    """If the data is several pages, the rows and the bytes of each."""
 
 
 class _PerThread(threading.local):
@@ -173,13 +178,14 @@ class PageWriter:
 
     def write(self, chunks: Sequence[ColumnChunk], parts: list[Part]) -> None:
         """Add a row group."""
-        rows = integer(sum(count for _, count in parts))
+        count = sum(count for _, count in parts)
+        rows = integer(count)
         pieces: list[bytes | memoryview] = []
         described: list[bytes] = []
         offset = self._size
         uncompressed_size = 0
         for chunk, column in zip(chunks, self._schema.columns, strict=True):
-            pages = _pages(chunk, rows)
+            pages = _pages(chunk, count)
             data_offset = offset + sum(map(len, pages.dictionary))
             end = data_offset + sum(map(len, pages.data))
             described.append(_chunk_metadata(column, chunk, pages, rows, offset, data_offset, end))
@@ -217,7 +223,7 @@ class PageWriter:
         self._digest.update(data)
 
 
-def _pages(chunk: ColumnChunk, rows: bytes) -> _Pages:
+def _pages(chunk: ColumnChunk, rows: int) -> _Pages:
     """Compress a chunk's pages where that pays, and put a header before each."""
     codec = _ZSTD if chunk.compressible and _would_shrink(chunk) else _UNCOMPRESSED
     encoding = _DELTA if chunk.deltas else _PLAIN
@@ -228,8 +234,14 @@ def _pages(chunk: ColumnChunk, rows: bytes) -> _Pages:
         details = _DICTIONARY_DETAILS % (integer(chunk.entries or len(chunk.dictionary) // 8), _PLAIN)
         dictionary = _page(_DICTIONARY_HEADER, _DICTIONARY_PAGE, details, chunk.dictionary, codec)
         size += len(dictionary[0])
-    data = _page(_DATA_HEADER, _DATA_PAGE, _DATA_DETAILS % (rows, encoding, _RLE, _RLE), chunk.data, codec)
-    return _Pages(dictionary, data, encoding, codec, uncompressed_size=size + len(data[0]))
+    data: list[bytes | memoryview] = []
+    start = 0
+    for count, length in chunk.pages or [(rows, len(chunk.data))]:
+        details = _DATA_DETAILS % (integer(count), encoding, _RLE, _RLE)
+        data += _page(_DATA_HEADER, _DATA_PAGE, details, chunk.data[start : start + length], codec)
+        size += len(data[-2])
+        start += length
+    return _Pages(dictionary, data, encoding, codec, uncompressed_size=size)
 
 
 def _page(

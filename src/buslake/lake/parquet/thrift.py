@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-FALSE, BYTE, I32, I64, BINARY, LIST, STRUCT = 2, 3, 5, 6, 8, 9, 12
+TRUE, FALSE, BYTE, I32, I64, BINARY, LIST, STRUCT = 1, 2, 3, 5, 6, 8, 9, 12
 EMPTY_STRUCT = b"\0"
 
 
@@ -13,7 +13,7 @@ def template(**fields: tuple[int, int]) -> bytes:
     previous = 0
     for number, kind in fields.values():
         encoded += bytes([((number - previous) << 4) | kind]).replace(b"%", b"%%")
-        if kind != FALSE:  # a boolean's value is its type
+        if kind not in (TRUE, FALSE):  # a boolean's value is its type
             encoded += b"%b"
         previous = number
     return encoded + b"\0"

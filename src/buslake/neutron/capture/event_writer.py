@@ -64,7 +64,10 @@ def _chunk(name: str, column: pa.Array, sizes: Integers) -> ColumnChunk:
             levels = len(levels).to_bytes(4, "little") + levels
         values = column.flatten().to_numpy()
         page = _deltas(levels, values) if len(values) else levels + _NO_DELTAS
-        return ColumnChunk(b"", page, int(sizes.sum()) - len(values), deltas=True, compressible=False)
+        nulls = int(sizes.sum()) - len(values)
+        if page is None:
+            return ColumnChunk(b"", levels + values.astype("<i8").tobytes(), nulls)
+        return ColumnChunk(b"", page, nulls, deltas=True, compressible=False)
     if pa.types.is_boolean(column.type):
         flags = column.to_numpy(zero_copy_only=False)
         each = np.repeat(flags, sizes) if flags.any() else np.zeros(sizes.sum(), bool)
@@ -92,14 +95,12 @@ def _runs(values: Integers, sizes: Integers, width: int) -> bytes:
     return out[: _write_runs(out, values[firsts], np.add.reduceat(sizes, firsts), width)].tobytes()
 
 
-def _deltas(prefix: bytes, values: Integers) -> memoryview:
-    """Delta-encode values after a prefix.
-
-    Five bytes a value are enough, since 32-bit values, signed or not, differ by 34 bits at most.
-    """
-    out = scratch(np.uint8, len(prefix) + 5 * len(values) + 4096)
+def _deltas(prefix: bytes, values: Integers) -> memoryview | None:
+    """Delta-encode values after a prefix, unless they lie too far apart."""
+    out = scratch(np.uint8, len(prefix) + 4 * len(values) + 4096)
     out[: len(prefix)] = np.frombuffer(prefix, np.uint8)
-    return out[: _write_deltas(out, len(prefix), values, np.empty(4 * encodings.BLOCK, np.int64))].data
+    end = encodings.write_deltas(out, len(prefix), values, np.empty(4 * encodings.BLOCK, np.int64))
+    return out[:end].data if end >= 0 else None
 
 
 @kernel
@@ -108,8 +109,3 @@ def _write_runs(out: Bytes, values: Integers, counts: Integers, width: int) -> i
     for index in range(len(values)):
         at = encodings.run(out, at, values[index], counts[index], width)
     return at
-
-
-@kernel
-def _write_deltas(out: Bytes, at: int, values: Integers, steps: Integers) -> int:
-    return encodings.deltas(out, at, values, len(values), steps)

@@ -1,6 +1,0 @@
-# Apache Kafka for the capture's tests: a Java runtime, and Maven to fetch the jars.
-if ! command -v java >/dev/null || ! command -v mvn >/dev/null; then
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes default-jre-headless maven
-fi
-python3 scripts/kafka.py --fetch
