@@ -6,6 +6,7 @@ looked up, and nothing is deduplicated, synced or catalogued. Usage: INPUT OUTPU
 
 import io
 import os
+import struct
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -27,7 +28,12 @@ def databases(folder: Path) -> list[tuple[object, int]]:
 def convert(log: Path, folder: Path, output: Path) -> int:
     source: Path | io.BytesIO = log
     if log.suffix == ".MFC":
-        source = io.BytesIO(heatshrink2.decompress(log.read_bytes()[28:-4], window_sz2=10, lookahead_sz2=4))
+        data = log.read_bytes()
+        lookahead, window = struct.unpack_from(">II", data, 20)
+        stream = data[28:-4] if data[13] else data[28:]  # version 1 ends in a checksum
+        source = io.BytesIO(
+            heatshrink2.decompress(stream, window_sz2=window.bit_length() - 1, lookahead_sz2=lookahead)
+        )
     rows = 0
     with (
         MDF(source, process_bus_logging=False) as mdf,
