@@ -45,9 +45,15 @@ def _normalize_file(path: Path, target: str) -> int:
     import pandas as pd
 
     with path.open(encoding="utf-8") as file:
-        frame = pd.json_normalize([json.loads(line) for line in file])
+        frame = pd.json_normalize([_document(line) for line in file])
     frame.to_parquet(target)
     return len(frame)
+
+
+def _document(line: str) -> dict[str, object]:
+    """A line of a 2020 dump is one string, which gives no columns until it is parsed too."""
+    document = json.loads(line)
+    return json.loads(document["message"]) if len(document) == 1 else document
 
 
 def read_json(folder: str, target: str) -> None:
