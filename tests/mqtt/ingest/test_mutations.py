@@ -13,17 +13,25 @@ import sys
 from buslake.mqtt import metadata_file
 from buslake.mqtt.columns import column_names
 from buslake.mqtt.ingest.message_rows import read_blocks
-from buslake.mqtt.ingest.topic_rows import TypedRowBuilder, split_by_topic
+from buslake.mqtt.ingest.rewriting import plain_json
+from buslake.mqtt.ingest.topic_rows import TypedRowBuilder
 from buslake.mqtt.replay.playlist import payload_of
 from tests.mqtt.samples import message
 from tests.support import ROOT
 
 DATA = {"x": -1.5e-7, "n": 120, "s": 'é"\\\t€', "o": {"k": [1, [], {}, None]}, "b": True}
+DECIMALS = {"a": [0.0001, -0.0, 10.0, 177.52430937017908, 0.013379795438027031], "b": {"s": 'é"\\\n'}}
 SEEDS = [
     json.dumps(message(DATA)),
     json.dumps(message(DATA), ensure_ascii=False, separators=(",", ":")),
     json.dumps(message(data=..., error={"data": json.dumps(DATA)})),
     json.dumps({"message": json.dumps(message(DATA))}),
+    json.dumps({"topic": "o", "message": json.dumps(message(DECIMALS), indent=1)}),
+    json.dumps(message(data=..., error={"data": json.dumps(DECIMALS)})),
+    json.dumps(
+        {"message": '{"msg":{"source":1.5},"data":{"a":{"a":1,"b":"\\/"},"b":[{"a":0},{"a":0}],"ab":-1}}'}
+    ),
+    '{"topic":"t","msg":{"source":"a"},"msg":{"sub_type":"b"},"data":{"x":1,"s":"a"}}',
     '{"topic":"t","data":{"x":1,"s":"a"}}',
     '{"topic":"t","@timestamp":"2262-04-11T23:47:16.854775Z","data":{"n":%s}}' % ("9" * 450),
 ]
@@ -66,6 +74,9 @@ def check(seed):
     documents = [metadata_file.read_line(lines[row["line"]]) for row in rows]
     for row, document in zip(rows, documents, strict=True):
         assert comparable(json.loads(row["data"] or "null")) == comparable(document.get("data")), row["raw"]
+        if document.keys() != json.loads(row["raw"]).keys() and document.get("data") is not None:
+            assert row["data"].encode() == plain_json(document["data"]), row["raw"]  # it was held in a string
+        assert row["recovered"] == isinstance(document, metadata_file.RecoveredDocument)
         for column, value in (
             ("topic", document.get("topic")),
             ("source", metadata_file.part(document, "msg").get("source")),
@@ -74,8 +85,11 @@ def check(seed):
                 assert comparable(row[column]) == comparable(value), row["raw"]
         time_us = metadata_file.parse_time(document.get("@timestamp"))
         assert metadata_file.parse_time(str(row["bus_timestamp"])) == time_us, row["raw"]
-    for _, positions in split_by_topic(block.rows):
-        typed, stored = TypedRowBuilder(block.rows).rows(positions)
+    builder = TypedRowBuilder(1000)
+    if rows:
+        builder.add(block.rows)
+    for _, positions in builder.topics() if rows else ():
+        typed, stored = builder.rows(positions)
         names = column_names(stored.types)
         for position, row in zip(positions, typed.to_pylist(), strict=True):
             data = json.loads(rows[position]["data"] or "{}")

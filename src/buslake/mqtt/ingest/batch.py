@@ -18,12 +18,11 @@ from buslake.mqtt import metadata_file
 from buslake.mqtt.ingest import message_rows, trial_rows
 from buslake.mqtt.ingest.counts import IngestCounts
 from buslake.mqtt.ingest.planning import TrialFile, file_at
-from buslake.mqtt.ingest.writer import MAX_TYPED_TOPICS, MessageWriter, encoding_of
+from buslake.mqtt.ingest.writer import MAX_TYPED_TOPICS, MessageWriter
 from buslake.mqtt.records import (
     CONTENTS,
     FORGOTTEN_PARTS,
     INPUTS,
-    MESSAGES,
     PASSED_OVER,
     TRIALS,
     TrialContent,
@@ -67,10 +66,8 @@ def load(lake: Lake, files: list[TrialFile]) -> IngestCounts:
 
 def _commit_files(lake: Lake, files: Sequence[TrialFile], refused: set[str]) -> "_BatchLoader":
     with lake.transaction("ingest") as transaction:
-        with transaction.create(
-            MESSAGES, "part", message_rows.SCHEMA, encoding_of(message_rows.SCHEMA)
-        ) as sink:
-            loader = _BatchLoader(transaction, MessageWriter(transaction, sink))
+        with MessageWriter.open(transaction) as writer:
+            loader = _BatchLoader(transaction, writer)
             for file in files:
                 loader.add_file(file, has_too_many_bad_lines=file.path in refused)
             loader.finish()
@@ -128,8 +125,9 @@ class _BatchLoader:
         """Write the buffered rows and those of `mqtt.trials`, and record where each content has rows."""
         self.writer.finish()
         rows = {owner: trial.row() for owner, trial in self.loaded.items()}
-        trials = trial_rows.as_table(list(rows.values()))
-        self.transaction.write(TRIALS, "part", trials, [(owner, 1) for owner in rows], Encoding())
+        if rows:
+            trials = trial_rows.as_table(list(rows.values()))
+            self.transaction.write(TRIALS, "part", trials, [(owner, 1) for owner in rows], Encoding())
         for owner, trial in self.loaded.items():
             tables = tuple(sorted(self.writer.tables[owner]))
             self.transaction.put(CONTENTS, owner, TrialContent(trial.path, tables))

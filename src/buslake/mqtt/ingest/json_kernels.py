@@ -3,19 +3,18 @@
 They accept only plain, valid JSON. A line that they do not accept is left to `metadata_file.read_line`,
 which decides whether it is broken.
 
-`text` is an array of bytes, and `words` is the same memory seen as the little-endian 64-bit word that
-starts at each byte. A `_skip` function returns the position after what it skipped, or -1 if the text
-there is not plain JSON.
+`text` is an array of bytes. A `skip` function returns the position after what it skipped, or -1 if the
+text there is not plain JSON.
 """
 
 from typing import Any
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from buslake.kernels import inlined, kernel
-from buslake.mqtt.columns import BOOLEAN, FLOAT, INTEGER, LONG_INTEGER, NESTED, TEXT
+from buslake.kernels import inlined, kernel, load, low_bits
+from buslake.mqtt.ingest import windows
+from buslake.mqtt.ingest.windows import WIDTH
 
 Array = NDArray[Any]
 
@@ -29,89 +28,83 @@ ESCAPED_KEYS = 2
 NOT_PLAIN = 3
 """It is no object, or not plain JSON. The spans found in it mean nothing."""
 
-_QUOTE, _BACKSLASH, _COMMA, _COLON, _MINUS, _PLUS, _POINT, _ZERO, _NINE = b'"\\,:-+.09'
-_OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
-_SPACE = 0x20
-_E, _F, _N, _T, _U = b"efntu"
-_LOWER_CASE = 0x20  # setting this bit turns "E" into "e", and "[" into "{"
+NAME, LENGTH, FIRST_CHILD, CHILDREN_END, FIRST_SEEN, FOLLOWER = range(6)
+"""The columns of the table of keys: where a key's name lies, and which rows its own keys have. The last two
+remember which key came first in it and which after it, since a publisher keeps to one order."""
+
+QUOTE, BACKSLASH, COMMA, COLON, MINUS, PLUS, POINT, ZERO, NINE = b'"\\,:-+.09'
+OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"{}[]"
+SPACE = 0x20
+_LINE_FEED, _RETURN, _E, U = b"\n\reu"
+LOWER_CASE = 0x20  # setting this bit turns "E" into "e", and "[" into "{"
 _LONGEST_NUMBER = 4300  # Python's own limit on the digits of an integer
-_DOUBLE_DIGITS = 15
-_DECIMAL_DIGITS = 38
-_ONES = np.uint64(0x0101010101010101)
-_HIGH_BITS = np.uint64(0x8080808080808080)
 _LITERALS = np.frombuffer(b"true\0false\0null\0NaN\0Infinity\0-Infinity\0", np.uint8)
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n"))
-_UNESCAPED = np.zeros(256, np.uint8)
-_UNESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
+UNESCAPED = np.zeros(256, np.uint8)
+UNESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX = np.full(256, -(1 << 20), np.int64)  # any other character makes a code point negative
 _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 
 @inlined
-def _span(spans: Array, row: int) -> tuple[Any, Any]:
+def span_at(spans: Array, row: int) -> tuple[Any, Any]:
     return np.int64(spans[row, 0]), np.int64(spans[row, 1])
 
 
 @inlined
-def _peek(text: Array, at: int, end: int) -> Any:
+def peek(text: Array, at: int, end: int) -> Any:
     """Return the byte at a position, or 0 past the end."""
     return text[np.uint64(at)] if at < end else np.uint8(0)
 
 
 @inlined
-def _maybe_equal(word: Any, byte: int) -> Any:
-    """Compare eight bytes with `byte` at once.
-
-    The result has the high bit set in the first ASCII byte that is equal, and in no ASCII byte before it.
-    """
-    return (word ^ (_ONES * np.uint64(byte))) - _ONES
-
-
-@inlined
-def _skip_space(text: Array, at: int, end: int) -> int:
-    while _IS_SPACE[_peek(text, at, end)]:
+def skip_space(text: Array, at: int, end: int) -> int:
+    while peek(text, at, end) <= SPACE and _IS_SPACE[peek(text, at, end)]:
         at += 1
     return at
 
 
 @inlined
-def _skip_digits(text: Array, at: int, end: int) -> int:
-    start = at
-    while _ZERO <= _peek(text, at, end) <= _NINE:
-        at += 1
+def skip_digits(text: Array, start: int, end: int) -> int:
+    at = start
+    count = WIDTH
+    while count == WIDTH:
+        count = windows.first(~windows.between(text, at, ZERO, NINE))
+        at += count
+    at = min(at, end)
     return at if at > start else -1
 
 
 @inlined
-def _code_point(text: Array, at: int) -> Any:
+def code_point(text: Array, at: int) -> Any:
     """Read four hexadecimal digits. The result is negative if one of them is no digit."""
     return _HEX[text[at]] * 4096 + _HEX[text[at + 1]] * 256 + _HEX[text[at + 2]] * 16 + _HEX[text[at + 3]]
 
 
 @inlined
-def _skip_string(text: Array, words: Array, at: int, end: int) -> int:
+def skip_string(text: Array, at: int, end: int) -> int:
     """Skip a string from its opening quote. An escaped surrogate does not count as plain JSON."""
     at += 1
     while True:
-        while at < len(words) and at < end:  # eight bytes at a time, up to a quote, backslash or control
-            word = words[np.uint64(at)]
-            controls = word - _ONES * np.uint64(_SPACE)
-            stops = (_maybe_equal(word, _QUOTE) | _maybe_equal(word, _BACKSLASH) | controls) & ~word
-            if stops & _HIGH_BITS:
-                at += int(np.int64(trailing_zeros(stops & _HIGH_BITS))) >> 3
-                break
-            at += 8
-        byte = _peek(text, at, end)
-        if byte == _QUOTE:
+        quotes = windows.equal(text, at, QUOTE)
+        backslashes = windows.equal(text, at, BACKSLASH)
+        stops = quotes | windows.between(text, at, 0, SPACE - 1)
+        if backslashes:  # escaped quotes are passed over, since JSON in a string is full of them
+            escapes = backslashes & (quotes >> 1)
+            stops = (stops | backslashes) & ~(escapes | (escapes << 1))
+        if not stops:
+            at += WIDTH
+            continue
+        at += windows.first(stops)
+        byte = peek(text, at, end)
+        if byte == QUOTE:
             return at + 1
-        if byte < _SPACE:
+        if byte < SPACE:
             return -1
-        if byte != _BACKSLASH:
-            at += 1
-        elif _UNESCAPED[_peek(text, at + 1, end)]:
+        if UNESCAPED[peek(text, at + 1, end)]:
             at += 2
-        elif at + 6 <= end and text[at + 1] == _U:
-            code = _code_point(text, at + 2)
+        elif at + 6 <= end and text[at + 1] == U:
+            code = code_point(text, at + 2)
             if code < 0 or 0xD800 <= code <= 0xDFFF:
                 return -1
             at += 6
@@ -130,223 +123,162 @@ def _skip_literal(text: Array, at: int, end: int) -> int:
                 return at + length
             length = 0
         elif length >= 0:
-            length = length + 1 if _peek(text, at + length, end) == byte else -1
+            length = length + 1 if peek(text, at + length, end) == byte else -1
     return -1
 
 
 @inlined
-def _skip_number_or_literal(text: Array, start: int, end: int) -> int:
-    at = start + 1 if _peek(text, start, end) == _MINUS else start
-    at = at + 1 if _peek(text, at, end) == _ZERO else _skip_digits(text, at, end)
+def skip_number_or_literal(text: Array, start: int, end: int) -> int:
+    at = start + 1 if peek(text, start, end) == MINUS else start
+    at = at + 1 if peek(text, at, end) == ZERO else skip_digits(text, at, end)
     if at < 0:
         return _skip_literal(text, start, end)
-    if _peek(text, at, end) == _POINT:
-        at = _skip_digits(text, at + 1, end)
-    if at >= 0 and (_peek(text, at, end) | _LOWER_CASE) == _E:
-        sign = _peek(text, at + 1, end)
-        at += 2 if (sign == _MINUS) | (sign == _PLUS) else 1
-        at = _skip_digits(text, at, end)
+    if peek(text, at, end) == POINT:
+        at = skip_digits(text, at + 1, end)
+    if at >= 0 and (peek(text, at, end) | LOWER_CASE) == _E:
+        sign = peek(text, at + 1, end)
+        at += 2 if (sign == MINUS) | (sign == PLUS) else 1
+        at = skip_digits(text, at, end)
     return at if at - start <= _LONGEST_NUMBER else -1
 
 
 @inlined
-def _key_index(text: Array, start: int, end: int, keys: Array, key_bounds: Array, guess: int) -> int:
-    """Return which of the keys the text from `start` to `end` is, or -1. The search begins at `guess`."""
-    count = len(key_bounds) - 1
-    for step in range(count):
-        index = guess + step if guess + step < count else guess + step - count
-        if key_bounds[index + 1] - key_bounds[index] == end - start:
-            at = start
-            other = key_bounds[index]
-            while at < end and text[np.uint64(at)] == keys[np.uint64(other)]:
-                at += 1
-                other += 1
-            if at == end:
-                return index
+def is_same(text: Array, at: int, other: Array, other_at: int, length: int) -> bool:
+    while length > 8:
+        if load(text, at) != load(other, other_at):
+            return False
+        at += 8
+        other_at += 8
+        length -= 8
+    return low_bits(load(text, at) ^ load(other, other_at), 8 * length) == 0
+
+
+@inlined
+def _key_index(text: Array, start: int, end: int, names: Array, keys: Array, parent: int, guess: int) -> int:
+    """Return which of a parent's keys the text from `start` to `end` is, or -1. It tries `guess` first."""
+    least, beyond = keys[np.uint64(parent), FIRST_CHILD], keys[np.uint64(parent), CHILDREN_END]
+    index = guess
+    for _ in range(beyond - least):
+        if not least <= index < beyond:
+            index = least
+        key = keys[np.uint64(index)]
+        if key[LENGTH] == end - start and is_same(text, start, names, key[NAME], end - start):
+            return index
+        index += 1
     return -1
 
 
 @kernel
 def find_values(
-    text: Array,
-    words: Array,
-    objects: Array,
-    keys: Array,
-    key_bounds: Array,
-    closers: Array,
-    next_key: Array,
-    values: Array,
-    verdicts: Array,
+    text: Array, objects: Array, names: Array, keys: Array, closers: Array, values: Array, verdicts: Array
 ) -> None:
     """Check each span of `objects` as JSON, and set `values[key, object]` to the span of that key's value.
 
-    `keys` holds the names end to end, divided at `key_bounds`. `closers` is the stack of the closing brackets
-    that are still to come, so its length limits the nesting. `next_key` remembers which key followed which,
-    since a publisher keeps to one order and the first guess is then right.
+    `keys` has a row for each key and a last one for the object itself. A key of that object may have keys of
+    its own. `closers` is the stack of the closing brackets that are still to come, so its length limits
+    the nesting.
     """
+    root = len(keys) - 1
     for row in range(len(objects)):
-        at, end = _span(objects, row)
-        depth = 0
-        after_value = False
+        at, end = span_at(objects, row)
         verdict = KNOWN_KEYS
-        index = -1  # which of `keys` the current member of the outer object has
-        start = 0  # where that member's value starts
-        previous = 0  # the slot of `next_key` for the last key that was found
-        if _peek(text, at, end) != _OPEN_OBJECT:
+        after_value = False
+        depth = 0
+        closer = 0  # the bracket that closes the innermost object or array
+        level = 1  # the depth at which keys are looked up
+        parent = root  # whose keys those are
+        index = -1  # which of them the current member has
+        guess = keys[root, FIRST_SEEN]
+        if peek(text, at, end) != OPEN_OBJECT:
             at = -1
         while at >= 0:  # each round reads a separator, a key if in an object, and the start of a value
             if after_value:  # a value has ended; a comma or a closing bracket must follow
                 if depth == 0:
                     break
-                if depth == 1 and index >= 0:
-                    values[index, row, 0] = start
-                    values[index, row, 1] = at
-                at = _skip_space(text, at, end)
-                byte = _peek(text, at, end)
-                if byte == closers[depth - 1]:
+                if depth == level and index >= 0:
+                    values[np.uint64(index), row, 1] = at
+                at = skip_space(text, at, end)
+                byte = peek(text, at, end)
+                if byte == closer:
+                    if depth == level:
+                        level, index, parent = 1, parent, root
+                        guess = keys[np.uint64(index), FOLLOWER]
                     at += 1
                     depth -= 1
+                    closer = closers[np.uint64(depth)]
                     continue
-                if byte != _COMMA:
+                if byte != COMMA:
                     break
-                at = _skip_space(text, at + 1, end)
-            if depth and closers[depth - 1] == _CLOSE_OBJECT:
+                at = skip_space(text, at + 1, end)
+            if closer == CLOSE_OBJECT:
                 key = at + 1
-                at = _skip_string(text, words, at, end) if _peek(text, at, end) == _QUOTE else -1
+                at = skip_string(text, at, end) if peek(text, at, end) == QUOTE else -1
                 if at < 0:
                     break
-                if depth == 1:
-                    index = _key_index(text, key, at - 1, keys, key_bounds, next_key[previous])
-                    if index >= 0:
-                        next_key[previous] = index
-                        previous = index + 1
-                    else:
+                if depth == level:
+                    previous = index
+                    index = _key_index(text, key, at - 1, names, keys, parent, guess)
+                    if index < 0:
                         for inside in range(key, at):
-                            verdict = max(verdict, ESCAPED_KEYS if text[inside] == _BACKSLASH else OTHER_KEYS)
-                at = _skip_space(text, at, end)
-                if _peek(text, at, end) != _COLON:
+                            verdict = max(verdict, ESCAPED_KEYS if text[inside] == BACKSLASH else OTHER_KEYS)
+                    else:
+                        if index != guess and not after_value:
+                            keys[parent, FIRST_SEEN] = index
+                        elif index != guess and previous >= 0:
+                            keys[previous, FOLLOWER] = index
+                        guess = keys[np.uint64(index), FOLLOWER]
+                        if values[np.uint64(index), row, 1]:  # of a repeated key, only the last value counts
+                            for child in range(keys[index, FIRST_CHILD], keys[index, CHILDREN_END]):
+                                values[child, row, 0] = values[child, row, 1] = 0
+                at = skip_space(text, at, end)
+                if peek(text, at, end) != COLON:
                     break
-                at = _skip_space(text, at + 1, end)
-            if depth == 1:
-                start = at
-            byte = _peek(text, at, end)
+                at = skip_space(text, at + 1, end)
+                if depth == level and index >= 0:
+                    values[np.uint64(index), row, 0] = at
+            byte = peek(text, at, end)
             after_value = True
-            if byte == _QUOTE:
-                at = _skip_string(text, words, at, end)
-            elif (byte | _LOWER_CASE) != _OPEN_OBJECT:
-                at = _skip_number_or_literal(text, at, end)
+            if byte == QUOTE:
+                at = skip_string(text, at, end)
+            elif (byte | LOWER_CASE) != OPEN_OBJECT:
+                at = skip_number_or_literal(text, at, end)
             elif depth == len(closers):
                 break
             else:
-                closers[depth] = byte + 2  # ASCII puts each closing bracket two after its opening one
-                at = _skip_space(text, at + 1, end)
-                if _peek(text, at, end) == closers[depth]:
+                at = skip_space(text, at + 1, end)
+                if (
+                    peek(text, at, end) == byte + 2
+                ):  # ASCII puts each closing bracket two after its opening one
                     at += 1
-                else:
-                    depth += 1
-                    after_value = False
+                    continue
+                if depth == 1 and byte == OPEN_OBJECT and index >= 0 and keys[index, CHILDREN_END]:
+                    level, parent, index = 2, index, -1
+                    guess = keys[np.uint64(parent), FIRST_SEEN]
+                closers[np.uint64(depth)] = closer
+                closer = byte + 2
+                depth += 1
+                after_value = False
         verdicts[row] = verdict if at == end and depth == 0 else NOT_PLAIN
 
 
 @kernel
-def kinds_of(text: Array, values: Array) -> int:
-    """Return the kinds of value that occur in some spans, as the flags of `columns`."""
-    kinds = 0
-    for row in range(len(values)):
-        start, end = _span(values, row)
-        first = _peek(text, start, end)
-        if first == _QUOTE:
-            kinds |= TEXT
-        elif (first | _LOWER_CASE) == _OPEN_OBJECT:
-            kinds |= NESTED
-        elif (first == _T) | (first == _F):
-            kinds |= BOOLEAN
-        elif first and first != _N:
-            if first == _MINUS:
-                start += 1
-            if _skip_digits(text, start, end) != end:
-                kinds |= FLOAT
-            elif end - start <= _DOUBLE_DIGITS:
-                kinds |= INTEGER
-            elif end - start <= _DECIMAL_DIGITS:
-                kinds |= LONG_INTEGER
-            else:
-                kinds |= TEXT
-    return kinds
+def find_lines(text: Array, at: int, lines: Array) -> tuple[int, int, bool]:
+    """Fill `lines` with the spans of the lines from a position on, without their endings.
 
-
-@kernel
-def copy_values(
-    text: Array,
-    words: Array,
-    values: Array,
-    unquote: bool,
-    out: Array,
-    out_words: Array,
-    offsets: Array,
-    present: Array,
-) -> None:
-    """Copy spans end to end, as Arrow holds strings. JSON's null and an empty span become nulls.
-
-    Whole words are copied, so `out` needs eight bytes to spare.
+    Returns how many were found, where the next one starts, and whether they are surely all ASCII.
     """
-    size = 0
-    for row in range(len(values)):
-        at, end = _span(values, row)
-        first = _peek(text, at, end)
-        present[row] = first != 0 and first != _N
-        quoted = unquote and first == _QUOTE
-        if quoted:
-            at += 1
-            end -= 1
-        elif not present[row]:
-            end = at
-        backslashes = np.uint64(0)  # it may be set by bytes past the end, which only costs time
-        if end <= len(words):
-            for step in range(0, end - at, 8):
-                word = words[np.uint64(at + step)]
-                out_words[np.uint64(size + step)] = word
-                backslashes |= _maybe_equal(word, _BACKSLASH) & ~word
-        else:
-            backslashes = _HIGH_BITS
-            for step in range(end - at):
-                out[size + step] = text[at + step]
-        if quoted and (backslashes & _HIGH_BITS):
-            size = _unescape(text, at, end, out, size)
-        else:
-            size += end - at
-        offsets[row + 1] = size
-
-
-@inlined
-def _unescape(text: Array, at: int, end: int, out: Array, size: int) -> int:
-    """Write a string's content at `out[size]` with its escapes resolved, and return the new size."""
-    while at < end:
-        if text[at] != _BACKSLASH:
-            out[size] = text[at]
-            at += 1
-            size += 1
-        elif text[at + 1] != _U:
-            out[size] = _UNESCAPED[text[at + 1]]
-            at += 2
-            size += 1
-        else:
-            size = _write_utf8(_code_point(text, at + 2), out, size)
-            at += 6
-    return size
-
-
-@inlined
-def _write_utf8(code: int, out: Array, size: int) -> int:
-    """Write a code point below 0x10000 at `out[size]`, and return the new size."""
-    if code < 0x80:
-        out[size] = code
-        return size + 1
-    if code < 0x800:
-        out[size] = 0xC0 | (code >> 6)
-        out[size + 1] = 0x80 | (code & 0x3F)
-        return size + 2
-    out[size] = 0xE0 | (code >> 12)
-    out[size + 1] = 0x80 | ((code >> 6) & 0x3F)
-    out[size + 2] = 0x80 | (code & 0x3F)
-    return size + 3
+    count = 0
+    beyond_ascii = 0
+    for window in range(at, len(text), WIDTH):
+        beyond_ascii |= windows.between(text, window, 0x80, 0xFF)
+        feeds = windows.equal(text, window, _LINE_FEED)
+        while feeds:
+            feed = window + windows.first(feeds)
+            feeds &= feeds - 1
+            lines[count, 0] = at
+            lines[count, 1] = feed - 1 if feed > at and text[feed - 1] == _RETURN else feed
+            at = feed + 1
+            count += 1
+            if count == len(lines):
+                return count, at, not beyond_ascii
+    return count, at, not beyond_ascii

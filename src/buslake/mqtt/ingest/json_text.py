@@ -1,17 +1,24 @@
 """JSON text in one buffer, and Arrow columns cut from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from buslake.mqtt.ingest import json_kernels
-from buslake.mqtt.ingest.json_kernels import Array
+from buslake.kernels import scratch
+from buslake.mqtt.columns import NESTED
+from buslake.mqtt.ingest import column_kernels, json_kernels
+from buslake.mqtt.ingest.arrays import as_arrow
+from buslake.mqtt.ingest.json_kernels import CHILDREN_END, FIRST_CHILD, FOLLOWER, LENGTH, NAME, Array
+from buslake.mqtt.ingest.windows import WIDTH
 from buslake.mqtt.metadata_file import MAX_DEPTH
 
+_LABEL_SLOTS = 2048
 
-def spans_of(starts: Array, ends: Array) -> Array:
-    return np.stack([starts, ends], axis=1).astype(np.int32)
+
+def spans_of(bounds: Array) -> Array:
+    """Return the spans between consecutive positions."""
+    return np.stack([bounds[:-1], bounds[1:]], axis=1).astype(np.int32, copy=False)
 
 
 class JsonText:
@@ -20,48 +27,78 @@ class JsonText:
     A span is a start and an end in the buffer. An empty span stands for a value that is absent.
     """
 
-    def __init__(self, buffer: bytes | pa.Buffer) -> None:
-        self.bytes, self._words = _bytes_and_words(memoryview(buffer).toreadonly())
+    def __init__(self, buffer: bytes | memoryview | pa.Buffer) -> None:
+        self.bytes = np.frombuffer(memoryview(buffer).toreadonly(), np.uint8)
 
-    def find(self, objects: Array, keys: Sequence[str]) -> tuple[Array, Array]:
-        """Look up keys in some objects.
+    @classmethod
+    def of(cls, strings: pa.StringArray) -> tuple["JsonText", Array]:
+        """Return the text of a whole column, and the span of each string."""
+        _, offsets, content = strings.buffers()
+        return cls(content), spans_of(np.frombuffer(offsets, np.int32, len(strings) + 1))
+
+    def find(
+        self, objects: Array, keys: Sequence[str], nested: Mapping[str, Sequence[str]] | None = None
+    ) -> tuple[Array, Array]:
+        """Look up keys in some objects, and then the `nested` keys in the objects under some of those keys.
 
         Returns the spans of the values, indexed by key and then by object, and each object's verdict, such
         as `json_kernels.KNOWN_KEYS`.
         """
-        names = [key.encode() for key in keys]
-        values = np.zeros((len(keys), len(objects), 2), np.int32)
+        groups = {-1: keys} | {keys.index(parent): inner for parent, inner in (nested or {}).items()}
+        names = [key.encode() for group in groups.values() for key in group]
+        table = np.zeros((len(names) + 1, FOLLOWER + 1), np.int64)
+        table[:-1, LENGTH] = [len(name) for name in names]
+        table[1:, NAME] = np.cumsum(table[:-1, LENGTH])
+        count = 0
+        for parent, group in groups.items():
+            table[parent, FIRST_CHILD] = count
+            table[parent, CHILDREN_END] = count = count + len(group)
+        values = scratch(np.int32, len(names), len(objects), 2)
+        values.fill(0)
         verdicts = np.empty(len(objects), np.uint8)
-        json_kernels.find_values(
-            self.bytes,
-            self._words,
-            objects,
-            np.frombuffer(b"".join(names), np.uint8),
-            np.cumsum([0, *map(len, names)]),
-            np.empty(MAX_DEPTH, np.uint8),
-            np.zeros(len(keys) + 1, np.int64),
-            values,
-            verdicts,
-        )
+        spelt = np.frombuffer(b"".join([*names, bytes(8)]), np.uint8)
+        closers = np.empty(MAX_DEPTH, np.uint8)
+        json_kernels.find_values(self.bytes, objects, spelt, table, closers, values, verdicts)
+        values[:, verdicts == json_kernels.NOT_PLAIN] = 0
         return values, verdicts
 
-    def kinds(self, values: Array) -> int:
-        return json_kernels.kinds_of(self.bytes, values)
+    def strings(self, values: Array, unquote: bool = True) -> list[pa.StringArray]:
+        """Return a column for each key: its values as written, or with `unquote` strings as what they stand for."""
+        sizes = values[:, :, 1].sum(axis=1) - values[:, :, 0].sum(axis=1)
+        return self._copy(values, sizes, np.full(len(values), unquote))
 
-    def strings(self, values: Array, unquote: bool = True) -> pa.StringArray:
-        """Return the values as they are written, or with `unquote` strings as the text they stand for."""
-        out = pa.allocate_buffer(int((values[:, 1] - values[:, 0]).sum()) + 16)
-        offsets = np.zeros(len(values) + 1, np.int32)
-        present = np.empty(len(values), np.bool_)
-        views = _bytes_and_words(memoryview(out))
-        json_kernels.copy_values(self.bytes, self._words, values, unquote, *views, offsets, present)
-        validity = pa.py_buffer(np.packbits(present, bitorder="little"))
-        return pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), out, validity)
+    def kinds_and_strings(self, values: Array) -> list[tuple[int, pa.StringArray]]:
+        """Like `strings`, with each column's kinds of value. Strings keep their quotes beside nested values."""
+        kinds, sizes = np.zeros((2, len(values)), np.int64)
+        column_kernels.measure(self.bytes, values, kinds, sizes)
+        return list(zip(kinds.tolist(), self._copy(values, sizes, kinds & NESTED == 0), strict=True))
+
+    def labels(self, values: Array) -> pa.DictionaryArray:
+        """Like `strings`, for one column that has few distinct values."""
+        codes, distinct = np.empty(len(values), np.int32), np.empty_like(values)
+        slots = np.full(_LABEL_SLOTS, -1, np.int32)
+        count = column_kernels.number_values(self.bytes, values, slots, codes, distinct)
+        indices = as_arrow(np.maximum(codes, 0), valid=codes >= 0)
+        (spellings,) = self.strings(distinct[None, :count])
+        if count > 1 and len((merged := spellings.dictionary_encode()).dictionary) < count:
+            indices, spellings = merged.indices.take(indices), merged.dictionary
+        return pa.DictionaryArray.from_arrays(indices, spellings, safe=False)
 
     def cut(self, span: Array) -> bytes:
         return self.bytes[span[0] : span[1]].tobytes()
 
-
-def _bytes_and_words(memory: memoryview) -> tuple[Array, Array]:
-    """View memory as bytes, and as the overlapping 64-bit words that start at each byte."""
-    return np.frombuffer(memory, np.uint8), np.ndarray(max(len(memory) - 7, 0), "<u8", memory, strides=(1,))
+    def _copy(self, values: Array, sizes: Array, unquote: Array) -> list[pa.StringArray]:
+        count, rows, _ = values.shape
+        starts = np.zeros(count + 1, np.int64)
+        np.cumsum(sizes + WIDTH, out=starts[1:])
+        out = scratch(np.uint8, starts[-1])
+        offsets = scratch(np.int32, count, rows + 1)
+        offsets[:, 0] = 0
+        present = np.empty((count, (rows + 63) // 64), np.int64)
+        column_kernels.copy_values(self.bytes, values, unquote, out, starts, offsets, present)
+        return [
+            pa.StringArray.from_buffers(
+                rows, *map(pa.py_buffer, (offsets[n], out[starts[n] : starts[n + 1]], present[n]))
+            )
+            for n in range(count)
+        ]

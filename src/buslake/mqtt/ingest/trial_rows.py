@@ -2,15 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+import pyarrow.json
 
 from buslake.lake.parquet.types import arrow_schema
 from buslake.mqtt import metadata_file
 from buslake.mqtt.columns import HEADER_COLUMNS, NAME_COLUMNS, NO_ID, TRIAL_COLUMNS
-from buslake.mqtt.ingest.message_rows import plain_json
+from buslake.mqtt.ingest.arrays import codes_of, is_among, is_true, is_valid
+from buslake.mqtt.ingest.json_kernels import Array
+from buslake.mqtt.ingest.rewriting import plain_json
 
 _LABELS = {
     "trial": "trial",
@@ -23,7 +26,7 @@ _LABELS = {
 _LABEL = re.compile(rf"(?:^|_)({'|'.join(_LABELS)}|id)-", re.IGNORECASE)
 _SUFFIX = re.compile(r"(\.(metadata|json|jsonl|ndjson))?(\.gz)?$", re.IGNORECASE)
 _IDS = ("trial_id", "experiment_id", "replay_id")
-_MILESTONE_COLUMNS = ["message_type", "sub_type", "topic", "header_timestamp", "data", *_IDS]
+_TIMES = [name for name, kind in TRIAL_COLUMNS.items() if kind == "TIMESTAMP"]
 
 
 def name_fields(name: str) -> dict[str, object]:
@@ -48,27 +51,42 @@ class TrialRowBuilder:
         self.messages = 0
         self.recovered = 0
         self.rejected = 0
-        self._topics: set[str | None] = set()
+        self._topics: set[str] = set()
         self._ids: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._times: defaultdict[str, list[Any]] = defaultdict(list)
+        self._times: defaultdict[str, list[int]] = defaultdict(list)
         self._header: metadata_file.Document = {}
         self._first_trial_data: metadata_file.Document = {}
 
-    def add(self, rows: pa.Table) -> None:
-        is_header = pc.and_(pc.equal(rows["message_type"], metadata_file.EXPORT), rows["topic"].is_null())
-        is_header = is_header.fill_null(False)
-        self.messages += rows.num_rows - (pc.sum(is_header).as_py() or 0)
-        self.recovered += pc.sum(rows["recovered"]).as_py() or 0
-        self._topics.update(rows["topic"].unique().to_pylist())
+    def add(self, rows: pa.RecordBatch) -> None:
+        topic, kind, sub_type = rows["topic"], rows["message_type"], rows["sub_type"]
+        is_header = is_among(kind, [metadata_file.EXPORT]) & ~is_valid(topic)
+        self.messages += int((~is_header).sum())
+        self.recovered += int(is_true(rows["recovered"]).sum())
+        self._topics.update(topic.dictionary.to_pylist())
         for name in _IDS:
-            for count in rows[name].value_counts().to_pylist():
-                self._ids[name][count["values"]] += count["counts"]
-        times = pc.coalesce(rows["header_timestamp"], rows["bus_timestamp"]).filter(pc.invert(is_header))
-        self._times["all"] += filter(None, pc.min_max(times).as_py().values())
+            counts = np.bincount(codes_of(rows[name])).tolist()
+            for value, count in zip(rows[name].dictionary.to_pylist(), counts, strict=False):
+                self._ids[name][value] += count
+        times = rows["header_timestamp"]
+        self._note("all", times, ~is_header)
+        self._note("all", rows["bus_timestamp"], ~is_header & ~is_valid(times))
+        if is_header.any() and not self._header:
+            first = int(is_header.argmax())
+            self._header = {name: rows[name][first].as_py() for name in ("data", *_IDS)}
+            self._note("export", times, np.arange(len(times)) == first)
         # The 2020 dumps have no topics, so types tell the milestones apart.
-        is_milestone = pc.is_in(rows["sub_type"], pa.array(["start", "stop", "Event:MissionState"]))
-        for row in rows.select(_MILESTONE_COLUMNS).filter(pc.or_(is_header, is_milestone)).to_pylist():
-            self._add_milestone(row)
+        is_trial = is_among(topic, ["trial"]) | is_among(kind, ["trial"])
+        is_start, is_stop = (is_trial & is_among(sub_type, [end]) for end in ("start", "stop"))
+        self._note("trial_start", times, is_start)
+        self._note("trial_stop", times, is_stop)
+        if not self._first_trial_data:
+            self._first_trial_data = next(filter(None, _objects(rows, is_start | is_stop)), {})
+        is_mission = is_among(sub_type, ["Event:MissionState"]) & ~is_header
+        states = [str(data.get("mission_state")).lower() for data in _objects(rows, is_mission)]
+        for end in ("start", "stop") if states else ():
+            is_end = is_mission.copy()
+            is_end[is_mission] = [state == end for state in states]
+            self._note(f"mission_{end}", times, is_end)
 
     def row(self) -> dict[str, object]:
         name = self.path.rpartition("/")[2]
@@ -92,33 +110,36 @@ class TrialRowBuilder:
             "last_timestamp": max(times["all"], default=None),
             **{name: min(times[name], default=None) for name in ("trial_start", "mission_start")},
             **{name: max(times[name], default=None) for name in ("trial_stop", "mission_stop")},
-            "exported_at": self._header.get("header_timestamp"),
+            "exported_at": min(times["export"], default=None),
             "messages": self.messages,
-            "topics": len(self._topics - {None}),
+            "topics": len(self._topics),
             "recovered": self.recovered,
             "rejected": self.rejected,
             "export_header": self._header.get("data"),
         }
 
-    def _add_milestone(self, row: dict[str, Any]) -> None:
-        """Remember the export header, or the time at which the trial or its mission starts or stops."""
-        data = metadata_file.parse((row["data"] or "{}").encode())
-        data = data if isinstance(data, dict) else {}
-        event = ""
-        if row["message_type"] == metadata_file.EXPORT and row["topic"] is None:
-            self._header = self._header or row
-        elif row["sub_type"] == "Event:MissionState":
-            event = f"mission_{data.get('mission_state')}".lower()
-        elif "trial" in (row["topic"], row["message_type"]):
-            event = f"trial_{row['sub_type']}"
-            self._first_trial_data = self._first_trial_data or data
-        if event and row["header_timestamp"]:
-            self._times[event].append(row["header_timestamp"])
+    def _note(self, event: str, times: pa.TimestampArray, chosen: Array) -> None:
+        """Remember the earliest and the latest of some rows' times, in microseconds."""
+        found = np.frombuffer(times.buffers()[1], np.int64, len(times))[chosen & is_valid(times)]
+        if len(found):
+            self._times[event] += int(found.min()), int(found.max())
 
 
 def as_table(rows: list[dict[str, object]]) -> pa.Table:
-    as_text = arrow_schema(TRIAL_COLUMNS | {"export_header": "VARCHAR"})
-    return pa.Table.from_pylist(rows, as_text).cast(arrow_schema(TRIAL_COLUMNS))
+    """Arrow reads the rows as JSON, since its conversion of Python's objects imports pandas."""
+    schema = arrow_schema(TRIAL_COLUMNS)
+    plain = arrow_schema(TRIAL_COLUMNS | dict.fromkeys(_TIMES, "BIGINT") | {"export_header": "VARCHAR"})
+    text = b"\n".join(map(plain_json, rows))
+    whole = pa.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    return pa.json.read_json(pa.BufferReader(text), whole, pa.json.ParseOptions(plain)).cast(schema)
+
+
+def _objects(rows: pa.RecordBatch, chosen: Array) -> Iterator[metadata_file.Document]:
+    """Yield the `data` of some rows, or an empty object where it is no object."""
+    texts = rows["data"].storage
+    for row in np.flatnonzero(chosen).tolist():
+        data = metadata_file.parse((texts[row].as_py() or "{}").encode())
+        yield data if isinstance(data, dict) else {}
 
 
 def _trial_in(header_data: object) -> metadata_file.Document:

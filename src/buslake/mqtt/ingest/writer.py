@@ -1,7 +1,10 @@
 """Writing the rows of some trial files within one transaction, in bounded memory."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +13,17 @@ from buslake.lake.log.records import REJECTS, Part
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, schema_digest
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
-from buslake.mqtt.columns import SHARED_COLUMNS, TIMES
+from buslake.mqtt.columns import TIMES
+from buslake.mqtt.ingest.arrays import with_one_dictionary
 from buslake.mqtt.ingest.json_kernels import Array
-from buslake.mqtt.ingest.topic_rows import TypedRowBuilder, split_by_topic
+from buslake.mqtt.ingest.message_rows import LABEL, SCHEMA
+from buslake.mqtt.ingest.topic_rows import TypedRowBuilder
 from buslake.mqtt.records import KIND, MESSAGES, TOPICS, TRIALS, TYPED_COLUMNS, topic_folder
 
 MAX_TYPED_TOPICS = 500
 """The most typed tables that one batch writes. Topics that contain an id would otherwise each get one."""
 _GROUP_BYTES = 16 << 20
-_TYPED_BYTES = 128 << 20
+_TYPED_BYTES = 96 << 20
 _REJECT_BYTES = 32 << 20
 _BYTES_PER_REJECT = 500
 
@@ -33,10 +38,11 @@ class MessageWriter:
     def __init__(self, transaction: Transaction, messages: ArrowWriter) -> None:
         self._transaction = transaction
         self._messages = messages
-        self._unwritten: list[tuple[str, pa.Table]] = []
-        self._untyped: list[tuple[str, pa.Table]] = []
+        self._unwritten: list[pa.RecordBatch] = []
+        self._unwritten_parts: list[Part] = []
         self._unwritten_bytes = 0
-        self._untyped_bytes = 0
+        self._untyped: TypedRowBuilder | None = None
+        self._untyped_parts: list[Part] = []
         self._reject_bytes = 0
         self._rejects: list[tuple[str, Reject]] = []
         self._typed_topics: set[str] = set()
@@ -44,17 +50,26 @@ class MessageWriter:
         """The folders in which each owner may have rows."""
         self.untyped_messages = 0
 
-    def add(self, owner: str, rows: pa.Table) -> None:
-        if rows.num_rows:
-            for_typing = rows.select([*SHARED_COLUMNS, "topic", "data"])
-            self._unwritten.append((owner, rows))
-            self._untyped.append((owner, for_typing))
-            self._unwritten_bytes += rows.get_total_buffer_size()
-            self._untyped_bytes += for_typing.get_total_buffer_size()
+    @classmethod
+    @contextmanager
+    def open(cls, transaction: Transaction) -> Iterator[Self]:
+        with transaction.create(MESSAGES, "part", SCHEMA, _encoding_of(SCHEMA)) as messages:
+            yield cls(transaction, messages)
+
+    def add(self, owner: str, rows: pa.RecordBatch) -> None:
+        if not rows.num_rows:
+            return
+        self._unwritten.append(rows)
+        self._unwritten_parts.append((owner, rows.num_rows))
+        self._unwritten_bytes += rows.get_total_buffer_size()
         if self._unwritten_bytes > _GROUP_BYTES:
             self._write_messages()
-        if self._untyped_bytes > _TYPED_BYTES:
-            self._write_typed()
+        if len(rows["topic"].dictionary):
+            self._untyped = self._untyped or TypedRowBuilder(_TYPED_BYTES + _GROUP_BYTES)
+            self._untyped.add(rows)
+            self._untyped_parts.append((owner, rows.num_rows))
+            if self._untyped.size > _TYPED_BYTES:
+                self._write_typed()
 
     def reject(self, owner: str, rejects: list[Reject]) -> None:
         self._rejects += [(owner, reject) for reject in rejects]
@@ -69,8 +84,8 @@ class MessageWriter:
 
     def _write_messages(self) -> None:
         if self._unwritten:
-            self._messages.write(*_joined(self._unwritten))
-        self._unwritten = []
+            self._messages.write(with_one_dictionary(self._unwritten), self._unwritten_parts)
+        self._unwritten, self._unwritten_parts = [], []
         self._unwritten_bytes = 0
 
     def _write_rejects(self) -> None:
@@ -79,14 +94,11 @@ class MessageWriter:
         self._reject_bytes = 0
 
     def _write_typed(self) -> None:
-        if not self._untyped:
+        builder, parts = self._untyped, self._untyped_parts
+        self._untyped, self._untyped_parts = None, []
+        if builder is None:
             return
-        messages, parts = _joined(self._untyped)
-        self._untyped = []
-        self._untyped_bytes = 0
-        builder = TypedRowBuilder(messages)
-        topics = list(split_by_topic(messages))
-        del messages  # the builder has its own copy, so this frees memory
+        topics = list(builder.topics())
         new = (topic for topic, _ in topics if topic not in self._typed_topics)
         self._typed_topics |= set(islice(new, MAX_TYPED_TOPICS - len(self._typed_topics)))
         for topic, positions in topics:
@@ -96,7 +108,7 @@ class MessageWriter:
             rows, columns = builder.rows(positions)
             owners = _owners_at(positions, parts)
             folder = topic_folder(topic)
-            self._transaction.write(folder, "part", rows, owners, encoding_of(rows.schema))
+            self._transaction.write(folder, "part", rows, owners, _encoding_of(rows.schema))
             self._transaction.declare(TOPICS, folder, topic)
             self._transaction.declare(TYPED_COLUMNS, schema_digest(rows.schema), columns)
             for owner, _ in owners:
@@ -110,14 +122,10 @@ def _owners_at(positions: Array, parts: list[Part]) -> list[Part]:
     return [(owner, count) for (owner, _), count in zip(parts, counts, strict=True) if count]
 
 
-def _joined(held: list[tuple[str, pa.Table]]) -> tuple[pa.Table, list[Part]]:
-    return pa.concat_tables(rows for _, rows in held), [(owner, rows.num_rows) for owner, rows in held]
-
-
-def encoding_of(schema: pa.Schema) -> Encoding:
+def _encoding_of(schema: pa.Schema) -> Encoding:
     """Choose the Parquet encodings for `mqtt.messages` or a typed table."""
     return Encoding(
-        dictionary=tuple(c.name for c in schema if c.type == pa.string() and c.name != "raw"),
+        dictionary=tuple(c.name for c in schema if c.type in (LABEL, pa.string()) and c.name != "raw"),
         special=dict.fromkeys(("line", *TIMES), "DELTA_BINARY_PACKED"),
         statistics=("file", "trial_id", "line", *TIMES),
     )
