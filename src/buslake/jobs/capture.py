@@ -34,7 +34,7 @@ def run(
     secrets = {
         key: runner.secret(name, name.partition(":")[2]) for key, name in settings.kafka_secrets.items()
     }
-    with stop_requests() as stop, Capture(settings, secrets, stop) as capture:
+    with stop_requests() as stop, Capture(settings, secrets, stop, refresh_mapping) as capture:
         seconds = FIRST_MAPPING_S
         display = _StatusDisplay(runner)
         runner.call(join_stream, capture)

@@ -2,12 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from buslake.errors import BuslakeError
 from buslake.lake.integrity import damage_error, open_checked
 from buslake.lake.log.records import FROM_FOREIGN, UNIQUE_ENDING, DataFile
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding
@@ -15,6 +19,30 @@ from buslake.lake.parquet.rewrite import copy_rows, owned_rows, stored_schema
 from buslake.lake.parquet.selection import FileSelection
 from buslake.lake.staging import Staged, Staging
 from buslake.storage.base import Entry, Store
+
+_should_abandon: ContextVar[Callable[[], bool]] = ContextVar("should_abandon", default=lambda: False)
+
+
+class CopyAbandonedError(BuslakeError):
+    """A copy was given up on request, and has left nothing behind."""
+
+
+@contextmanager
+def abandoning_copies(when: Callable[[], bool]) -> Iterator[None]:
+    """Have this thread's copies raise CopyAbandonedError as soon as a condition holds."""
+    token = _should_abandon.set(when)
+    try:
+        yield
+    finally:
+        _should_abandon.reset(token)
+
+
+class _GroupwiseFile(pq.ParquetFile):  # type: ignore[misc]
+    """Its batches end with each row group. A few thousand rows of histograms can fill the memory."""
+
+    def iter_batches(self, **options: Any) -> Iterator[pa.RecordBatch]:
+        for group in range(self.num_row_groups):
+            yield from super().iter_batches(row_groups=[group], **options)
 
 
 def read_columns(store: Store, key: str, file: DataFile, columns: set[str]) -> Iterator[tuple[str, pa.Table]]:
@@ -45,7 +73,9 @@ def copy_unselected(
         nonlocal key
         for key, selection in files:
             with open_checked(store, key, selection.file) as stream:
-                for owner, rows in owned_rows(pq.ParquetFile(stream), selection.file.parts):
+                for owner, rows in owned_rows(_GroupwiseFile(stream), selection.file.parts):
+                    if _should_abandon.get()():
+                        raise CopyAbandonedError(f"the copy of {key} was abandoned")
                     kept = rows.filter(~selection.mask(owner, rows)) if selection else rows
                     yield owner, kept.cast(schema)
 

@@ -24,6 +24,7 @@ class CaptureSummary(Summary):
     first_rejects: list[str]
     gaps: list[str]
     runs: list[str]
+    files_merged: int
     notices: list[str]
 
     @property
@@ -80,5 +81,6 @@ def summarise(capture: Capture, seconds: float) -> CaptureSummary:
         ],
         gaps=[str(gap) for gap in outcome.gaps],
         runs=[start.name for start in starts],
-        notices=notices,
+        files_merged=outcome.files_merged,
+        notices=notices + outcome.damage,
     )

@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, Self
 
 from buslake.lake.lake import Lake
 from buslake.lake.rejects import Reject
 from buslake.neutron.capture.committer import Committer, TakenOverError
+from buslake.neutron.capture.merger import Merger
 from buslake.neutron.capture.restoring import Restorer
 from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.capture.takeover import take_over
 from buslake.neutron.capture.transitions import RunTransitions
 from buslake.neutron.capture.update import CaptureCounts
 from buslake.neutron.geometry.pixels import PixelLocator
-from buslake.neutron.kafka.cluster import KafkaCluster, Partition, StoppedError
+from buslake.neutron.kafka.cluster import POLL_S, KafkaCluster, Partition, StoppedError
 from buslake.neutron.kafka.reader import StreamReader
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import stream_of
@@ -56,6 +58,8 @@ class CaptureOutcome:
     runs: dict[str, InstrumentRun] = field(default_factory=dict)
     resumed: bool = False
     rows_restored: int = 0
+    files_merged: int = 0
+    damage: list[str] = field(default_factory=list)
     ending: Ending | None = None
 
 
@@ -65,12 +69,20 @@ class Capture:
     Call `join`, then `follow` until the outcome has an ending. After an error either can be repeated.
     """
 
-    def __init__(self, settings: CaptureSettings, secret: Mapping[str, str], stop: threading.Event) -> None:
+    def __init__(
+        self,
+        settings: CaptureSettings,
+        secret: Mapping[str, str],
+        stop: threading.Event,
+        remap: Callable[[Lake], object],
+    ) -> None:
+        """`remap` brings the mapping up to date. Another thread calls it, after it has merged files."""
         self.settings = settings
         self.stream = stream_of(settings)
         self.outcome = CaptureOutcome()
         self.lake = Lake.shared(settings.lake)
         self._stop = stop
+        self._remap = partial(remap, self.lake)
         self._writer = secrets.token_hex(8)
         self._locator = PixelLocator(settings.idf_folder, self.stream.instrument)
         self._open = ExitStack()
@@ -116,6 +128,8 @@ class Capture:
         self._runs = RunStore(self.lake, state.instrument, stream.listener, grace_ns, self._locator)
         self._transitions = RunTransitions(self._runs, stream, settings, state.since_ns)
         self._committer = self._open.enter_context(closing(Committer(self.lake, stream, state, self._runs)))
+        merger = Merger(self.lake, stream.key, state.instrument, stop=self._stop, remap=self._remap)
+        self._merger = self._open.enter_context(closing(merger))
         self.restorer = Restorer(self.lake, self._cluster, stream, self._runs, self.outcome.gaps)
         self._joined = time.monotonic()
         self._commit_due = self._joined + (settings.update_every or float("inf"))
@@ -142,7 +156,7 @@ class Capture:
                     committed |= self._commit_and_finish_runs(self._reader)
                     self.outcome.ending = self._ending_by_run() or ending
                 self._report(self._reader, show)
-                if committed and time.monotonic() > until:
+                if committed and not self.outcome.ending and time.monotonic() > until:
                     return
         except TakenOverError as error:
             self.outcome.ending = Ending(str(error), failed=True)
@@ -150,10 +164,18 @@ class Capture:
             self._committer.discard()  # the next attempt reads it again
             self._drop_reader()
             raise
+        self._end_merging()
+
+    def _end_merging(self) -> None:
+        if self.outcome.ending and not self.outcome.ending.failed:
+            self._merger.finish()
+        self._merger.close()
+        self.outcome.files_merged = self._merger.files_merged
+        self.outcome.damage = self._merger.damage
 
     def _read(self, reader: StreamReader) -> None:
         with suppress(StoppedError):  # `_reason_to_end` sees the same request
-            self._committer.take(reader.read())
+            self._committer.take(reader.read(min(self.settings.update_every or POLL_S, POLL_S)))
 
     def _should_commit(self, reader: StreamReader) -> bool:
         """Whether the interval is over, or there is a reason to commit before that."""
@@ -184,6 +206,7 @@ class Capture:
         outcome.gaps += reader.gaps
         reader.gaps = []
         if update:
+            self._merger.count_update()
             outcome.counts.add(update.counts)
             quoted = update.rejects[: _REJECTS_QUOTED - len(outcome.first_rejects)]
             outcome.first_rejects += [reject._replace(payload=None) for reject in quoted]

@@ -77,12 +77,12 @@ class StreamReader:
             for key, end in self.ends.items()
         )
 
-    def read(self) -> list[Message]:
-        """The next messages, if any come soon. A broker that does not answer sets `outage`."""
+    def read(self, seconds: float) -> list[Message]:
+        """The next messages, if any come in that time. A broker that does not answer sets `outage`."""
         messages: list[Message] = []
         try:
             consumer = self._open_consumer() if self._consumer is None else self._consumer
-            self._buffered = self._buffered or self._fetch(consumer)
+            self._buffered = self._buffered or self._fetch(consumer, seconds)
             due = time.monotonic() >= self._ends_due
             if self._buffered or due:
                 messages = self._accept(self._cluster.topics(self._stream.names))
@@ -127,11 +127,11 @@ class StreamReader:
         self.outage = None
         self._ends_due = time.monotonic() + ENDS_EVERY_S
 
-    def _fetch(self, consumer: Consumer) -> list[Message]:
+    def _fetch(self, consumer: Consumer, seconds: float) -> list[Message]:
         """Consume up to a batch of messages, with the client's error events among them."""
         messages: list[Message] = []
         size = 0
-        deadline = time.monotonic() + POLL_S
+        deadline = time.monotonic() + seconds
         while size < BATCH_BYTES * 0.9 and len(messages) < BATCH_MESSAGES:
             # The size of one call predicts the next badly if the topics take turns, so calls stay small.
             wanted = min(int((BATCH_BYTES - size) / self._message_bytes) + 1, 2000)
