@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in MODULES:
         module.register(commands)
     options = parser.parse_args(arguments)
-    # A command is short and makes few cycles, so the collector's passes over its imports are a waste.
+    # Most commands are short and make few cycles, so the collector's passes over their imports are a waste.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin

@@ -1,6 +1,7 @@
 """`buslake capture`."""
 
 import argparse
+import gc
 import logging
 import sys
 
@@ -60,11 +61,33 @@ def register(commands: Commands) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
+    _spare_arrow_pandas()
     from buslake.jobs import capture
     from buslake.neutron.settings import CaptureSettings
 
+    # A capture may run for months, and Arrow's cycles hold much memory behind few objects.
+    gc.freeze()
+    gc.set_threshold(700)
     if not sys.stderr.isatty():  # a terminal has the progress bar
         capture.logger.setLevel(logging.INFO)
         capture.logger.addHandler(logging.StreamHandler())
         capture.logger.propagate = False
     return run_job(options, CaptureSettings, capture.run, "kafka_capture")
+
+
+def _spare_arrow_pandas() -> None:
+    """pyarrow looks for pandas once, at its first array, and importing that takes a fifth of a second."""
+    import pyarrow as pa
+
+    finder = _NoPandas()
+    sys.meta_path.insert(0, finder)
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _NoPandas:
+    def find_spec(self, fullname: str, path: object, target: object = None) -> None:
+        if fullname == "pandas":
+            raise ModuleNotFoundError(fullname)

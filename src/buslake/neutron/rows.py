@@ -25,14 +25,17 @@ _REPEATED |= {"component", "shape", "shape_json", "geometry_id"}
 
 @cache
 def schema_of(table: StoredTable) -> pa.Schema:
-    """The schema of a table's rows in memory, where events have a row per pulse and lists in it."""
-    kinds = dict(table.columns)
+    """The schema of a table's rows in memory.
+
+    Events have a row per pulse, with lists of 32-bit values as they were sent. A pulse with no ids has an empty one.
+    """
+    types = {
+        name: _NAME if name in _REPEATED and kind == "VARCHAR" else arrow_type(kind)
+        for name, kind in table.columns.items()
+    }
     if table is EVENTS:
-        kinds |= {"tof_ns": "BIGINT[]", "pixel_id": "BIGINT[]"}
-    return pa.schema(
-        (name, _NAME if name in _REPEATED and kind == "VARCHAR" else arrow_type(kind))
-        for name, kind in kinds.items()
-    )
+        types |= dict.fromkeys(("tof_ns", "pixel_id"), pa.list_view(pa.int32())) | {"is_unsigned": pa.bool_()}
+    return pa.schema(types)
 
 
 def encoding_of(table: StoredTable) -> Encoding:

@@ -9,7 +9,7 @@ import pytest
 from confluent_kafka import Message
 
 from buslake.lake.lake import Lake
-from buslake.neutron.capture import committer, update
+from buslake.neutron.capture import committer, table_writer, update
 from buslake.neutron.capture.event_writer import EventWriter
 from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.geometry.pixels import PixelLocator
@@ -65,7 +65,7 @@ def test_a_file_whose_write_failed_is_deleted_and_not_written_again(tmp_path, mo
         paths.append(self.path)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(update, "ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(table_writer, "ROW_GROUP_BYTES", 1)
     monkeypatch.setattr(EventWriter, "write", disk_full)
     with new_committer(tmp_path) as subject:
         opened = subject._open_update()

@@ -108,7 +108,13 @@ class Committer:
         if self.update is None:
             transaction = self._open.enter_context(self._lake.transaction("capture"))
             stored = self._stored_state(transaction.snapshot)
-            update = Update(transaction, self._stream, stored.instrument, stored.update_id + 1)
+            update = Update(
+                transaction,
+                self._stream,
+                stored.instrument,
+                stored.update_id + 1,
+                is_on_disk=self._lake.store.is_local,
+            )
             self.update = self._open.enter_context(update)
         return self.update
 

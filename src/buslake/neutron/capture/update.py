@@ -4,7 +4,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -15,10 +14,9 @@ from confluent_kafka import Message
 from msgspec.structs import replace
 
 from buslake.lake.log.records import REJECTS, InputRecord
-from buslake.lake.parquet.arrow_writer import ArrowWriter
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
-from buslake.neutron.capture.event_writer import EventWriter
+from buslake.neutron.capture.table_writer import TableWriter
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import (
@@ -30,15 +28,12 @@ from buslake.neutron.records import (
     source_path,
     updates_of,
 )
-from buslake.neutron.rows import encoding_of, file_name, from_dicts, schema_of, update_rows
+from buslake.neutron.rows import from_dicts, update_rows
 from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.registry import decode
 from buslake.neutron.schemas.run_control import RunCommand
 from buslake.neutron.tables import EVENTS, GAPS, MINUTE_NS, PULSE_MESSAGES, UPDATES, StoredTable
 
-ROW_GROUP_BYTES = 12 << 20
-FILE_BYTES = 256 << 20
-"""Both count Arrow's memory. Events take about a third of that on disk."""
 FULL_AT_BYTES = 2 << 30
 FULL_AT_REJECT_BYTES = 32 << 20
 
@@ -67,85 +62,6 @@ class CaptureCounts:
         self.raw += other.raw
 
 
-@dataclass
-class _OpenFile:
-    stack: ExitStack
-    writer: ArrowWriter | EventWriter
-    size: int = 0
-
-
-def _abandon(file: _OpenFile) -> None:
-    """Delete an unfinished file, by leaving its context as an error would."""
-    file.stack.__exit__(InterruptedError, InterruptedError(), None)
-
-
-class _TableWriter:
-    """Gathers one table's rows into row groups, from any number of threads.
-
-    A file's writer is not thread-safe, so a thread takes a file out of `_idle` for as long as it writes.
-    """
-
-    def __init__(self, transaction: Transaction, table: StoredTable, owner: str, name: str | None) -> None:
-        self._transaction = transaction
-        self._table = table
-        self._owner = owner
-        self._name = name
-        self._lock = threading.Lock()
-        self._buffered: list[pa.Table] = []
-        self._buffered_bytes = 0
-        self._idle: list[_OpenFile] = []
-
-    def add(self, rows: pa.Table) -> None:
-        with self._lock:
-            self._buffered.append(rows)
-            self._buffered_bytes += rows.nbytes
-            if len(self._buffered) > 64:  # a slow stream brings a few rows at a time
-                self._buffered = [pa.concat_tables(self._buffered).combine_chunks()]
-        self._write(ROW_GROUP_BYTES)
-
-    def close(self) -> None:
-        self._write(0)
-        while self._idle:
-            self._idle.pop().stack.close()
-
-    def abandon(self) -> None:
-        while self._idle:
-            _abandon(self._idle.pop())
-
-    def _write(self, at_bytes: int) -> None:
-        """Write the buffered rows as a row group, if they amount to `at_bytes`."""
-        with self._lock:
-            if not self._buffered or self._buffered_bytes < at_bytes:
-                return
-            buffered = self._buffered
-            size = self._buffered_bytes
-            self._buffered = []
-            self._buffered_bytes = 0
-            file = self._idle.pop() if self._idle else self._create()
-        try:
-            # One chunk has one dictionary; a second would switch the column to plain encoding.
-            file.writer.write(pa.concat_tables(buffered).combine_chunks(), self._owner)
-            file.size += size
-        except BaseException:
-            _abandon(file)  # a failed write leaves its writer in no state to be used again
-            raise
-        if file.size >= FILE_BYTES:
-            file.stack.close()
-        else:
-            with self._lock:
-                self._idle.append(file)
-
-    def _create(self) -> _OpenFile:
-        stack = ExitStack()
-        table = self._table
-        name = self._name or file_name()
-        if table is EVENTS:
-            events = self._transaction.create_with(table.folder, name, EventWriter)
-            return _OpenFile(stack, stack.enter_context(events))
-        creation = self._transaction.create(table.folder, name, schema_of(table), encoding_of(table))
-        return _OpenFile(stack, stack.enter_context(creation))
-
-
 class Update:
     """The rows, rejects and counts of one commit.
 
@@ -160,6 +76,7 @@ class Update:
         update_id: int,
         only: Collection[str] | None = None,
         name: str | None = None,
+        is_on_disk: bool = False,
     ) -> None:
         """To restore an update, give `only` the tables to write and the `name` that its files had."""
         self.transaction = transaction
@@ -170,10 +87,11 @@ class Update:
         self._instrument = instrument
         self._only = only
         self._name = name
+        self._is_on_disk = is_on_disk
         self._monitors = stream.monitor_topics
         self._constants = {"instrument": instrument, "update_id": update_id}
         self._lock = threading.Lock()
-        self._writers: dict[StoredTable, _TableWriter] = {}
+        self._writers: dict[StoredTable, TableWriter] = {}
         self._minutes: set[int] = set()
         self._reject_bytes = 0
 
@@ -202,7 +120,7 @@ class Update:
         )
         for table, rows in contents.rows:
             counts.rows[table.name] += (
-                len(rows["tof_ns"].chunk(0).values) if table is EVENTS else rows.num_rows
+                rows["tof_ns"].chunk(0).sizes.sum().as_py() if table is EVENTS else rows.num_rows
             )
             if self._only is None or table.name in self._only:
                 self._writer_of(table).add(rows)
@@ -269,8 +187,8 @@ class Update:
         )
         self.transaction.put(INPUTS, path, replace(source, status="lost") if old.status == "lost" else source)
 
-    def _writer_of(self, table: StoredTable) -> _TableWriter:
+    def _writer_of(self, table: StoredTable) -> TableWriter:
         with self._lock:
             return self._writers.setdefault(
-                table, _TableWriter(self.transaction, table, self._owner, self._name)
+                table, TableWriter(self.transaction, table, self._owner, self._name, self._is_on_disk)
             )

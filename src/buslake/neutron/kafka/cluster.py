@@ -34,9 +34,10 @@ _CONSUMER: dict[str, Any] = {
     "enable.partition.eof": True,
     "check.crcs": True,  # the payloads have no checksum of their own
     "fetch.wait.max.ms": 100,
-    "fetch.queue.backoff.ms": 10,
-    "fetch.max.bytes": 16 << 20,
-    "max.partition.fetch.bytes": 4 << 20,
+    "fetch.queue.backoff.ms": 5,
+    "fetch.max.bytes": 8 << 20,
+    "max.partition.fetch.bytes": 2 << 20,
+    "queued.max.messages.kbytes": 32 << 10,
     "receive.message.max.bytes": 2**31 - 1,
 }
 _ABSENT = (
@@ -183,12 +184,10 @@ class KafkaCluster:
     def _describe(self, names: Collection[str]) -> Iterator[tuple[str, TopicInfo]]:
         replies = self._admin.describe_topics(TopicCollection(list(names)), request_timeout=REQUEST_S)
         for name, reply in replies.items():
-            try:
+            # Raising a reply's error ties it into a cycle with this frame, and most streams lack some topic.
+            error = reply.exception()
+            if not (isinstance(error, KafkaException) and error.args[0].code() in _ABSENT):
                 topic = reply.result()
-            except KafkaException as error:
-                if error.args[0].code() not in _ABSENT:
-                    raise
-            else:
                 known = topic.topic_id.get_most_significant_bits() != 0
                 yield name, TopicInfo(str(topic.topic_id) if known else "", len(topic.partitions))
 

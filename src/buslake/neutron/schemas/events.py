@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.neutron.schemas.batch import DecodedRows, MessageBatch, checked_times
-from buslake.neutron.schemas.flatbuffer import FlatTables, FlatVectors, Integers, Values
+from buslake.neutron.schemas.flatbuffer import FlatTables, FlatVectors, Integers, Mask
 from buslake.neutron.tables import EVENTS, PULSE_MESSAGES
 
 _ISIS_DATA = 1
@@ -97,19 +97,26 @@ def _rows(
     yield PULSE_MESSAGES, len(rows), pulses | per_table | batch.origin(rows)
     if events:
         filled = np.flatnonzero(sizes)
+        table_of = table_of[filled]
         sizes = sizes[filled]
-        has_pixels = pixels.counts[table_of[filled]] > 0  # a monitor may leave its ids out
+        has_pixels = pixels.counts[table_of] > 0  # a monitor may leave its ids out
         columns = {
-            "source": sources.take(table_of[filled]),
+            "source": sources.take(table_of),
             "pulse_time": times[filled],
             "is_monitor": monitors[filled],
-            "tof_ns": _lists(flight.joined(keep), sizes),
-            "pixel_id": _lists(pixels.joined(keep), np.where(has_pixels, sizes, 0)),
+            "tof_ns": _lists(flight, keep, table_of, sizes),
+            "pixel_id": _lists(pixels, keep, table_of, np.where(has_pixels, sizes, 0)),
+            "is_unsigned": np.full(len(filled), flight.dtype.kind == "u"),
         }
         yield EVENTS, len(filled), columns
 
 
-def _lists(values: Values, sizes: Integers) -> pa.Array:
-    """Consecutive lists of these sizes, with NULL for an empty one."""
-    offsets = pa.array(np.append(0, np.cumsum(sizes)), pa.int32())
-    return pa.ListArray.from_arrays(offsets, pa.array(values).cast(pa.int64()), mask=pa.array(sizes == 0))
+def _lists(vectors: FlatVectors, keep: Mask, table_of: Integers, sizes: Integers) -> pa.Array:
+    """Cut the kept vectors into lists of these sizes, which point into the messages."""
+    values, starts = vectors.in_place(keep)
+    before = np.cumsum(sizes) - sizes
+    within = before - before[np.searchsorted(table_of, table_of)]
+    offsets = starts[table_of] + within
+    return pa.ListViewArray.from_arrays(
+        offsets.astype(np.int32), sizes.astype(np.int32), values.view(np.int32)
+    )

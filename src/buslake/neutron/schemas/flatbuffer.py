@@ -88,6 +88,15 @@ class FlatVectors:
         total = int(self.counts[keep].sum())
         return np.frombuffer(self.blobs(keep).buffers()[2] if total else b"", self.dtype, total)
 
+    def in_place(self, keep: Mask) -> tuple[Values, Integers]:
+        """An array that holds the kept vectors, and where each vector begins in it. Only misaligned ones are copied."""
+        data = self.payloads.data
+        size = self.dtype.itemsize
+        counts = np.where(keep, self.counts, 0)
+        if (self.starts[counts > 0] % size).any():
+            return self.joined(keep), np.cumsum(counts) - counts
+        return np.frombuffer(data, self.dtype, len(data) // size), self.starts // size
+
     def tables(self, keep: Mask) -> "FlatTables":
         """The tables that the kept vectors of offsets point to, end to end."""
         counts = np.where(keep, self.counts, 0)
