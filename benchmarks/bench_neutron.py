@@ -10,22 +10,21 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
+from benchmarks import neutron_endurance
 from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result, Timing, timed
+from benchmarks.neutron_data import ORIGIN, START_MS, event_messages, fill
 from buslake.demo import neutron_wire as wire
-from buslake.demo.neutron_run import scatter, structure
+from buslake.demo.neutron_run import structure
 from tests.neutron.broker import Broker
 
 EVENTS = 120_000_000
 LOGS = 2_000_000
 SIDE = 1000
-PARTITIONS = 4
-START_MS = 1_700_000_000_000
-EVENTS_PER_MESSAGE = {"100 kB": 12_400, "6 kB": 750}
+EVENTS_PER_MESSAGE = {"100 kB": 12_400, "6 kB": 790}
 
 
 def run(folder: Path) -> Iterator[Result]:
@@ -34,11 +33,14 @@ def run(folder: Path) -> Iterator[Result]:
             yield from _against_baseline(broker, folder, size, per_message)
         yield from _ten_times_as_long(broker, folder)
         yield from _logs_and_geometry(broker, folder)
+        yield from neutron_endurance.run(broker, folder)
 
 
 def _against_baseline(broker: Broker, folder: Path, size: str, per_message: int) -> Iterator[Result]:
     name = f"E{per_message}"
-    count = fill(broker, name, "events", event_messages(EVENTS // per_message, per_message)) * per_message
+    count = (
+        fill(broker, name, "events", islice(event_messages(per_message), EVENTS // per_message)) * per_message
+    )
     baseline = [sys.executable, "-m", "benchmarks.neutron_baseline", broker.address, f"{name}_events"]
     plain_folder = folder / "plain"
     plain_folder.mkdir(exist_ok=True)
@@ -48,7 +50,9 @@ def _against_baseline(broker: Broker, folder: Path, size: str, per_message: int)
         ours.append(_capture(broker, folder, name, events=count))
     plain, capture = (min(timings, key=lambda timing: timing.seconds) for timings in (theirs, ours))
     assert int(plain.output) == count
-    rates = f"{count / capture.seconds / 1e6:.1f} against {count / plain.seconds / 1e6:.1f} M events/s"
+    rates = (
+        f"{count / capture.seconds / 1e6:.1f} against {count / plain.seconds / 1e6:.1f} M events/s, {ORIGIN}"
+    )
     speed = plain.seconds / capture.seconds
     yield Result(f"capture, {size} messages, against a consumer per core", speed, "x", "at least", 1.5, rates)
     yield _rate(f"capture, {size} messages", count, capture)
@@ -62,7 +66,7 @@ def _against_baseline(broker: Broker, folder: Path, size: str, per_message: int)
 
 def _ten_times_as_long(broker: Broker, folder: Path) -> Iterator[Result]:
     per_message = EVENTS_PER_MESSAGE["100 kB"]
-    messages = event_messages(10 * EVENTS // per_message, per_message)
+    messages = islice(event_messages(per_message), 10 * EVENTS // per_message)
     count = fill(broker, "LONG", "events", messages) * per_message
     capture = _capture(broker, folder, "LONG", events=count)
     yield Result("capture, peak memory at ten times the length", capture.peak_mb, "MB", "under", 1000)
@@ -91,31 +95,6 @@ def _logs_and_geometry(broker: Broker, folder: Path) -> Iterator[Result]:
     yield Result(
         "capture, a run start with a million pixels", capture.seconds, "s", detail=f"{capture.peak_mb:.0f} MB"
     )
-
-
-def event_messages(count: int, per_message: int) -> Iterator[bytes]:
-    """Each message is a pulse of its own, cut from a pool of hits too large for a compressor to remember."""
-    random = np.random.default_rng(0)
-    tof_ns, pixels = scatter(random, 1 << 23, SIDE)
-    for number, first in enumerate(random.integers(0, len(pixels) - per_message, count).tolist()):
-        hits = slice(first, first + per_message)
-        yield wire.ev44(
-            "detector", number, [START_MS * 10**6 + number * 71_428_571], [0], tof_ns[hits], pixels[hits]
-        )
-
-
-def fill(broker: Broker, instrument: str, suffix: str, payloads: Iterable[bytes]) -> int:
-    """Make an instrument with one open run, send payloads to one of its topics, and count them."""
-    partitions = {"runInfo": 1, "events": PARTITIONS, "sampleEnv": PARTITIONS}
-    broker.create({f"{instrument}_{name}": count for name, count in partitions.items()})
-    producer, count = broker.producer(**{"enable.idempotence": True}), 0
-    producer.produce(f"{instrument}_runInfo", wire.pl72("1", START_MS))
-    for count, payload in enumerate(payloads, 1):
-        producer.produce(f"{instrument}_{suffix}", payload, partition=count % partitions[suffix])
-        if count % 2000 == 0:
-            producer.flush()
-    producer.flush()
-    return count
 
 
 def command(broker: Broker, folder: Path, instrument: str) -> list[str]:

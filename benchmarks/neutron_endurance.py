@@ -1,0 +1,107 @@
+"""Two captures of one live stream, by the command and by the flow, each committing as often as it can."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result
+from benchmarks.neutron_data import PARTITIONS, event_messages, fill
+from buslake import query
+from buslake.lake.lake import Lake
+from buslake.lake.log.records import all_files
+from buslake.neutron.records import STREAM_STATES, UPDATES_PER_STREAM
+from buslake.neutron.tables import EVENTS, UPDATES
+from tests import servers
+from tests.neutron.broker import Broker
+
+COMMITS = 10_000
+PULSES_PER_S = 200
+EVENTS_PER_PULSE = 790
+_IN_MEMORY = Path("/dev/shm")
+"""The lakes lie here if they can, since syncs would take most of the time and change nothing that is measured."""
+
+
+class _Watched:
+    """A running capture, with samples of its commits, its resident memory and its files."""
+
+    def __init__(self, broker: Broker, lake: Path, api: str) -> None:
+        flags = f"--instrument LIVE --address {broker.address} --from earliest --update-every 0.002 --json"
+        self.lake = Lake(str(lake))
+        self._errors = lake.with_suffix(".log")
+        with self._errors.open("w") as errors:
+            self.process = subprocess.Popen(
+                [*BUSLAKE, "capture", str(lake), *flags.split()],
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=os.environ
+                | ENVIRONMENT
+                | {"PREFECT_API_URL": api, "PREFECT_HOME": str(lake.with_suffix(".home"))},
+            )
+        self.commits = self.most_files = 0
+        self._resident_kb: list[tuple[int, int]] = []
+
+    def sample(self) -> None:
+        assert self.process.poll() is None, self._errors.read_text()[-2000:]
+        head = self.lake.log.head()
+        self.commits = sum(
+            state.update_id % UPDATES_PER_STREAM for state in head.items(STREAM_STATES).values()
+        )
+        self.most_files = max(self.most_files, len(all_files(head, [EVENTS.folder, UPDATES.folder])))
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        self._resident_kb.append((self.commits, int(re.search(r"VmRSS:\s*(\d+)", status)[1])))
+
+    def results(self, name: str) -> Iterator[Result]:
+        summary = json.loads(self.process.communicate()[0])
+        sql = "SELECT count(*) FROM neutron.events WHERE run_name = '1'"
+        assert query.run(self.lake.store.root, sql, lambda db: db.sql(sql).fetchone()) == (summary["events"],)
+        early, late = (
+            statistics.median(kb for commits, kb in self._resident_kb if low <= commits / COMMITS < low + 0.3)
+            for low in (0.2, 0.7)
+        )
+        detail = f"{early / 1024:.0f} MB, then {late / 1024:.0f} MB, over {self.commits:,} commits"
+        yield Result(
+            f"capture by the {name}, growth", (late - early) / (COMMITS / 2), "kB/commit", "under", 5, detail
+        )
+        files = len(all_files(self.lake.log.head(), [EVENTS.folder, UPDATES.folder]))
+        detail = f"at most {self.most_files} while it ran, of {2 * self.commits:,} written"
+        yield Result("  files behind neutron.events", files, "files", "under", 100, detail)
+
+
+def run(broker: Broker, folder: Path) -> Iterator[Result]:
+    fill(broker, "LIVE", "events", [])
+    with ExitStack() as stack:
+        has_room = _IN_MEMORY.is_dir() and shutil.disk_usage(_IN_MEMORY).free > 2 << 30
+        lakes = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=_IN_MEMORY if has_room else folder)))
+        apis = {"command": "", "flow": stack.enter_context(servers.prefect(folder / "prefect"))}
+        captures = {name: _Watched(broker, lakes / name, api) for name, api in apis.items()}
+        for capture in captures.values():
+            stack.callback(capture.process.kill)
+        _feed(broker, list(captures.values()))
+        for name, capture in captures.items():
+            yield from capture.results(name)
+
+
+def _feed(broker: Broker, running: list[_Watched]) -> None:
+    """Send pulses until each capture has made its commits, and stop it then."""
+    producer = broker.producer(**{"linger.ms": 0})
+    for number, payload in enumerate(event_messages(EVENTS_PER_PULSE)):
+        producer.produce("LIVE_events", payload, partition=number % PARTITIONS)
+        producer.poll(0)
+        time.sleep(1 / PULSES_PER_S)
+        if number % PULSES_PER_S == 0:
+            for capture in list(running):
+                capture.sample()
+                if capture.commits >= COMMITS:
+                    capture.process.send_signal(signal.SIGINT)
+                    running.remove(capture)
+            if not running:
+                return
