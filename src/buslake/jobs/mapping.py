@@ -1,6 +1,7 @@
 """The step that ends every job which writes the lake."""
 
 from buslake import catalog
+from buslake.can.vendor.time_types import unify_time_types
 from buslake.jobs.runner import Runner
 from buslake.lake.lake import Lake
 from buslake.lake.sql import mapping
@@ -17,5 +18,9 @@ def refresh_mapping(lake: Lake, rebuild: bool = False) -> int:
     if not lake.snapshot().number:  # a job that found nothing still leaves a lake that answers SQL
         with lake.transaction("map") as transaction:
             transaction.commit()
-    lake.log.note_progress()
-    return mapping.refresh(lake, catalog.describe, rebuild)
+    try:
+        unify_time_types(lake)  # any job may have put the first file of ours into a table of the vendor's
+    finally:
+        lake.log.note_progress()
+        count = mapping.refresh(lake, catalog.describe, rebuild)
+    return count
