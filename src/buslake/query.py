@@ -11,7 +11,7 @@ from buslake import catalog
 from buslake.errors import BuslakeError, SettingsError
 from buslake.lake.lake import Lake
 from buslake.lake.log.snapshot import Snapshot
-from buslake.lake.sql import mapping
+from buslake.lake.sql import database, sessions
 from buslake.lake.sql.relations import Relation
 
 _ATTEMPTS = 8
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def connect(location: str) -> duckdb.DuckDBPyConnection:
-    return mapping.open_copy(Lake.existing(location), catalog.describe)
+    return sessions.open_copy(Lake.existing(location), catalog.describe)
 
 
 def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
@@ -41,9 +41,9 @@ def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], 
         attempts_left -= 1
         try:
             with (
-                mapping.open_copy(lake, catalog.describe)
+                sessions.open_copy(lake, catalog.describe)
                 if everything
-                else mapping.open_in_memory(lake, partial(_named_in, sql))
+                else sessions.open_for_query(lake, partial(_named_in, sql), sql)
             ) as connection:
                 return consume(connection)
         except duckdb.CatalogException as error:
@@ -53,8 +53,8 @@ def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], 
         except (duckdb.ParserException, duckdb.BinderException) as error:
             raise SettingsError(str(error)) from None
         except (duckdb.Error, OSError) as error:
-            if attempts_left <= 0 or not mapping.is_overtaken(lake, before, error):
-                raise BuslakeError(mapping.cause(error)) from None
+            if attempts_left <= 0 or not database.is_overtaken(lake, before, error):
+                raise BuslakeError(database.cause(error)) from None
 
 
 def _named_in(sql: str, snapshot: Snapshot) -> list[Relation]:

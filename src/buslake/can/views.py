@@ -28,8 +28,7 @@ _SIGNALS = {
     "comment": "VARCHAR",
     "labels": "MAP(HUGEINT, VARCHAR)",
 }
-_DATE = rf"regexp_extract({PATH}, '(\d+/\d+/\d+)/[^/]*$', 1) AS date_created"
-_DEVICE = rf"regexp_extract({PATH}, '([^/]+)/[^/]+/\d+/\d+/\d+/[^/]*$', 1) AS device"
+_FROM_PATH = {"device": r"([^/]+)/[^/]+/\d+/\d+/\d+/[^/]*$", "date_created": r"(\d+/\d+/\d+)/[^/]*$"}
 
 
 def table_name(folder: str) -> str:
@@ -45,14 +44,17 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
             by_message[safe_name(message, limit=400).lower()].append(f"{device}/{message}")
     for name in snapshot.names(f"{FILES}aggregations/"):
         by_name[table_name(f"aggregations/{name}")].append(f"aggregations/{name}")
-    for schema, groups, extra in (("main", by_name, _DATE), ("can", by_message, f"{_DEVICE}, {_DATE}")):
+    for schema, groups, added in (("main", by_name, ["date_created"]), ("can", by_message, [*_FROM_PATH])):
+        extra = ", ".join(f"regexp_extract({PATH}, '{_FROM_PATH[name]}', 1) AS {name}" for name in added)
+        columns = dict.fromkeys(added, "VARCHAR")
         for name, folders in groups.items():
-            yield Relation(schema, name, partial(_view, folders, extra), [FILES + f for f in folders])
+            sections = [FILES + folder for folder in folders]
+            yield Relation(schema, name, partial(_view, folders, extra), sections, added_columns=columns)
     yield Relation("meta", "signals", _signals, [SIGNALS.name])
 
 
 def _view(folders: list[str], extra: str, scanner: Scanner) -> str:
-    return f"SELECT * EXCLUDE ({PATH}), {extra} FROM ({scanner.scan(*folders, with_path=True)})"
+    return f"SELECT * EXCLUDE ({PATH}), {extra} FROM ({scanner.scan_files(scanner.files(*folders), 't')})"
 
 
 def _signals(scanner: Scanner) -> Listing:

@@ -1,65 +1,66 @@
-"""Relations in DuckDB: in memory for one query, or kept up to date in `buslake.duckdb`."""
+"""Keeping `buslake.duckdb` up to date.
+
+Each view is `FROM query(constant_or_null(sql, name, columns))`. That function of DuckDB's gives its
+first argument, so any client runs `sql`. We hide it behind a macro twice. While views are made it
+gives `columns`, a stand-in, so making one neither parses its SQL nor opens a file. In `connect` it
+asks for better SQL by `name`. A stored macro would not do: old clients miss it in an attached file.
+"""
 
 import errno
-import hashlib
+import glob
 import os
-import re
-import secrets
 import shutil
-import tempfile
-import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
-from msgspec import structs
+import msgspec
+import xxhash
+from duckdb import DuckDBPyConnection
 
 from buslake.errors import DamagedLakeError
-from buslake.lake.integrity import find_faults
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import all_files, table_of
-from buslake.lake.log.snapshot import Snapshot
-from buslake.lake.sql.checked_files import CHECKED_WHOLE_BYTES, DAMAGED, DamagedFiles, RemoteFiles
-from buslake.lake.sql.relations import Listing, Relation, Scanner, identifier, literal
-from buslake.scratch import scratch_folder
+from buslake.lake.log.records import DataFile
+from buslake.lake.sql.database import cause, columns_of, create_table, faults_of, is_overtaken, open_database
+from buslake.lake.sql.relations import Describe, Listing, Relation
+from buslake.lake.sql.scanner import Scanner
+from buslake.lake.sql.text import Columns, failing, identifier, literal
 from buslake.version import VERSION
 
 MAPPING = "buslake.duckdb"
-_CONFIG: dict[str, str | bool | int | float | list[str]] = {
-    "autoinstall_known_extensions": False,
-    "storage_compatibility_version": "v1.0.0",
-}
 _ATTEMPTS = 4
+_COMMON_TYPES = {"DOUBLE": "d", "TIMESTAMP": "t", "VARCHAR": "v"}
+"""The columns of an empty table. DuckDB binds one of them in half the time of a cast."""
 
-Describe = Callable[[Snapshot], Sequence[Relation]]
+T = TypeVar("T")
+
+
+class Held(msgspec.Struct, array_like=True):
+    """A relation in a mapping."""
+
+    kind: str
+    quoted_name: str
+    signature: str
+    """A digest of all that it was made from, or nothing if it could not be made."""
+
+
+class Contents(msgspec.Struct):
+    """What a mapping holds. It is kept in the same file, as a macro, so that no client lists it as a table."""
+
+    state: str = ""
+    """Names the commit that all relations are of, if they are."""
+    relations: dict[str, Held] = {}
+    schemas: dict[str, dict[str, str]] = {}
+    """The columns of stored files, by their schema's digest."""
 
 
 class _OvertakenError(OSError):
     """A file went away while a view over it was being made."""
-
-
-def open_in_memory(lake: Lake, describe: Describe) -> duckdb.DuckDBPyConnection:
-    """A connection that holds just the relations described."""
-    connection = _open(lake, ":memory:")
-    _synchronise(connection, lake, describe, checks_files=True)
-    return connection
-
-
-def open_copy(lake: Lake, describe: Describe) -> duckdb.DuckDBPyConnection:
-    """A connection to a private, current copy of the mapping, which is quicker than making every view."""
-    folder = tempfile.mkdtemp(prefix="buslake-", dir=scratch_folder())
-    try:
-        connection = _open_copy(lake, Path(folder, "lake.duckdb"))
-        _synchronise(connection, lake, describe, checks_files=True)
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    weakref.finalize(connection, shutil.rmtree, folder, ignore_errors=True)
-    return connection
 
 
 def refresh(lake: Lake, describe: Describe, rebuild: bool = False) -> int:
@@ -71,9 +72,15 @@ def refresh(lake: Lake, describe: Describe, rebuild: bool = False) -> int:
     for _ in range(_ATTEMPTS):
         path = lake.store.scratch()
         try:
-            with _open(lake, str(path)) if rebuild else _open_copy(lake, path) as connection:
-                snapshot, count, changed = _synchronise(connection, lake, describe, checks_files=False)
-                connection.execute("CHECKPOINT")
+            connection, contents = (
+                (open_database(lake, str(path)), Contents()) if rebuild else open_stored(lake, path)
+            )
+            with connection:
+                scanner, changed = synchronise(connection, contents, lake, describe)
+                if changed:
+                    connection.execute("DROP MACRO main.constant_or_null")
+                    text = literal(msgspec.json.encode(contents).decode())
+                    connection.execute(f"CREATE OR REPLACE MACRO buslake_contents() AS {text}; CHECKPOINT")
             if changed:
                 lake.store.upload(path, MAPPING)
         except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
@@ -83,190 +90,189 @@ def refresh(lake: Lake, describe: Describe, rebuild: bool = False) -> int:
         finally:
             path.unlink(missing_ok=True)
             Path(f"{path}.wal").unlink(missing_ok=True)
-        if not changed or lake.log.head().number == snapshot.number:
+        if not changed or lake.log.head().number == scanner.snapshot.number:
             break
         rebuild = False
-    return count
+    return len(contents.relations)
 
 
-def _open(lake: Lake, database: str) -> duckdb.DuckDBPyConnection:
-    connection = duckdb.connect(database, config=_CONFIG)
-    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
-    connection.execute(
-        f"SET temp_directory = {literal(scratch_folder() + f'/buslake-{secrets.token_hex(8)}')}"
-    )
-    if not lake.store.is_local:
-        _register(connection, lake.store.root, RemoteFiles(lake))
-    return connection
-
-
-def _register(connection: duckdb.DuckDBPyConnection, root: str, files: RemoteFiles | DamagedFiles) -> None:
-    from buslake.storage.duckdb_filesystem import LakeFileSystem  # slow to import, and seldom needed on disk
-
-    if not connection.filesystem_is_registered(root.partition("://")[0]):
-        connection.register_filesystem(LakeFileSystem(root, files, CHECKED_WHOLE_BYTES))
-
-
-def _open_copy(lake: Lake, path: Path) -> duckdb.DuckDBPyConnection:
-    with suppress(FileNotFoundError, duckdb.Error):  # the mapping is disposable
+def open_stored(lake: Lake, path: Path) -> tuple[DuckDBPyConnection, Contents]:
+    """Open a copy of the mapping at `path`. It is disposable, so an empty one stands in for any that is unfit."""
+    connection = None
+    with suppress(FileNotFoundError, duckdb.Error, msgspec.DecodeError):
         with lake.store.open(MAPPING) as stored, path.open("wb") as copy:
             shutil.copyfileobj(stored, copy, 1 << 20)
-        return _open(lake, str(path))
+        connection = open_database(lake, str(path))
+        ((text,),) = connection.execute("SELECT buslake_contents()").fetchall()
+        return connection, msgspec.json.decode(text, type=Contents)
+    if connection:
+        connection.close()
     path.unlink(missing_ok=True)
-    return _open(lake, str(path))
+    return open_database(lake, str(path)), Contents()
 
 
-def _synchronise(
-    connection: duckdb.DuckDBPyConnection, lake: Lake, describe: Describe, checks_files: bool
-) -> tuple[Snapshot, int, bool]:
-    """Make the database hold the described relations of the latest snapshot, rebuilding only stale ones.
+def redirect_views(connection: DuckDBPyConnection, select: str) -> None:
+    """Make every view run other SQL, which is an expression of its `name` or its `columns`."""
+    connection.execute(f"CREATE OR REPLACE MACRO constant_or_null(sql, name, columns) AS {select}")
 
-    DuckDB reads a local file without us, so for a query those files are checked beforehand.
-    """
+
+def synchronise(
+    connection: DuckDBPyConnection, contents: Contents, lake: Lake, describe: Describe
+) -> tuple[Scanner, bool]:
+    """Make a mapping hold the latest snapshot, and tell whether it changed. Its views are then stand-ins."""
+    changed = False
     for _ in range(_ATTEMPTS * 4):
-        scanner = Scanner(lake.store, *lake.snapshot_for_reading(), faults={})
-        relations = describe(scanner.snapshot)
+        scanner = Scanner(lake.store, *lake.snapshot_for_reading())
+        state = _digest([VERSION, lake.store.root, *scanner.staged, scanner.snapshot.id])
+        if contents.state == state:
+            return scanner, changed
         with suppress(_OvertakenError):
-            if checks_files and lake.store.is_local:
-                scanner = _with_faults(connection, lake, scanner, relations)
-            return scanner.snapshot, len(relations), _apply(connection, lake, scanner, relations)
+            update = _Update(connection, contents, lake, scanner, describe(scanner.snapshot))
+            changed = changed or bool(update.outdated or update.stale)
+            update.apply()
+            contents.state = state if all(held.signature for held in contents.relations.values()) else ""
+            return scanner, changed
     raise OSError(f"{lake.store.root}: files kept being replaced while their views were made")
 
 
-def _with_faults(
-    connection: duckdb.DuckDBPyConnection, lake: Lake, scanner: Scanner, relations: Sequence[Relation]
-) -> Scanner:
-    """A scanner that knows which files of some relations are damaged."""
-    folders = {folder for relation in relations if relation.reads_files for folder in relation.folders}
-    files = {
-        key: file for key, file in all_files(scanner.snapshot, folders).items() if key not in scanner.staged
-    }
-    # As in a query, a large file on a network is checked by its size alone.
-    large = {
-        key for key, file in files.items() if not lake.store.is_local and file.size > CHECKED_WHOLE_BYTES
-    }
-    to_check = files | {key: structs.replace(files[key], digest="") for key in large}
-    found = find_faults(lake.store, to_check, trust_seals=True)
-    # Another tool may write its own file anew, and what it then holds is no damage.
-    faults = {key: fault for key, fault in found.items() if fault != "altered" or files[key].digest}
-    if lake.still_faulty(faults) != faults:
-        raise _OvertakenError
-    if faults:
-        _register(connection, DAMAGED, DamagedFiles(lake))
-    return replace(scanner, faults=faults)
+def _digest(texts: list[str]) -> str:
+    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode(errors="surrogatepass"))
 
 
-def _apply(
-    connection: duckdb.DuckDBPyConnection, lake: Lake, scanner: Scanner, relations: Sequence[Relation]
-) -> bool:
-    # Each relation carries its signature as its comment, so the two cannot get out of step.
-    held = {
-        f"{schema}.{name}".lower(): (f"{kind} {identifier(schema)}.{identifier(name)}", comment)
-        for kind, schema, name, comment in connection.execute(
-            "SELECT 'VIEW', schema_name, view_name, comment FROM duckdb_views() WHERE NOT internal "
-            "UNION ALL SELECT 'TABLE', schema_name, table_name, comment FROM duckdb_tables()"
-        ).fetchall()
-    }
-    signatures: dict[str, str] = {}
-    faults: defaultdict[str, list[str]] = defaultdict(list)
-    for key, fault in sorted(scanner.faults.items()):
-        faults[table_of(key)] += [key, fault]
-    for relation in relations:
-        inputs = [VERSION, lake.store.root, *scanner.staged, *relation.sections]
-        inputs += map(scanner.snapshot.version, relation.sections)
-        inputs += [text for folder in relation.folders for text in faults.get(folder, [])]
-        inputs += [signatures[name.lower()] for name in relation.needs]
-        signatures[relation.full_name.lower()] = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
-    outdated = [name for name, (_, comment) in held.items() if comment != signatures.get(name)]
-    missing = signatures.keys() - (held.keys() - outdated)
-    stale = [relation for relation in relations if relation.full_name.lower() in missing]
-    connection.begin()
-    for name in outdated:
-        connection.execute(f"DROP {held[name][0]}")
-    for schema in {relation.schema for relation in stale}:
-        connection.execute(f"CREATE SCHEMA IF NOT EXISTS {identifier(schema)}")
-    connection.commit()
-
-    def create(share: Sequence[Relation]) -> None:
-        with connection.cursor() as cursor:
-            _create_all(cursor, lake, scanner, share, signatures)
-
-    # Making a view opens its first file, so it pays to make several at once, above all over a network.
-    independent = [relation for relation in stale if not relation.needs]
-    threads = min(len(independent) // 16 + 1, 4) if lake.store.is_local else min(len(independent), 16)
-    with ThreadPoolExecutor(max(threads, 1)) as pool:
-        list(pool.map(create, [independent[start::threads] for start in range(threads)]))
-    create([relation for relation in stale if relation.needs])
-    return bool(outdated or stale)
+def _stand_in(columns: Columns) -> str:
+    """A SELECT with these columns that is quick to bind."""
+    items = (
+        f"{_COMMON_TYPES.get(kind) or f'NULL::{kind}'} {identifier(name)}" for name, kind in columns.items()
+    )
+    return f"SELECT {','.join(items)} FROM types"
 
 
-def _create_all(
-    connection: duckdb.DuckDBPyConnection,
-    lake: Lake,
-    scanner: Scanner,
-    relations: Sequence[Relation],
-    signatures: dict[str, str],
-) -> None:
-    """Create relations in one transaction. On failure halve it, so a lost file costs only its table."""
-    connection.begin()
-    try:
+class _Update:
+    """Drops the relations whose inputs have changed, and makes those that are then missing."""
+
+    def __init__(
+        self,
+        connection: DuckDBPyConnection,
+        contents: Contents,
+        lake: Lake,
+        scanner: Scanner,
+        relations: Sequence[Relation],
+    ) -> None:
+        self._connection, self._contents, self._lake, self._scanner = connection, contents, lake, scanner
+        self._signatures: dict[str, str] = {}
         for relation in relations:
-            _create(connection, relation, relation.build(scanner), signatures[relation.full_name.lower()])
-    except (duckdb.Error, DamagedLakeError):
-        connection.rollback()
-        if len(relations) == 1:
-            _create_despite_damage(connection, lake, scanner, relations[0])
-        else:
-            for half in (relations[: len(relations) // 2], relations[len(relations) // 2 :]):
-                _create_all(connection, lake, scanner, half, signatures)
-    else:
-        connection.commit()
+            inputs = [VERSION, lake.store.root, *scanner.staged, *relation.sections]
+            inputs += map(scanner.snapshot.version, relation.sections)
+            inputs += [self._signatures[name] for name in relation.needs]
+            self._signatures[relation.full_name] = _digest(inputs)
+        held = contents.relations
+        self.outdated = {name for name in held if held[name].signature != self._signatures.get(name)}
+        self.stale = [r for r in relations if r.full_name in self.outdated or r.full_name not in held]
 
+    def apply(self) -> None:
+        if not (self.outdated or self.stale):
+            return
+        self._contents.state = ""
+        dropped = [self._contents.relations.pop(name) for name in self.outdated]
+        schemas = {relation.schema for relation in self.stale}
+        statements = [f"DROP {held.kind} IF EXISTS {held.quoted_name}" for held in dropped]
+        statements += [f"CREATE SCHEMA IF NOT EXISTS {identifier(schema)}" for schema in schemas]
+        self._connection.execute(";".join(["BEGIN", *statements, "COMMIT"]))
+        redirect_views(self._connection, "columns")
+        self._share(self._learn_schemas, self._samples())
+        self._share(self._create_all, [relation for relation in self.stale if not relation.needs])
+        with self._cursor() as cursor:
+            for relation in self.stale:
+                if relation.needs:
+                    self._create_all(cursor, [relation])
 
-def _create_despite_damage(
-    connection: duckdb.DuckDBPyConnection, lake: Lake, scanner: Scanner, relation: Relation
-) -> None:
-    """Create a view around its damaged files, or else one that fails with the cause. Neither has a signature."""
-    try:
-        _create(connection, relation, relation.build(_with_faults(connection, lake, scanner, [relation])), "")
-    except (duckdb.Error, DamagedLakeError) as error:
-        if is_overtaken(lake, scanner.snapshot, error):
-            raise _OvertakenError from error
-        # A view must be valid when it is made. This one is only then, and later fails before any name is bound.
-        choice = f"CASE WHEN getvariable('making') THEN 'SELECT 1' ELSE error({literal(cause(error))}) END"
-        connection.execute("SET VARIABLE making = true")
-        _create(connection, relation, f"FROM query({choice})", "")
-        connection.execute("RESET VARIABLE making")
-
-
-def cause(error: Exception) -> str:
-    """An error's text without what DuckDB puts around ours: a Python traceback, or the view's SQL."""
-    ours = re.search(r"the lake's file .*(repair|archived)|a writer has replaced .*", str(error))
-    if ours:
-        return ours[0]
-    no_space = os.strerror(errno.ENOSPC)
-    return f"{no_space}: the result could not be written" if no_space in str(error) else str(error)
-
-
-def is_overtaken(lake: Lake, snapshot: Snapshot, error: Exception) -> bool:
-    """Whether an error may have come from a writer that moved or removed a file after a snapshot was taken."""
-    text = cause(error)
-    names_a_file = re.search(r"\.(parquet|staged)\b", text) and not text.startswith("the lake's file")
-    return bool(names_a_file) and (".staged" in text or lake.log.head().number != snapshot.number)
-
-
-def _create(
-    connection: duckdb.DuckDBPyConnection, relation: Relation, content: str | Listing, signature: str
-) -> None:
-    name = f"{identifier(relation.schema)}.{identifier(relation.name)}"
-    if isinstance(content, str):
-        connection.execute(f"CREATE VIEW {name} AS {content}; COMMENT ON VIEW {name} IS {literal(signature)}")
-        return
-    columns = ", ".join(f"{literal(column)}: {literal(kind)}" for column, kind in content.columns.items())
-    with tempfile.TemporaryDirectory(prefix="buslake-", dir=scratch_folder()) as folder:
-        rows = Path(folder, "rows.jsonl")
-        rows.write_bytes(content.as_json())
-        source = f"read_json({literal(str(rows))}, format='newline_delimited', columns={{{columns}}})"
-        connection.execute(
-            f"CREATE TABLE {name} AS FROM {source}; COMMENT ON TABLE {name} IS {literal(signature)}"
+    def _cursor(self) -> DuckDBPyConnection:
+        types = ", ".join(f"{name} {kind}" for kind, name in _COMMON_TYPES.items())
+        return self._connection.cursor().execute(
+            f"PRAGMA disable_optimizer; CREATE TEMP TABLE types ({types})"
         )
+
+    def _share(self, work: Callable[[DuckDBPyConnection, list[T]], None], items: list[T]) -> None:
+        """Work on several items at once, which pays above all where they wait on a network."""
+
+        def run(share: list[T]) -> None:
+            with self._cursor() as cursor:
+                work(cursor, share)
+
+        is_local = self._lake.store.is_local
+        threads = min(len(items) // 16 + 1, os.cpu_count() or 1, 4) if is_local else min(len(items), 16)
+        if items:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(run, [items[start::threads] for start in range(threads)]))
+
+    def _samples(self) -> list[tuple[str, str]]:
+        """The digest of each schema that is new to the mapping, with the path of its smallest file."""
+        folders = {f for relation in self.stale if relation.added_columns for f in relation.folders}
+        smallest: dict[str, tuple[str, DataFile]] = {}
+        for key, file in self._scanner.files(*folders).items():
+            is_new = file.schema not in self._contents.schemas and key not in self._scanner.staged
+            if is_new and (file.schema not in smallest or file.size < smallest[file.schema][1].size):
+                smallest[file.schema] = key, file
+        return [(digest, self._lake.store.url(key)) for digest, (key, _) in smallest.items()]
+
+    def _learn_schemas(self, connection: DuckDBPyConnection, samples: list[tuple[str, str]]) -> None:
+        """Note the schemas that are plain enough. Views over any other, or over a damaged sample, are planned."""
+        digests = {path: digest for digest, path in samples}
+        paths = ", ".join(literal(glob.escape(path)) for path in digests)
+        with suppress(duckdb.Error):
+            select = (
+                f"SELECT file_name, name, duckdb_type FROM parquet_schema([{paths}]) ORDER BY 1, column_id"
+            )
+            for path, rows in groupby(connection.execute(select).fetchall(), lambda row: row[0]):
+                _, *columns = (row[1:] for row in rows)
+                # Files of one digest may differ in whether their times have a zone.
+                is_plain = all(kind and not kind.endswith("ZONE") for _, kind in columns)
+                if (
+                    is_plain
+                    and path in digests
+                    and len({name.lower() for name, _ in columns}) == len(columns)
+                ):
+                    self._contents.schemas[digests[path]] = dict(columns)
+
+    def _create_all(self, connection: DuckDBPyConnection, relations: list[Relation]) -> None:
+        """A relation that cannot be made becomes a view that fails with the cause, so a lost file costs only it."""
+        made = {}
+        views = []
+        for relation in relations:
+            signature = self._signatures[relation.full_name]
+            try:
+                content = relation.build(self._scanner)
+                if isinstance(content, Listing):
+                    create_table(connection, relation.quoted_name, content)
+                    self._contents.relations[relation.full_name] = Held(
+                        "TABLE", relation.quoted_name, signature
+                    )
+                    continue
+                columns = self._known_columns(relation) or columns_of(connection, content)
+            except (duckdb.Error, DamagedLakeError) as error:
+                content, columns, signature = failing(self._cause(relation, error)), {"error": "VARCHAR"}, ""
+            arguments = ", ".join(map(literal, (content, relation.full_name, _stand_in(columns))))
+            views.append(
+                f"CREATE OR REPLACE VIEW {relation.quoted_name} AS FROM query(constant_or_null({arguments}))"
+            )
+            made[relation.full_name] = Held("VIEW", relation.quoted_name, signature)
+        connection.execute(";".join(["BEGIN", *views, "COMMIT"]))
+        self._contents.relations.update(made)
+
+    def _known_columns(self, relation: Relation) -> Columns | None:
+        if relation.added_columns is None:
+            return None
+        digests = {file.schema for file in self._scanner.files(*relation.folders).values()}
+        stored = self._contents.schemas.get(digests.pop()) if len(digests) == 1 else None
+        if not stored or any(name.lower() in relation.added_columns for name in stored):
+            return None
+        return {**stored, **relation.added_columns}
+
+    def _cause(self, relation: Relation, error: Exception) -> str:
+        try:
+            relation.build(replace(self._scanner, faults=faults_of(self._lake, self._scanner, relation)))
+        except DamagedLakeError as damage:
+            return str(damage)
+        if is_overtaken(self._lake, self._scanner.snapshot, error):
+            raise _OvertakenError from error
+        return cause(error)

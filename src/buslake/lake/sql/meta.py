@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from buslake.lake.log.records import FILES, REJECT_COLUMNS, REJECTS, SOURCES, files_of, sources_of
+from buslake.lake.log.records import FILES, REJECT_COLUMNS, REJECTS, SOURCES, sources_of
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.sql.relations import Columns, Listing, Relation, Scanner
 
@@ -48,8 +48,8 @@ def _tables(others: Sequence[Relation], scanner: Scanner) -> Listing:
     rows: list[dict[str, object]] = []
     for relation in others:
         folders = relation.folders
-        for folder in set(folders) - totals.keys():
-            files = scanner.snapshot.items(files_of(folder)).values()
+        for folder in set(folders).difference(totals):
+            files = scanner.files(folder).values()
             totals[folder] = (len(files), sum(f.rows for f in files), sum(f.size for f in files))
         row: dict[str, object] = {"name": relation.full_name.removeprefix("main.")}
         if folders:

@@ -1,19 +1,16 @@
 """The lake's files as DuckDB reads them through Python. A query that needs a damaged one fails by its name."""
 
 from contextlib import AbstractContextManager
-from typing import cast
 
 import xxhash
 
 from buslake.errors import BuslakeError
-from buslake.lake.integrity import Fault, damage_error
+from buslake.lake.integrity import damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import DataFile, files_of, table_of
 
 CHECKED_WHOLE_BYTES = 1 << 20
 """A file on a network is fetched whole up to this size, and by ranges above it."""
-DAMAGED = "buslake-damaged://file"
-"""Views name a file that is known to be damaged as `<DAMAGED>/<fault>/<key>`."""
 
 
 class RemoteFiles:
@@ -54,23 +51,3 @@ class RemoteFiles:
         return self._lake.expecting(
             key, BuslakeError(f"a writer has replaced {self._store.url(key)}; connect again")
         )
-
-
-class DamagedFiles:
-    """Stands in for the files under DAMAGED. DuckDB opens one only if no filter on its path rules it out."""
-
-    def __init__(self, lake: Lake) -> None:
-        self._store = lake.store
-
-    def size(self, key: str) -> int:
-        raise self._error(key)
-
-    def read(self, key: str) -> bytes:
-        raise self._error(key)
-
-    def read_range(self, key: str, start: int, end: int) -> bytes:
-        raise self._error(key)
-
-    def _error(self, key: str) -> Exception:
-        fault, _, stored_key = key.partition("/")
-        return damage_error(self._store, stored_key, cast(Fault, fault))
