@@ -36,7 +36,8 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         with suppress(Exception):  # a file that a power cut left empty is compiled again
-            return self._files.load_overload(signature, context)
+            # The public method first imports all of numba's compiler, which takes a fifth of a second.
+            return self._files._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:

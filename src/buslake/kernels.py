@@ -1,6 +1,7 @@
 """What the compiled kernels share."""
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -16,6 +17,7 @@ Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
 i64 = cast(Callable[[Any], int], np.int64)
 """Widens a byte or a short in a kernel, where arithmetic would otherwise turn unsigned."""
+_KEPT_BYTES = 64 << 20
 T = TypeVar("T", bound=np.generic)
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,6 +49,20 @@ def scratch(dtype: type[T], *shape: int) -> NDArray[T]:
     """An uninitialised array from Arrow's pool, which reuses memory where numpy would fault it in anew."""
     buffer = pa.allocate_buffer(math.prod(shape) * np.dtype(dtype).itemsize)
     return np.frombuffer(buffer, dtype).reshape(shape)
+
+
+_workspaces = threading.local()
+
+
+def workspace(name: str, dtype: type[T], *shape: int) -> NDArray[T]:
+    """Like `scratch`, but quicker: the array is valid only until this thread asks for that name again."""
+    held = vars(_workspaces)
+    size = math.prod(shape)
+    if size * np.dtype(dtype).itemsize > _KEPT_BYTES:
+        return scratch(dtype, *shape)
+    if name not in held or held[name].size < size:
+        held[name] = scratch(dtype, size + size // 2)
+    return cast(NDArray[T], held[name][:size].reshape(shape))
 
 
 def _word_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -43,7 +43,7 @@ def work(job, folder, lake, environment, die_at=None):
         return wrapper
 
     for kind, name in itertools.product(
-        (LocalStore, CloudStore), ("write", "create", "upload", "move", "delete")
+        (LocalStore, CloudStore), ("write", "create", "upload", "sync", "move", "delete")
     ):
         setattr(kind, name, deadly(getattr(kind, name)))
     if job == "compact":

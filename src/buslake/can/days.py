@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import date, timedelta
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ def day_of(key: str) -> int:
     return day_number(date(*map(int, key.split("/")[-4:-1])))
 
 
+@lru_cache(maxsize=1024)
 def day_folder(day: int) -> str:
     """The folder of a day that is counted from 1970."""
     return (_EPOCH + timedelta(day)).strftime("%Y/%m/%d")

@@ -39,16 +39,23 @@ class Staging:
         self._store = store
         self._id = commit_id
         self._serial = itertools.count()
-        self._uploads: dict[str, Future[None]] = {}
+        self._uploads: list[Future[None]] = []
+        """The first is the lease's."""
+        self._keys: set[str] = set()
+        self._unsynced: list[str] = []
         self._lease_key = f"{STAGING}/{commit_id}.lease"
         self._lock = threading.Lock()
 
     @contextmanager
     def create(self, into: list[Staged], table: str, name: str, begin: Callable[[Path], W]) -> Iterator[W]:
-        """Write a file and add it to `into`, unless it ends with no rows. It is stored in the background."""
+        """Write a file and add it to `into`, unless it ends with no rows. `wait` makes it durable."""
         if not _SAFE_PATH.fullmatch(f"{table}/{name}"):
             raise ValueError(f"{table}/{name} is not a safe path in the lake")
-        writer = begin(self._store.scratch())
+        key = f"{table}/{name}-{self._id}{next(self._serial):x}.parquet"
+        staged_key = staged_key_of(key)
+        self._take_lease()
+        in_place = self._store.in_place(staged_key)
+        writer = begin(in_place or self._store.scratch())
         try:
             yield writer
             file = writer.close()
@@ -59,47 +66,58 @@ class Staging:
             writer.path.unlink()
             return
         seal(writer.path, file)
-        key = f"{table}/{name}-{self._id}{next(self._serial):x}.parquet"
-        staged = Staged(table, key, staged_key_of(key), file)
-        upload = transfers().submit(self._upload, self._lease(), writer.path, staged.staged_key)
-        upload.add_done_callback(lambda _: writer.path.unlink(missing_ok=True))
-        self._uploads[staged.staged_key] = upload
-        into.append(staged)
+        with self._lock:
+            self._keys.add(staged_key)
+            if in_place:
+                self._unsynced.append(staged_key)
+            else:
+                self._uploads.append(transfers().submit(self._upload, writer.path, staged_key))
+        into.append(Staged(table, key, staged_key, file))
 
     def wait(self) -> None:
-        """Return once every file is stored, or raise what stopped one."""
-        for upload in list(self._uploads.values()):
+        """Return once every file is stored durably, or raise what stopped one."""
+        for upload in list(self._uploads):
             upload.result()
+        with self._lock:
+            self._store.sync(self._unsynced)
+            self._unsynced.clear()
 
     def check_files(self) -> None:
         """Raise unless every file is stored and still there."""
         self.wait()
-        if self._uploads:
+        if self._keys:
             listed = {entry.key for entry in self._store.walk(STAGING, after=f"{STAGING}/{self._id}")}
-            if self._uploads.keys() - listed:
+            if self._keys - listed:
                 raise ConflictError("files that were staged for a commit have been deleted")
 
     def check_lease(self) -> None:
         """Raise if the files were cleared away. The commit's marker must be in place first."""
-        if self._uploads and not self._store.exists(self._lease_key):
+        if self._keys and not self._store.exists(self._lease_key):
             raise ConflictError("files that were staged for a commit have been cleared away")
 
     def discard(self, keep: frozenset[str] = frozenset()) -> None:
         """Delete staged files. Any that cannot be deleted now are swept by a later compaction."""
-        wait(self._uploads.values())
+        wait(self._uploads)
         with suppress(OSError):
-            self._store.each(self._store.delete, self._uploads.keys() - keep)
-        self._uploads.clear()
+            self._store.each(self._store.delete, self._keys - keep)
+        for held in (self._keys, self._uploads, self._unsynced):
+            held.clear()
 
-    def _lease(self) -> Future[None]:
+    def _take_lease(self) -> None:
         with self._lock:
-            if self._lease_key not in self._uploads:
-                self._uploads[self._lease_key] = transfers().submit(self._store.write, self._lease_key, b"")
-            return self._uploads[self._lease_key]
+            if not self._keys:
+                if path := self._store.in_place(self._lease_key):
+                    path.touch()  # it need not outlast a power cut, since its writer does not
+                else:
+                    self._uploads.append(transfers().submit(self._store.write, self._lease_key, b""))
+                self._keys.add(self._lease_key)
 
-    def _upload(self, lease: Future[None], path: Path, key: str) -> None:
-        lease.result()
-        self._store.upload(path, key)
+    def _upload(self, path: Path, key: str) -> None:
+        try:
+            self._uploads[0].result()
+            self._store.upload(path, key)
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def staged_key_of(key: str) -> str:

@@ -9,7 +9,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -107,6 +107,13 @@ class Store(ABC):
             return self.read(key)
         except FileNotFoundError:
             return None
+
+    def in_place(self, key: str) -> Path | None:
+        """The path at which a file can be built under its key, if there is one. `sync` makes it durable."""
+        return None
+
+    def sync(self, keys: Sequence[str]) -> None:  # noqa: B027 (only a disk has such files)
+        """Make files durable that were built in place. Any that have gone are passed over."""
 
     @abstractmethod
     def walk(self, folder: str = "", after: str = "", on_error: OnError | None = None) -> Iterator[Entry]:

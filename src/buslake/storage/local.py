@@ -2,24 +2,47 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from stat import S_ISREG
 from typing import BinaryIO
 
-from buslake.storage.base import Entry, OnError, Store, new_stamp
+from buslake.storage.base import Entry, OnError, Store, new_stamp, transfers
 
 # A byte of a file name that is not UTF-8 cannot be stored as text, so in a key it is a private character.
 _TO_KEY = {0xDC00 + byte: 0x10FF00 + byte - 0x80 for byte in range(0x80, 0x100)}
 _TO_PATH = {private: surrogate for surrogate, private in _TO_KEY.items()}
+
+_SYNCING_THREADS = 8
+_MANY_FILES = 256
+"""For so many, syncing the whole file system is quicker, although it also writes out other programs' files."""
 
 
 def _sync(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync_each(paths: Sequence[str]) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            _sync(path)
+
+
+def _sync_file_system(folder: str) -> bool:
+    """Sync all files beside a folder in one call, and say whether that worked. Only Linux can."""
+    if sys.platform != "linux":
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        return not ctypes.CDLL(None).syncfs(descriptor)
     finally:
         os.close(descriptor)
 
@@ -125,12 +148,24 @@ class LocalStore(Store):
     def scratch(self) -> Path:
         return Path(self._target(f"_staging/{new_stamp()}.draft"))
 
+    def in_place(self, key: str) -> Path:
+        return Path(self._target(key))
+
+    def sync(self, keys: Sequence[str]) -> None:
+        paths = [self._path(key) for key in keys]
+        if len(paths) < _MANY_FILES or not _sync_file_system(os.path.dirname(paths[0])):
+            shares = [paths[first::_SYNCING_THREADS] for first in range(min(len(paths), _SYNCING_THREADS))]
+            list(transfers().map(_sync_each, shares))
+
     def upload(self, path: Path, key: str) -> None:
         _sync(path)
         os.replace(path, self._target(key))
 
     def move(self, key: str, target: str) -> None:
-        os.replace(self._path(key), self._target(target))
+        try:
+            os.replace(self._path(key), self._path(target))
+        except FileNotFoundError:
+            os.replace(self._path(key), self._target(target))
 
     def delete(self, key: str) -> None:
         Path(self._path(key)).unlink(missing_ok=True)

@@ -307,7 +307,7 @@ def test_a_broker_that_was_never_there_is_named(tmp_path):
     assert not (tmp_path / "lake").exists()
 
 
-@pytest.mark.parametrize("method", ["upload", "move"])
+@pytest.mark.parametrize("method", ["sync", "move"])
 def test_a_storage_error_before_or_after_the_commit_point_is_retried_without_doubling(
     beamline, monkeypatch, method
 ):
@@ -315,11 +315,11 @@ def test_a_storage_error_before_or_after_the_commit_point_is_retried_without_dou
     beamline.pulse(1, 1, 2)
     real, failed = getattr(LocalStore, method), threading.Event()
 
-    def once_full(store, source, key):
-        if key.endswith((".staged", ".parquet")) and not failed.is_set():
+    def once_full(store, *keys):
+        if ".staged" in str(keys) and not failed.is_set():
             failed.set()
             raise OSError(errno.ENOSPC, "No space left on device")
-        real(store, source, key)
+        real(store, *keys)
 
     monkeypatch.setattr(LocalStore, method, once_full)
     monkeypatch.setattr(retries, "RETRY_DELAYS_S", (0,))

@@ -9,11 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buslake.can.databases.model import Message, Signal
-from buslake.can.decode.signals import raw_values
-from buslake.kernels import Bytes, Integers, kernel, scratch
+from buslake.can.decode.signals import label_by_range
+from buslake.kernels import Bytes, Integers, kernel, scratch, workspace
 from buslake.lake.log.records import safe_name
-
-_LOOKED_UP_BITS = 12
 
 
 class BatchFrames(NamedTuple):
@@ -23,12 +21,10 @@ class BatchFrames(NamedTuple):
     ends: Integers
     """Where each log's frames end."""
 
-    def split(self, labels: Integers) -> Iterator[tuple[int, "BatchFrames"]]:
-        """Split the frames by label, keeping their order.
-
-        Labels index an array, so they must be small and not negative.
-        """
-        sizes = np.bincount(labels)
+    def split(self, labels: Integers, kinds: int) -> Iterator[tuple[int, "BatchFrames"]]:
+        """Split the frames by their labels, which count from 0 to below `kinds`, keeping their order."""
+        sizes = np.zeros(kinds, np.int64)
+        _count(labels, sizes)
         present = np.flatnonzero(sizes)
         if len(present) == 1:
             yield int(present[0]), self
@@ -39,6 +35,12 @@ class BatchFrames(NamedTuple):
         _partition(self.frames, self.ends, labels, present, starts.copy(), frames, ends)
         for label, start, own in zip(present.tolist(), starts[present].tolist(), ends, strict=True):
             yield label, BatchFrames(frames[start : own[-1]], own - start)
+
+
+@kernel
+def _count(labels: Integers, sizes: Integers) -> None:
+    for row in range(labels.size):
+        sizes[np.uint64(labels[row])] += 1
 
 
 @kernel
@@ -53,10 +55,11 @@ def _partition(
 ) -> None:
     start = 0
     for log in range(ends.size):
-        for row in range(start, ends[log]):
-            at = cursors[labels[row]]
+        for row in range(np.uint64(start), np.uint64(ends[log])):
+            label = np.uint64(labels[row])
+            at = np.uint64(cursors[label])
             out[at, 0], out[at, 1], out[at, 2] = frames[row, 0], frames[row, 1], frames[row, 2]
-            cursors[labels[row]] = at + 1
+            cursors[label] += 1
         for index in range(present.size):
             out_ends[index, log] = cursors[present[index]]
         start = ends[log]
@@ -70,9 +73,6 @@ class _Choice(NamedTuple):
     branch_at: Integers
     """For the values from each start on, an index into `branches`. Branch 0 selects nothing."""
     branches: list[tuple[str, list[Signal]]]
-
-    def branch_of(self, raw: NDArray[np.uint64]) -> Integers:
-        return self.branch_at[np.searchsorted(self.starts, raw, "right") - 1]
 
 
 _choices: weakref.WeakKeyDictionary[Message, dict[Signal, _Choice]] = weakref.WeakKeyDictionary()
@@ -98,14 +98,9 @@ def branches(
             yield suffix, sorted((s for s in present if not s.ignored), key=order.__getitem__), rows
             continue
         choice = choices[selectors[0]]
-        raw, inside = raw_values(selectors[0], rows.frames, heap)
-        if selectors[0].bits <= _LOOKED_UP_BITS:
-            labels = choice.branch_of(np.arange(1 << selectors[0].bits, dtype=np.uint64)).take(
-                raw.view(np.int64)
-            )
-        else:
-            labels = choice.branch_of(raw)
-        for label, part in rows.split(labels if inside.all() else np.where(inside, labels, 0)):
+        labels = workspace("labels", np.int64, len(rows.frames))
+        label_by_range(selectors[0], rows.frames, heap, choice.starts, choice.branch_at, labels)
+        for label, part in rows.split(labels, len(choice.branches)):
             name, chosen = choice.branches[label]
             nested = [signal for signal in chosen if signal in choices]
             pending.append((suffix + name, present + chosen, nested + selectors[1:], part))

@@ -22,10 +22,10 @@ from buslake.kernels import (
     kernel,
     load,
     low_bits,
-    scratch,
     shift_down,
     store,
     subroutine,
+    workspace,
 )
 from buslake.lake.parquet import encodings, jumps
 from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema
@@ -97,11 +97,14 @@ class SignalDecoder:
         self._scales = np.array([(s.factor, s.offset, *_limits(s)) for s in signals], np.float64)
 
     def decode(self, rows: Integers, ends: Integers, heap: Bytes) -> EncodedRowGroup:
-        """Encode one row group. `ends` says where each log's frames end."""
+        """Encode one row group. `ends` says where each log's frames end.
+
+        The pages are valid until this thread's next call.
+        """
         count = len(rows)
         room = count + 4 * encodings.BLOCK
         # A column is at most a dictionary entry, an index and a level per row.
-        out = scratch(np.uint8, (len(self.signals) + 1) * (11 * room + 2048))
+        out = workspace("pages", np.uint8, (len(self.signals) + 1) * (11 * room + 2048))
         extents = np.empty((len(self.signals), 7), np.int64)
         too_short = np.zeros(len(ends), np.int64)
         out_of_range = np.zeros(len(ends), np.int64)
@@ -112,9 +115,9 @@ class SignalDecoder:
             self._specs,
             self._scales,
             self._null_out_of_range,
-            scratch(np.int64, 3, room),
-            scratch(np.uint16, 4, room),
-            scratch(np.uint16, _MAX_DICTIONARY),
+            workspace("integers", np.int64, 3, room),
+            workspace("shorts", np.uint16, 4, room),
+            workspace("places", np.uint16, _MAX_DICTIONARY),
             out,
             extents,
             too_short,
@@ -143,13 +146,16 @@ def schema_of(signals: Sequence[Signal]) -> FileSchema:
     return FileSchema(pa.schema(columns), "t")
 
 
-def raw_values(signal: Signal, rows: Integers, heap: Bytes) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
-    """A multiplexor's bits in each frame, and whether the frame is long enough to hold them."""
-    spec = _spec(signal, 0)
-    words = np.empty(len(rows), np.int64)
-    _gather(rows, heap, spec[_WINDOW], words)
-    raw = (words.view(np.uint64) >> np.uint64(spec[_SHIFT])) & np.uint64((1 << signal.bits) - 1)
-    return raw, (rows[:, HEAD] & LENGTH_MASK) >= signal.bytes_needed
+def label_by_range(
+    signal: Signal,
+    rows: Integers,
+    heap: Bytes,
+    starts: NDArray[np.uint64],
+    label_at: Integers,
+    labels: Integers,
+) -> None:
+    """Label each frame by the range that a multiplexor's bits fall in, or with 0 if it is too short for them."""
+    _label(rows, heap, np.array(_spec(signal, 0), np.int64), starts, label_at, labels)
 
 
 def _spec(signal: Signal, column: int) -> tuple[int, ...]:
@@ -191,7 +197,7 @@ def _times_with_pauses(rows: Integers) -> ColumnChunk:
     starts = jumps.page_starts(times)
     if jumps.are_too_many(len(starts), len(times)):
         return ColumnChunk(b"", times.tobytes())
-    out = scratch(np.uint8, 4 * len(times) + 1024 * len(starts))
+    out = workspace("times", np.uint8, 4 * len(times) + 1024 * len(starts))
     steps = np.empty(4 * encodings.BLOCK, np.int64)
     pages = []
     at = 0
@@ -228,7 +234,7 @@ def _swap_bytes(word: int) -> int:
     return (word << 32) | shift_down(word, 32)
 
 
-@kernel
+@subroutine
 def _gather(rows: Integers, heap: Bytes, window: int, words: Integers) -> None:
     """Load one window of each payload. Bits past a payload's end are arbitrary."""
     big_endian = window & 1
@@ -248,6 +254,27 @@ def _gather(rows: Integers, heap: Bytes, window: int, words: Integers) -> None:
         elif bit:
             word = shift_down(word, bit) | (ninth << (64 - bit))
         words[row] = word
+
+
+@kernel
+def _label(
+    rows: Integers,
+    heap: Bytes,
+    spec: Integers,
+    starts: NDArray[np.uint64],
+    label_at: Integers,
+    labels: Integers,
+) -> None:
+    _gather(rows, heap, spec[_WINDOW], labels)
+    shift, mask, needs = spec[_SHIFT], low_bits(-1, spec[_BITS]), spec[_NEEDS]
+    for row in range(len(rows)):
+        raw = np.uint64(shift_down(labels[row], shift) & mask)
+        found, left = 0, starts.size
+        while left > 1:  # a binary search with no branch on the value
+            half = left >> 1
+            found += half * (starts[np.uint64(found + half)] <= raw)
+            left -= half
+        labels[row] = label_at[np.uint64(found)] * ((rows[row, HEAD] & LENGTH_MASK) >= needs)
 
 
 @subroutine

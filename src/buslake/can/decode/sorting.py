@@ -11,7 +11,7 @@ from buslake.can.decode.routing import Destination, Route, Router, TransportConn
 from buslake.can.decode.transport import reassemble
 from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, join, with_own_heap
 from buslake.errors import BadInputError
-from buslake.kernels import Bytes, Integers, kernel, scratch, shift_down
+from buslake.kernels import Bytes, Integers, kernel, scratch, shift_down, workspace
 
 MAX_IDENTIFIERS = 200_000
 _FIRST_TABLE_BITS = 12
@@ -85,7 +85,7 @@ def _distribute(
     connections: defaultdict[TransportConnection, list[Integers]],
 ) -> tuple[int, int]:
     """Add the frames to their destinations and connections, count them, and return their first and last time."""
-    slots = scratch(np.int32, len(rows))
+    slots = workspace("slots", np.int32, len(rows))
     for bits in (_FIRST_TABLE_BITS, 20):
         census = np.zeros((min(1 << (bits - 2), MAX_IDENTIFIERS), 2), np.int64)
         found, first, last = _census(rows, bits, np.full(1 << bits, -1, np.int32), slots, census)

@@ -1,5 +1,6 @@
 """Writing the frames of several logs of one device as tables: a file per table and day."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from buslake.can.decode.routing import Destination, Router
 from buslake.can.decode.signals import SignalDecoder, schema_of
 from buslake.can.decode.sorting import SortedLog, rebase
 from buslake.can.frames import TIME
-from buslake.kernels import Bytes, Integers, scratch
+from buslake.kernels import Bytes, Integers, workspace
 from buslake.lake.parquet.page_writer import FileSchema, PageWriter
 from buslake.lake.transaction import Transaction
 
@@ -41,60 +42,66 @@ def write_tables(transaction: Transaction, device: str, outputs: Sequence[LogOut
     """Decode and write the frames of some logs, and add to each output its tables and counts."""
     if not outputs:
         return
-    heaps = [output.log.heap for output in outputs]
-    by_destination: defaultdict[Destination, dict[int, Integers]] = defaultdict(dict)
-    base = 0
-    for index, output in enumerate(outputs):
-        rebase(output.log, base)
-        base += output.log.heap.size
-        for destination, frames in output.log.destinations.items():
-            by_destination[destination][index] = frames
-        output.log.destinations = {}
-    heap = heaps[0] if len(heaps) == 1 else np.concatenate(heaps)
+    heap = _one_heap([output.log for output in outputs])
     owners = [output.owner for output in outputs]
     counts = np.zeros((3, len(outputs)), np.int64)
-    for destination, pieces in by_destination.items():
-        lengths = np.zeros(len(outputs), np.int64)
-        lengths[list(pieces)] = [len(piece) for piece in pieces.values()]
-        first = next(iter(pieces))
-        frames = pieces[first]
-        if len(pieces) > 1:
-            frames = np.concatenate(list(pieces.values()), out=scratch(np.int64, int(lengths.sum()), 3))
-        nulls = outputs[first].router.null_out_of_range or destination.message.marks_absence_by_range
-        for suffix, signals, rows in branches(
-            destination.message, BatchFrames(frames, lengths.cumsum()), heap
-        ):
+    for (destination, day), pieces in _by_destination_and_day(outputs).items():
+        router = outputs[next(iter(pieces))].router
+        nulls = router.null_out_of_range or destination.message.marks_absence_by_range
+        for suffix, signals, rows in branches(destination.message, _joined(pieces, len(outputs)), heap):
             if not signals:
                 continue
             table = _table_name(destination.name + suffix + destination.sender)
             decoder, schema = _table_format(tuple(signals), nulls)
-            for day, part in _days(rows):
-                present = _lengths(part.ends).nonzero()[0].tolist()
-                name = f"{day_folder(day)}/{outputs[present[0]].stem}"
-                with transaction.create_with(
-                    f"{device}/{table}", name, partial(PageWriter, schema=schema)
-                ) as file:
-                    counts += _write_rows(file, decoder, part, heap, owners)
-                for index in present:
-                    outputs[index].tables[destination.dbc].add(table)
+            present = _lengths(rows.ends).nonzero()[0].tolist()
+            name = f"{day_folder(day)}/{outputs[present[0]].stem}"
+            with transaction.create_with(
+                f"{device}/{table}", name, partial(PageWriter, schema=schema)
+            ) as file:
+                counts += _write_rows(file, decoder, rows, heap, owners)
+            for index in present:
+                outputs[index].tables[destination.dbc].add(table)
     for output, (written, too_short, out_of_range) in zip(outputs, counts.T.tolist(), strict=True):
         output.log.counts.update(rows=written, too_short=too_short, out_of_range=out_of_range)
+
+
+def _one_heap(logs: list[SortedLog]) -> Bytes:
+    base = 0
+    for log in logs:
+        rebase(log, base)
+        base += log.heap.size
+    return logs[0].heap if len(logs) == 1 else np.concatenate([log.heap for log in logs])
+
+
+def _by_destination_and_day(
+    outputs: Sequence[LogOutput],
+) -> dict[tuple[Destination, int], dict[int, Integers]]:
+    """Take the frames out of the logs. Each piece is kept under the place of its log in `outputs`."""
+    pieces: defaultdict[tuple[Destination, int], dict[int, Integers]] = defaultdict(dict)
+    for index, output in enumerate(outputs):
+        for destination, frames in output.log.destinations.items():
+            while len(frames):  # they are in time order
+                day = frames.item(0, TIME) // DAY_US
+                end = len(frames)
+                if frames.item(-1, TIME) // DAY_US > day:
+                    end = bisect_left(frames[:, TIME], (day + 1) * DAY_US)
+                pieces[destination, day][index], frames = frames[:end], frames[end:]
+        output.log.destinations = {}
+    return pieces
+
+
+def _joined(pieces: dict[int, Integers], logs: int) -> BatchFrames:
+    lengths = [len(pieces.get(index, ())) for index in range(logs)]
+    first, *others = pieces.values()
+    if others:
+        first = np.concatenate([first, *others], out=workspace("frames", np.int64, sum(lengths), 3))
+    return BatchFrames(first, np.cumsum(lengths))
 
 
 def _table_name(name: str) -> str:
     return (
         name if len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 9]}_{xxhash.xxh32_hexdigest(name.encode())}"
     )
-
-
-def _days(rows: BatchFrames) -> list[tuple[int, BatchFrames]]:
-    # Each log's frames are in time order, so its first and last bound them all.
-    edges = np.concatenate([[0], rows.ends[rows.ends < len(rows.frames)], rows.ends - 1])
-    days = rows.frames[edges, TIME] // DAY_US
-    first = int(days.min())
-    if first == days.max():
-        return [(first, rows)]
-    return [(first + label, part) for label, part in rows.split(rows.frames[:, TIME] // DAY_US - first)]
 
 
 @lru_cache(maxsize=8192)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
@@ -118,7 +117,7 @@ class ArrowWriter:
         if sum(count for _, count in parts) != rows.num_rows:
             raise ValueError("the owners' row counts do not add up to the rows given")
         if rows.num_rows:
-            self._write(pa.table(rows))
+            self._write(rows if isinstance(rows, pa.Table) else pa.Table.from_batches([rows]))
         add_parts(self._parts, parts)
 
     def close(self) -> DataFile:
@@ -141,7 +140,7 @@ class ArrowWriter:
 
     def _write(self, rows: pa.Table) -> None:
         floats = [n for n in self._bounded if pa.types.is_floating(rows.schema.field(n).type)]
-        if any(np.isnan(rows[name].drop_null()).any() for name in floats):
+        if any(True in rows[name].is_nan().unique().to_pylist() for name in floats):
             # pyarrow's bounds leave out NaN, and DuckDB then skips its rows or takes them for a match.
             self._bounded -= set(floats)
             self._write_again()
@@ -150,7 +149,7 @@ class ArrowWriter:
             self._deltas = [n for n in paged if not are_too_many(paged[n].num_chunks, rows.num_rows)]
             self._writer = self._begin()
         columns = [paged[n] if n in self._deltas else _in_large_chunks(rows[n]) for n in rows.column_names]
-        self._writer.write(pa.table(columns, schema=rows.schema), row_group_size=ROW_GROUP_ROWS)
+        self._writer.write(pa.Table.from_arrays(columns, schema=rows.schema), row_group_size=ROW_GROUP_ROWS)
 
     def _write_again(self) -> None:
         """Begin the file anew with the rows that it has, since pyarrow cannot change its settings on the way."""

@@ -29,7 +29,7 @@ def are_too_many(pages: int, rows: int) -> bool:
 def chunked_by_page(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """A column of integers or times with a chunk for each page."""
     whole = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    starts = page_starts(whole.drop_null().cast(pa.int64()).to_numpy())
+    starts = page_starts(np.from_dlpack(whole.drop_null().cast(pa.int64())))  # to_numpy would import pandas
     if whole.null_count and len(starts) > 1:
         starts = [0, *np.flatnonzero(whole.is_valid())[starts[1:]].tolist()]
     ends = [*starts[1:], len(whole)]

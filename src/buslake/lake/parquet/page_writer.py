@@ -168,7 +168,7 @@ class PageWriter:
     def __init__(self, path: Path, schema: FileSchema) -> None:
         self.path = path
         self._schema = schema
-        self._file = path.open("wb", buffering=1 << 20)
+        self._file = path.open("wb", buffering=1 << 16)
         self._digest = xxhash.xxh3_64()
         self._size = 0
         self._groups: list[bytes] = []
