@@ -120,6 +120,15 @@ class SplitTransfers(msgspec.Struct, frozen=True):
     joined: int
 
 
+class LogCheck(msgspec.Struct, frozen=True):
+    """Which of a device's logs would be decoded again, so that a plan need not look at each."""
+
+    basis: str
+    """A digest of all that the answer depends on."""
+    outdated: tuple[str, str] | None
+    """The least and the greatest path of their files."""
+
+
 DECODINGS = Section("can/profiles", Decoding)
 """Each decoding under its digest, since the logs of a fleet share a few."""
 SIGNALS = Section("can/signals", list[dict[str, Any]])
@@ -134,6 +143,8 @@ WATCHED = Section("can/watched", bool)
 """Input folders whose first run over new uploads is done."""
 DERIVED_FROM = Section("can/settled", str)
 """By device, a digest of what its derived tables were last brought up to date with."""
+CHECKS = Section("can/checks", LogCheck)
+"""By device."""
 
 
 def unannounced_of(device: str) -> Section[int]:

@@ -44,7 +44,9 @@ def bookkeeping(lake):
     """The text of every commit record and checkpoint."""
     texts = [path.read_bytes() for path in lake.glob("_lake/**/*.json")]
     for path in lake.glob("_lake/checkpoints/*"):
-        texts += map(zlib.decompress, msgspec.msgpack.decode(path.read_bytes())["sections"].values())
+        sections = msgspec.msgpack.decode(path.read_bytes())["shards"].values()
+        texts += [zlib.decompress(s["recent"]) for shards in sections for s in shards if "recent" in s]
+    texts += [zlib.decompress(path.read_bytes()) for path in lake.glob("_lake/shards/*/*")]
     return b"".join(texts)
 
 

@@ -8,18 +8,30 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
-from buslake.can.backlog.planning import DecodeContext, DecodePlan
+from buslake.can.backlog.planning import DecodeContext, DecodePlan, check_basis, is_outdated
 from buslake.can.backlog.split_transfers import join_transfers
 from buslake.can.derived.custom_messages import compute_custom
 from buslake.can.derived.series import DeviceTables, digest
 from buslake.can.derived.trips import compute_trips, period
 from buslake.can.inputs.rules import Rules
-from buslake.can.records import ADOPTION, DERIVED_FROM, INPUTS, LOGS, device_tables, logs_of
+from buslake.can.records import (
+    ADOPTION,
+    CHECKS,
+    DERIVED_FROM,
+    INPUTS,
+    LOGS,
+    LogCheck,
+    all_logs,
+    device_tables,
+    logs_of,
+)
 from buslake.lake.integrity import damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import FILES, all_files
 from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.log.summaries import inputs_below
 from buslake.lake.transaction import Transaction
 
 
@@ -30,8 +42,10 @@ class DeviceWork:
     context: DecodeContext
     rules: Rules
     device: str
-    logs: frozenset[str]
-    """The ids of its logs that came from this run's input folder."""
+    logs: dict[str, str]
+    """The ids of its logs that came from this run's input folder, by the path of each file."""
+    basis: str
+    """The `check_basis` when they were looked up."""
 
     def __str__(self) -> str:
         return f"device {self.device}"
@@ -43,22 +57,33 @@ def find_changed_devices(plan: DecodePlan) -> list[DeviceWork]:
     Devices of other folders have DBCs and control files of their own, and are left alone.
     """
     snapshot = plan.context.lake.snapshot()
+    context = plan.context
+
+    @cache
+    def has_changed(device: str) -> bool:
+        check = snapshot.get(CHECKS, device)
+        if not check or check.basis != check_basis(context, snapshot, device):
+            return True
+        return snapshot.get(DERIVED_FROM, device) != _state(context, plan.rules, device, snapshot)
+
     adopted = {device for device, _ in device_tables(snapshot)} - set(snapshot.names(LOGS))
-    logs: defaultdict[str, set[str]] = defaultdict(set, {device: set() for device in adopted})
-    for path, source in snapshot.items(INPUTS).items():
-        if source.owner and path.startswith(f"{plan.context.root.rstrip('/')}/"):
-            logs[str(source.counts["device"])].add(source.owner)
-    works = [DeviceWork(plan.context, plan.rules, device, frozenset(logs[device])) for device in sorted(logs)]
-    return [work for work in works if snapshot.get(DERIVED_FROM, work.device) != _state(work, snapshot)]
+    logs: defaultdict[str, dict[str, str]] = defaultdict(dict, {d: {} for d in adopted if has_changed(d)})
+    for path, source in inputs_below(snapshot, INPUTS, context.prefix, "device", has_changed):
+        if source.owner:
+            logs[str(source.counts["device"])][path] = source.owner
+    return [
+        DeviceWork(context, plan.rules, device, logs[device], check_basis(context, snapshot, device))
+        for device in sorted(logs)
+    ]
 
 
 def derive_device(work: DeviceWork) -> Counter[str]:
     """Join one device's transfers across logs, then compute its custom messages, events and trips."""
     lake = work.context.lake
     rules = work.rules
-    state = _state(work, lake.log.head())
+    state = _state(work.context, rules, work.device, lake.log.head())
     written: Counter[str] = Counter()
-    join_transfers(work.context, work.device, work.logs)
+    join_transfers(work.context, work.device, frozenset(work.logs.values()))
     if rules.custom:
         with device_transaction(lake, "backlog", work.device) as (transaction, tables):
             written["custom row"] = sum(compute_custom(transaction, tables, rules, c) for c in rules.custom)
@@ -70,6 +95,7 @@ def derive_device(work: DeviceWork) -> Counter[str]:
             written["event"] = compute_events(transaction, tables, rules.events)
         written["trip"] = compute_trips(transaction, tables, rules.trips) if rules.trips else 0
         transaction.put(DERIVED_FROM, work.device, state)
+        transaction.put(CHECKS, work.device, _check(work, transaction.snapshot))
     return written
 
 
@@ -95,8 +121,19 @@ def device_transaction(lake: Lake, job: str, device: str) -> Iterator[tuple[Tran
         transaction.commit()
 
 
-def _state(work: DeviceWork, snapshot: Snapshot) -> str:
+def _check(work: DeviceWork, snapshot: Snapshot) -> LogCheck:
+    """Note the logs that are still outdated, because their files are gone or were not selected."""
+    outdated = {
+        log.id
+        for log in all_logs(snapshot, work.device).values()
+        if is_outdated(work.context, snapshot, work.device, log, log.decoding)
+    }
+    paths = [path for path, owner in work.logs.items() if owner in outdated]
+    return LogCheck(work.basis, (min(paths), max(paths)) if paths else None)
+
+
+def _state(context: DecodeContext, rules: Rules, device: str, snapshot: Snapshot) -> str:
     """Digest all that a device's derived tables depend on."""
-    dates = work.rules.trips and period(work.rules.trips)
-    versions = [snapshot.version(name) for name in (LOGS + work.device, ADOPTION.name)]
-    return digest(versions, work.context.root, work.rules, dates, work.context.dbcs.digest)
+    dates = rules.trips and period(rules.trips)
+    versions = [snapshot.version(name) for name in (LOGS + device, ADOPTION.name)]
+    return digest(versions, context.root, rules, dates, context.dbcs.digest)

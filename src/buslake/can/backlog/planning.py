@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, partial
 
+import xxhash
+
 from buslake.can.decode.routing import Router, scope
 from buslake.can.inputs import backlog_file
 from buslake.can.inputs.dbc_set import DatabaseSet, signal_rows
@@ -13,6 +15,7 @@ from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import Rules
 from buslake.can.logs.formats import FIRST_BYTES, needs_database
 from buslake.can.records import (
+    CHECKS,
     DECODER_VERSION,
     INPUTS,
     LOGS,
@@ -30,6 +33,7 @@ from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import InputRecord
 from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.log.summaries import InputsSummary, compare_listing
 from buslake.storage import open_parent
 from buslake.storage.base import Entry
 from buslake.version import VERSION
@@ -40,6 +44,7 @@ PASSWORDS = "passwords.json"
 READER_VERSION = f"{VERSION} {DECODER_VERSION}"
 """A log that was set aside is tried again when this changes."""
 _SMALLEST_BATCH_BYTES = 16 << 20
+_ALL_PATHS = ("", "\U0010ffff")
 _DEFAULT_SIZE = backlog_file.BatchSize(min=1024, max=1024)
 
 
@@ -58,6 +63,11 @@ class DecodeContext:
     redo: str | None
     """The logs whose keys start with this, in lower case, are read even if they are unchanged or forgotten."""
     run: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    @property
+    def prefix(self) -> str:
+        """What stands before a key of the input folder in its path."""
+        return f"{self.root.rstrip('/')}/"
 
     def redoes(self, key: str) -> bool:
         return self.redo is not None and key.lower().startswith(self.redo)
@@ -196,14 +206,31 @@ def _pending(
 ) -> tuple[dict[Entry, InputRecord | None], Counter[str]]:
     """Find the logs to read, with what the lake knows of them, and count the others by their status."""
     logs = cache(partial(all_logs, snapshot))
-    sources = snapshot.items(INPUTS)
-    known = [(entry, sources.get(folder.store.url(entry.key))) for entry in entries]
+    passing = (READER_VERSION, context.password_version)
     pending: set[Entry] = set()
     again: set[str] = set()
-    left_out: Counter[str] = Counter()
+
+    @cache
+    def outdated_paths(device: str) -> tuple[str, str] | None:
+        check = snapshot.get(CHECKS, device)
+        return (
+            check.outdated if check and check.basis == check_basis(context, snapshot, device) else _ALL_PATHS
+        )
+
+    def may_be_outdated(device: str, first: str, last: str) -> bool:
+        paths = outdated_paths(device) if context.redo is None else _ALL_PATHS
+        return paths is not None and first <= paths[1] and paths[0] <= last
+
+    def is_settled(inputs: InputsSummary) -> bool:
+        devices = inputs.texts.get("device", [])
+        if context.redo is not None or devices is None or not set(inputs.settings) <= set(passing):
+            return False
+        return not any(may_be_outdated(device, inputs.first, inputs.last) for device in devices)
 
     def is_decoded_again(entry: Entry, source: InputRecord) -> bool:
-        device = str(source.counts["device"])
+        device, path = str(source.counts["device"]), context.prefix + entry.key
+        if not may_be_outdated(device, path, path):
+            return False
         log = logs(device).get(source.owner)
         if (
             log is None or source.counts["digest"] != log.content
@@ -211,20 +238,30 @@ def _pending(
             return False
         return context.redoes(entry.key) or is_outdated(context, snapshot, device, log, log.decoding)
 
+    in_order = entries if entries is folder.logs else sorted(entries)
+    known, left_out = compare_listing(snapshot, INPUTS, context.prefix, in_order, is_settled)
     # One file of each log is enough, and that is the original if it is still there.
-    for entry, source in sorted(known, key=lambda pair: bool(pair[1] and pair[1].status == "duplicate")):
+    for entry, source in sorted(
+        known.items(), key=lambda pair: bool(pair[1] and pair[1].status == "duplicate")
+    ):
         if not source or not source.matches(entry):
             pending.add(entry)
         elif source.status in ("rejected", "forgotten"):
-            may_pass_now = source.settings not in (READER_VERSION, context.password_version)
-            if context.redoes(entry.key) or (source.status == "rejected" and may_pass_now):
+            if context.redoes(entry.key) or (source.status == "rejected" and source.settings not in passing):
                 pending.add(entry)
         elif source.owner not in again and is_decoded_again(entry, source):
             pending.add(entry)
             again.add(source.owner)
         if source and entry not in pending:
             left_out[source.status] += 1
-    return {entry: source for entry, source in known if entry in pending}, left_out
+    chosen = known if entries is in_order else entries
+    return {entry: known[entry] for entry in chosen if entry in pending}, left_out
+
+
+def check_basis(context: DecodeContext, snapshot: Snapshot, device: str) -> str:
+    """Digest all that `is_outdated` depends on, for the logs of one device."""
+    basis = (snapshot.version(LOGS + device), context.root, context.zone, context.dbcs.digest, READER_VERSION)
+    return xxhash.xxh3_64_hexdigest(repr((basis, DECODER_VERSION)).encode())
 
 
 def is_outdated(

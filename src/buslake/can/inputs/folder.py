@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, TypeVar
 
@@ -76,12 +77,15 @@ class InputFolder:
                 failures.append(f"{key!r}: could not be listed: {error.strerror or error}")
 
         # Names with a leading dot are a system's own: resource forks, waste baskets, unfinished copies.
-        entries = sorted(entry for entry in store.walk(on_error=report) if "/." not in f"/{entry.key}")
+        logs: list[Entry] = []
+        rest: list[Entry] = []
         suffixes = log_suffixes()
-        logs = [entry for entry in entries if entry.key.lower().endswith(suffixes)]
-        others = {
-            e.key.lower(): e for e in entries if e.key.lower().endswith((".json", *database_suffixes()))
-        }
+        for entry in store.walk(on_error=report):
+            if "/." not in entry.key and entry.key[0] != ".":
+                (logs if entry.key.lower().endswith(suffixes) else rest).append(entry)
+        logs.sort(key=itemgetter(0))
+        suffixes = (".json", *database_suffixes())
+        others = {entry.key.lower(): entry for entry in sorted(rest) if entry.key.lower().endswith(suffixes)}
         return cls(store, logs, others, unlisted=failures)
 
     def read(self, entry: Entry) -> bytes:

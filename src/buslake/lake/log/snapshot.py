@@ -1,22 +1,22 @@
 """The lake's state at one commit: named sections, each a map from key to record.
 
-A checkpoint keeps each section as its own compressed blob, and a snapshot opens only the sections
-that it is asked for. That is why the cost of a job follows the tables it touches.
+A checkpoint keeps each section in shards, and a snapshot opens only the shards that it is asked
+for. That is why the cost of a job follows the records it touches.
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import msgspec
 from msgspec import Raw
 
-from buslake.errors import DamagedLakeError
+from buslake.lake.log.shards import DELETED as DELETED
+from buslake.lake.log.shards import ReadFile, Shard, Slice, by_shard, decode, index_of
 
 FORMAT = 2
 NO_CHECKSUM = "0" * 16
-DELETED = Raw(b"null")
 EVERY_COMMIT = "runs"
 """The section that every commit changes."""
 
@@ -30,6 +30,10 @@ class Section(Generic[T]):
 
     name: str
     record: type[T]
+
+
+UNSCRUBBED = Section("lake/unscrubbed", list[str])
+"""By the id of a commit that forgot, the sections whose earlier records are still to be overwritten."""
 
 
 class Commit(msgspec.Struct, kw_only=True):
@@ -52,25 +56,28 @@ class Checkpoint(msgspec.Struct, dict=True):
     number: int = 0
     versions: dict[str, str] = {}
     sections: dict[str, bytes] = {}
+    """Format 1 has each section whole, in place of `shards`."""
+    shards: dict[str, list[Shard]] = {}
+    retired: dict[str, int] = {}
+    """The files that earlier checkpoints had and that a reader may still want, with the time they went out of use."""
     checksum: str = NO_CHECKSUM
 
     def __post_init__(self) -> None:
-        self._opened: Changes = {}
+        self.shards |= {name: [Shard(recent=packed)] for name, packed in self.sections.items()}
+        self.read: ReadFile = dict[str, bytes]().__getitem__
+        """Gives the bytes of a shard's file."""
 
     def check_sections(self) -> None:
-        """Raise ValueError unless every section can be unpacked."""
+        """Raise ValueError unless every section of format 1 can be unpacked."""
         try:
             for packed in self.sections.values():
                 zlib.decompress(packed)
         except zlib.error as error:
             raise ValueError(error) from error
 
-    def open(self, name: str) -> Mapping[str, Raw]:
-        if name not in self.sections:
-            return {}
-        if name not in self._opened:
-            self._opened[name] = _decode(zlib.decompress(self.sections[name]), dict[str, Raw], name)
-        return self._opened[name]
+    def files(self) -> list[str]:
+        """The names of its shards' files, in the order of the sections and keys."""
+        return [shard.file for name in sorted(self.shards) for shard in self.shards[name] if shard.file]
 
 
 @dataclass(frozen=True)
@@ -91,16 +98,31 @@ class Snapshot:
 
     def get(self, section: Section[T], key: str) -> T | None:
         raw = self.raw(section.name, key)
-        return None if raw == DELETED else _decode(raw, section.record, section.name)
+        return None if raw == DELETED else decode(raw, section.record, section.name)
 
     def items(self, section: Section[T]) -> dict[str, T]:
         """All records of a section, oldest key first."""
-        text = msgspec.json.encode(self._merged(section.name))
-        return _decode(text, dict[str, section.record], section.name)  # type: ignore[name-defined]
+        records: dict[str, T] = {}
+        ranks: dict[str, int] = {}
+        for piece in self.slices(section):
+            found = piece.records()
+            if piece.first == "" and piece.end is None:
+                return found.by_key
+            records |= found.by_key
+            ranks |= found.ranks
+        return {key: records[key] for key in sorted(records, key=ranks.__getitem__)}
+
+    def slices(self, section: Section[T]) -> Iterator[Slice[T]]:
+        """A section in ranges of keys, lowest first, for a caller that need not hold or decode all of it."""
+        shards = self.base.shards.get(section.name) or [Shard()]
+        changes = by_shard(shards, self.changes.get(section.name, {}), (self.base.number + 1) << 32)
+        bounds = [shard.first for shard in shards[1:]]
+        for first, end, shard, changed in zip(["", *bounds], [*bounds, None], shards, changes, strict=True):
+            yield Slice(section.name, section.record, first, end, shard, changed, self.base.read)
 
     def names(self, prefix: str) -> list[str]:
         """What follows the prefix in the name of each section that has it and holds a record."""
-        found = sorted(name for name in {*self.base.sections, *self.changes} if name.startswith(prefix))
+        found = sorted(name for name in {*self.base.shards, *self.changes} if name.startswith(prefix))
         return [name.removeprefix(prefix) for name in found if self._holds_records(name)]
 
     def version(self, name: str) -> str:
@@ -108,8 +130,10 @@ class Snapshot:
         return self.versions.get(name) or self.base.versions.get(name, "")
 
     def raw(self, name: str, key: str) -> Raw:
-        changed = self.changes.get(name, {})
-        return changed[key] if key in changed else self.base.open(name).get(key, DELETED)
+        if key in (changed := self.changes.get(name, {})):
+            return changed[key]
+        shards = self.base.shards.get(name)
+        return shards[index_of(shards, key)].raw(key, name, self.base.read) if shards else DELETED
 
     def after(self, commits: list[Commit], size: int) -> "Snapshot":
         """The snapshot that follows when these commits, of `size` bytes in all, are applied."""
@@ -126,32 +150,21 @@ class Snapshot:
         )
 
     def fold(self) -> Checkpoint:
-        """This state as a checkpoint. Sections that did not change are carried over unopened."""
-        sections = dict(self.base.sections)
-        for name in self.changes:
-            if records := self._merged(name):
-                sections[name] = zlib.compress(msgspec.json.encode(records), 1)
-            else:
-                sections.pop(name, None)
-        return Checkpoint(FORMAT, self.number, self.base.versions | self.versions, sections)
-
-    def _merged(self, name: str) -> dict[str, Raw]:
-        records = dict(self.base.open(name))
-        for key, raw in self.changes.get(name, {}).items():
-            if raw == DELETED:
-                records.pop(key, None)
-            else:
-                records[key] = raw
-        return records
+        """This state as a checkpoint. Shards that did not change are carried over unopened."""
+        scrubbed = {name for names in self.items(UNSCRUBBED).values() for name in names}
+        sections = dict(self.base.shards)
+        for name in {*self.changes, *scrubbed}:
+            shards: list[Shard] = []
+            for piece in self.slices(Section(name, Raw)):
+                leaves_file = name in scrubbed and bool(not piece.shard.file or piece.newer.by_key)
+                shards += piece.folded(leaves_file) if leaves_file or piece.changes.by_key else [piece.shard]
+            sections[name] = shards
+        kept = {name: shards for name, shards in sections.items() if shards}
+        checkpoint = Checkpoint(FORMAT, self.number, self.base.versions | self.versions, shards=kept)
+        checkpoint.read = self.base.read
+        return checkpoint
 
     def _holds_records(self, name: str) -> bool:
-        if name not in self.changes:
+        if name not in self.changes or any(raw != DELETED for raw in self.changes[name].values()):
             return True
-        return any(raw != DELETED for raw in self.changes[name].values()) or bool(self._merged(name))
-
-
-def _decode(text: bytes | Raw, record: type[T], section: str) -> T:
-    try:
-        return msgspec.json.decode(text, type=record)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise DamagedLakeError(f"the lake's records in {section} are damaged: {error}") from error
+        return any(piece.holds_records() for piece in self.slices(Section(name, Raw)))

@@ -19,14 +19,12 @@ from buslake.lake.log import encoding
 from buslake.lake.log.keys import ASIDE, COMMITS, COPIES, REPLACED, commit_key
 from buslake.lake.log.records import FILES, REJECTS, DataFile, all_files, files_of, table_of
 from buslake.lake.log.restart import stub
-from buslake.lake.log.snapshot import Changes, Section
+from buslake.lake.log.snapshot import UNSCRUBBED, Changes, Section
 from buslake.lake.parquet.selection import FileSelection, Period, Rows, is_in
 from buslake.lake.transaction import Transaction
 from buslake.lake.upkeep.verification import strays
 from buslake.storage.base import Entry
 
-_UNSCRUBBED = Section("lake/unscrubbed", list[str])
-"""By the id of a commit that forgot, the sections whose earlier records are still to be overwritten."""
 _RECORDS_AT_ONCE = 64
 
 
@@ -163,7 +161,7 @@ class Erasure:
             self.transaction.delete_file(key)
         # `scrub_records` then writes a checkpoint, which keeps a repair from going back past the forgetting.
         if self._sections or self.inputs:
-            self.transaction.put(_UNSCRUBBED, self.transaction.id, sorted(self._sections))
+            self.transaction.put(UNSCRUBBED, self.transaction.id, sorted(self._sections))
         self.transaction.commit()
         return +self.transaction.rows_dropped
 
@@ -187,7 +185,7 @@ class Erasure:
 def scrub_records(lake: Lake) -> int:
     """Overwrite what old checkpoints and commit records still hold of forgotten data. Returns how many records."""
     head = lake.snapshot()
-    pending = head.items(_UNSCRUBBED)
+    pending = head.items(UNSCRUBBED)
     if not pending:
         return 0
     lake.log.write_checkpoint(head, keep_older=False)
@@ -200,7 +198,7 @@ def scrub_records(lake: Lake) -> int:
         count += 1
     with lake.transaction("forget") as transaction:
         for commit_id in pending:
-            transaction.delete(_UNSCRUBBED, commit_id)
+            transaction.delete(UNSCRUBBED, commit_id)
         transaction.commit()
     lake.log.write_checkpoint(lake.log.head())
     return count

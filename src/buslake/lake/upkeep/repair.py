@@ -31,6 +31,7 @@ class Repair:
         dry_run: bool,
     ) -> None:
         self._lake = Lake(location)  # of its own, since no one else may see a state that has gone back
+        self._lake.log.checkpoints.checks_files = True
         self._store = self._lake.store
         self._recorders = recorders
         self._is_adoptable = is_adoptable
@@ -63,7 +64,7 @@ class Repair:
             transaction.commit()
         _write_both_copies(self._lake.log, snapshot.number, self._report.records_mended)
         if self._report.records_mended:
-            self._lake.renew_checkpoints("repair")
+            self._renew_checkpoints()
 
     def _go_back(self, sound: Snapshot) -> None:
         """Repair a lake whose log breaks off, by going on from the last state that it gives."""
@@ -80,6 +81,11 @@ class Repair:
             if self._dry_run:
                 return
             transaction.commit(even_if_empty=True)
+        self._renew_checkpoints()
+
+    def _renew_checkpoints(self) -> None:
+        files = self._lake.log.checkpoints.files
+        self._store.each(files.mend, self._lake.log.known.base.files())
         self._lake.renew_checkpoints("repair")
 
     def _mend_files(self, transaction: Transaction, listed: list[Entry], faults: dict[str, Fault]) -> Loss:

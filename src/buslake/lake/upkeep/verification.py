@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from buslake.errors import DamagedLakeError
@@ -53,13 +54,16 @@ def strays(store: Store, listed: Iterable[Entry], committed: Iterable[str]) -> l
 
 
 def bookkeeping_faults(log: CommitLog, head: Snapshot) -> dict[str, Fault]:
-    """The faults of the checkpoints, and of the commit records after the oldest sound one."""
+    """The faults of the checkpoints and their shards, and of the commit records after the oldest sound one."""
     faults: dict[str, Fault] = {}
     sound = []
+    shard_faults = cache(lambda name: list(log.checkpoints.files.faults(name)))
     for number in log.checkpoints.numbers():
         try:
-            log.checkpoints.read(number)
-            sound.append(number)
+            found = log.store.each(shard_faults, log.checkpoints.read(number).files())
+            if log.store.exists(checkpoint_key(number)):  # or else its files have gone with it
+                faults |= {key: "altered" if is_there else "missing" for of in found for key, is_there in of}
+                sound += [number] if all(len(copies) < 2 for copies in found) else []
         except DamagedLakeError:
             faults[checkpoint_key(number)] = "altered"
         except FileNotFoundError:  # a writer has made a newer one
