@@ -32,6 +32,7 @@ from tests.can.builders import (
 from tests.can.derived.journeys import RULES, journey, split_up
 from tests.can.rules import event
 from tests.can.vendor.files import vendor_file
+from tests.lake.shards import shrink_shards
 from tests.lake.upkeep.jobs import all_values, compact, forget, repair
 from tests.support import cli, sql
 
@@ -56,6 +57,8 @@ def test_a_lake_that_forgot_a_log_equals_one_that_never_had_it(
     folder, lake, tmp_path, monkeypatch, split, compacted
 ):
     monkeypatch.setattr("buslake.lake.log.checkpoints.CHECKPOINT_EVERY_COMMITS", 5)
+    if compacted:
+        shrink_shards(monkeypatch)
     logs = split_up(journey(1)[0], 1)
     for name, data in logs.items():
         decode(put(folder, RULES | {name: data}), lake)

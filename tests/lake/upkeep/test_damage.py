@@ -63,6 +63,7 @@ def history(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     with site_in(folder) as site, pytest.MonkeyPatch.context() as patch:
         patch.setattr("buslake.lake.log.checkpoints.CHECKPOINT_EVERY_COMMITS", 9)
+        patch.setattr("buslake.lake.log.checkpoints.RECENT_BYTES", 700)
         for number in range(ROUNDS):
             if number == ROUNDS - 1:
                 copy(folder / "lake", folder / "earlier")
@@ -134,6 +135,12 @@ def checkpoints(store, rng, earlier):
         spoil(store, key, rng) if rng.random() < 0.7 else store.delete(key)
 
 
+def shards(store, rng, earlier):
+    files = keys(store, "_lake/shards", "")
+    for key in rng.sample(files, len(files) // 2):
+        spoil(store, key, rng) if rng.random() < 0.7 else store.delete(key)
+
+
 def lost_log(store, rng, earlier):
     store.each(store.delete, keys(store, "_lake/", ""))
 
@@ -158,6 +165,7 @@ DAMAGE = [
     one_record,
     record_and_its_copy,
     checkpoints,
+    shards,
     lost_log,
     copied_beside_a_writer,
 ]

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from buslake.can.backlog.planning import DecodePlan
 from buslake.can.days import DAY_US, day_of
-from buslake.can.derived.series import times
+from buslake.can.derived.chunks import times
 from buslake.can.records import EVENTS, NAMES, UNANNOUNCED, WATCHED, all_logs, unannounced_of
 from buslake.lake.integrity import open_checked
 from buslake.lake.log.records import files_of

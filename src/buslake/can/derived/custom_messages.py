@@ -1,14 +1,18 @@
 """Custom messages: a function applied to joined or stacked messages, a day at a time."""
 
+import sys
 from functools import reduce
+from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from buslake.can.days import DAY_US, write_by_day
+from buslake.can.derived import chunks
+from buslake.can.derived.chunks import TIME, gathered, numbers, side_by_side, stack, times
 from buslake.can.derived.functions import FunctionContext
-from buslake.can.derived.series import TIME, DeviceTables, numbers, stack, sweep_with_state, times
+from buslake.can.derived.series import DeviceTables, sweep_with_state
 from buslake.can.inputs.rules import CustomMessage, Rules, import_function
 from buslake.can.records import ADOPTION, KIND
 from buslake.can.vendor_rows import supersede
@@ -64,19 +68,28 @@ class _CustomDays:
     def compute(self, day: int, state: bytes, owner: str) -> bytes:
         """Write a day's rows, and return the state for the next day."""
         columns = None if self._function.keeps_inputs else self._function.needs
-        sources = {
-            message: self._tables.sampled(message, day, self._custom.raster, columns)
-            for message in self._messages_on(day)
-        }
-        rows = _combine(sources, self._custom)
-        if not rows.num_rows:
+        messages = self._messages_on(day)
+        streams = [self._tables.sampled(message, day, self._custom.raster, columns) for message in messages]
+        inputs = (
+            _combine(dict(zip(messages, rows, strict=True)), self._custom) for rows in side_by_side(streams)
+        )
+        previous = before = msgspec.json.decode(state or b"{}")
+
+        def apply(rows: pa.Table) -> pa.Table:
+            nonlocal previous
+            result = self._call(rows, previous)
+            previous = _last_row(rows)
+            return result
+
+        results = map(apply, gathered(inputs, sys.maxsize if self._function.needs_whole_day else 0))
+        for result in gathered(results, chunks.WRITTEN_BYTES):
+            write_by_day(self._transaction, self.table, self._custom.custom_message_name, result, owner)
+            self.rows_written += result.num_rows
+        if previous is before:  # there were no rows
             return state
-        result = self._call(rows, state)
-        write_by_day(self._transaction, self.table, self._custom.custom_message_name, result, owner)
         if self._transaction.get(ADOPTION, KIND):
             supersede(self._transaction, self.table, day * DAY_US, (day + 1) * DAY_US - 1)
-        self.rows_written += result.num_rows
-        return _last_row(rows) if self._function.has_state else b""
+        return msgspec.json.encode(previous) if self._function.has_state else b""
 
     def _messages_on(self, day: int) -> list[str]:
         """Choose a day's input messages. Of several `equals` sets, the last one that is complete counts."""
@@ -87,12 +100,10 @@ class _CustomDays:
                 return messages
         return []
 
-    def _call(self, rows: pa.Table, state: bytes) -> pa.Table:
+    def _call(self, rows: pa.Table, previous: dict[str, Any]) -> pa.Table:
         """Apply the function, and put its result in time order with `t` first."""
         try:
-            context = FunctionContext(
-                self._tables.device, self._rules.geofences, msgspec.json.decode(state or b"{}")
-            )
+            context = FunctionContext(self._tables.device, self._rules.geofences, previous)
             result = self._apply(rows, context)
             result = result.select(
                 ["t", *(name for name in result.column_names if name not in ("t", "Message"))]
@@ -104,10 +115,10 @@ class _CustomDays:
             ) from error
 
 
-def _last_row(rows: pa.Table) -> bytes:
+def _last_row(rows: pa.Table) -> dict[str, Any]:
     last = rows.slice(rows.num_rows - 1)
     values = {name: float(numbers(last, name)[0]) for name in last.column_names if name != "Message"}
-    return msgspec.json.encode(values | {"t": int(times(last)[0])})
+    return values | {"t": int(times(last)[0])}
 
 
 def _combine(sources: dict[str, pa.Table], custom: CustomMessage) -> pa.Table:

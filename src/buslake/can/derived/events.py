@@ -1,6 +1,7 @@
 """Events: a signal crossing two thresholds, with its state carried from day to day."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -9,13 +10,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from buslake.can.days import DAY_US, write_by_day
-from buslake.can.derived.series import TIME, DeviceTables, numbers, stack, sweep_with_state, times
+from buslake.can.derived import chunks
+from buslake.can.derived.chunks import TIME, Stream, gathered, numbers, side_by_side, stack, times
+from buslake.can.derived.series import DeviceTables, sweep_with_state
 from buslake.can.inputs.rules import Event, Events, General
 from buslake.can.records import EVENTS, adopted_events_owner
 from buslake.lake.transaction import Transaction
 
 POSITION_AGE_US = 10 * 10**6
 """An event gets the latest position that is at most this old, or one raster old if that is more."""
+_AGE = "age"
+"""The column that holds that limit until the event is located."""
+_HELD_BYTES = 2 << 20
 
 
 def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events) -> int:
@@ -38,24 +44,34 @@ def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events
         levels = msgspec.json.decode(state or b"{}", type=dict[str, int])
         names = {event.event_name for _, event, _, days in watched if day in days}
         transaction.drop([adopted_events_owner(tables.device, day, name) for name in names], [EVENTS])
-        found, ages = [], []
+        streams = []
         for index, event, message, days in watched:
             if day in days:
-                rows = tables.sampled(message, day, event.raster, event.trigger_signals)
-                for edges in _crossings(tables.device, event, message, rows, levels, f"{index}/{message}"):
-                    found.append(edges)
-                    ages += [np.full(edges.num_rows, max(POSITION_AGE_US, event.raster))]
-        if found:
-            rows = _locate(
-                pa.concat_tables(found), np.concatenate(ages), tables, day, positions, rules.general
-            )
-            write_by_day(transaction, EVENTS, tables.device, stack([rows]), owner)
+                found = gathered(
+                    _events(tables, day, event, message, levels, f"{index}/{message}"), _HELD_BYTES
+                )
+                if (
+                    first := next(found, None)
+                ) is not None:  # most often that is all, and its source is closed
+                    streams.append(chain([first], found))
+        tracks = [_Track(tables, message, day, age, rules.general) for message in positions]
+        located = (_locate(stack(rows), tracks) for rows in side_by_side(streams))
+        for rows in gathered(located, chunks.WRITTEN_BYTES):
+            write_by_day(transaction, EVENTS, tables.device, rows, owner)
             written += rows.num_rows
         return msgspec.json.encode(levels, order="sorted")
 
     days = {day for *_, found in watched for day in found}
     sweep_with_state(transaction, f"events/{tables.device}", EVENTS, days, inputs, compute)
     return written
+
+
+def _events(
+    tables: DeviceTables, day: int, event: Event, message: str, levels: dict[str, int], key: str
+) -> Stream:
+    for rows in tables.sampled(message, day, event.raster, event.trigger_signals):
+        if found := list(_crossings(tables.device, event, message, rows, levels, key)):
+            yield stack(found)
 
 
 def _crossings(
@@ -89,31 +105,42 @@ def _crossings(
                 "EventType": pc.if_else(starts, "Start", "Stop"),
                 "EventValue": starts.astype(np.int64),
                 "SignalValue": values[edges],
+                _AGE: np.full(len(edges), max(POSITION_AGE_US, event.raster)),
             }
         )
 
 
-def _locate(
-    rows: pa.Table,
-    ages: NDArray[np.int64],
-    tables: DeviceTables,
-    day: int,
-    messages: list[str],
-    general: General,
-) -> pa.Table:
+class _Track:
+    """The positions in one message, for times that never go back."""
+
+    def __init__(self, tables: DeviceTables, message: str, day: int, age: int, general: General) -> None:
+        self._columns = [general.signal_latitude, general.signal_longitude]
+        self._stream = tables.read(message, [day - 1, day], self._columns, since=day * DAY_US - age)
+        self._times = np.empty(0, np.int64)
+        self._coordinates = np.empty((2, 0))
+
+    def at(self, stamps: NDArray[np.int64], ages: NDArray[np.int64]) -> NDArray[np.float64]:
+        """The latest position at each of these times, or NaN if it is too old."""
+        position = np.full((2, len(stamps)), np.nan)
+        while True:
+            if self._times.size:
+                latest = np.searchsorted(self._times, stamps, "right") - 1
+                fresh = (latest >= 0) & (stamps - self._times[latest] <= ages)
+                position[:, fresh] = self._coordinates[:, latest[fresh]]
+                if self._times[-1] >= stamps[-1]:
+                    return position
+            if (fixes := next(self._stream, None)) is None:
+                return position
+            coordinates = np.array([numbers(fixes, column) for column in self._columns])
+            good = ~np.isnan(coordinates).any(axis=0)
+            self._times = np.append(self._times[-1:], times(fixes)[good])
+            self._coordinates = np.hstack([self._coordinates[:, -1:], coordinates[:, good]])
+
+
+def _locate(rows: pa.Table, tracks: list[_Track]) -> pa.Table:
     """Add each event's position, from the first message that has one. An event without one is kept."""
-    stamps = times(rows)
-    columns = [general.signal_latitude, general.signal_longitude]
     position = np.full((2, rows.num_rows), np.nan)
-    for message in reversed(messages):
-        before = tables.read(message, day - 1, columns, since=day * DAY_US - int(ages.max()))
-        fixes = stack([before, tables.read(message, day, columns)])
-        coordinates = np.array([numbers(fixes, column) for column in columns])
-        good = ~np.isnan(coordinates).any(axis=0)
-        if good.any():
-            fix_times = times(fixes)[good]
-            latest = np.searchsorted(fix_times, stamps, "right") - 1
-            fresh = (latest >= 0) & (stamps - fix_times[latest] <= ages)
-            position[:, fresh] = coordinates[:, good][:, latest[fresh]]
-    rows = rows.append_column("Latitude", pa.array(position[0], from_pandas=True))
+    for track in tracks:
+        position = np.where(np.isnan(position), track.at(times(rows), np.asarray(rows[_AGE])), position)
+    rows = rows.drop_columns(_AGE).append_column("Latitude", pa.array(position[0], from_pandas=True))
     return rows.append_column("Longitude", pa.array(position[1], from_pandas=True))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from buslake.can.derived.series import numbers, times
+from buslake.can.derived.chunks import numbers, times
 from buslake.can.inputs.rules import Geofence
 
 EARTH_RADIUS_KM = 6371.0
@@ -17,7 +17,10 @@ RESTART_GAP_US = 60 * 10**6
 
 @dataclass(frozen=True)
 class FunctionContext:
-    """What a function knows beside its rows, which are one device's for one day, in time order."""
+    """What a function knows beside its rows, which are one device's, in time order.
+
+    A user's function gets a whole day. Those below get it in chunks, and must give the same however it is cut.
+    """
 
     device: str
     geofences: Sequence[Geofence]

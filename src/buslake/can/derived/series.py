@@ -1,18 +1,18 @@
-"""A device's committed tables, read a day at a time, for everything that is derived from them."""
+"""A device's committed tables, read in time order, for everything that is derived from them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
 from typing import BinaryIO, TypeVar, cast
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
-from numpy.typing import NDArray
 
 from buslake.can.days import DAY_US, day_of
+from buslake.can.derived import chunks
+from buslake.can.derived.chunks import TIME, MergedFiles, Stream, times
 from buslake.can.records import (
     ADOPTION,
     DAYS,
@@ -28,9 +28,7 @@ from buslake.lake.log.snapshot import Section, Snapshot
 from buslake.lake.transaction import Transaction
 from buslake.storage.base import Store
 
-TIME = pa.timestamp("us")
 Record = TypeVar("Record")
-_NO_ROWS = pa.Table.from_batches([], pa.schema({"t": TIME}))
 
 
 def digest(*things: object) -> str:
@@ -40,37 +38,6 @@ def digest(*things: object) -> str:
     again.
     """
     return xxhash.xxh3_64_hexdigest(repr(things).encode())
-
-
-def times(rows: pa.Table) -> NDArray[np.int64]:
-    return np.asarray(rows["t"].cast(pa.int64()))
-
-
-def numbers(rows: pa.Table, column: str) -> NDArray[np.float64]:
-    """A column as doubles, with NaN for NULL, and all NaN if the rows lack it or it holds no numbers."""
-    kind = rows[column].type if column in rows.column_names else pa.null()
-    if not (pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
-        return np.full(rows.num_rows, np.nan)
-    return np.asarray(rows[column].cast(pa.float64(), safe=False))
-
-
-def stack(tables: Sequence[pa.Table]) -> pa.Table:
-    """Put tables end to end, then in time order.
-
-    Columns are matched by name, and an integer column beside a double one becomes double.
-    """
-    doubles = {field.name for table in tables for field in table.schema if pa.types.is_floating(field.type)}
-    widened = [_with_doubles(table, doubles) for table in tables]
-    rows = pa.concat_tables([_NO_ROWS, *widened], promote_options="permissive")
-    stamps = times(rows)
-    return rows if (stamps[1:] >= stamps[:-1]).all() else rows.take(np.argsort(stamps, kind="stable"))
-
-
-def _with_doubles(rows: pa.Table, names: set[str]) -> pa.Table:
-    if not any(field.name in names and pa.types.is_integer(field.type) for field in rows.schema):
-        return rows
-    fields = [field.with_type(pa.float64()) if field.name in names else field for field in rows.schema]
-    return rows.cast(pa.schema(fields), safe=False)
 
 
 class DeviceTables:
@@ -83,13 +50,14 @@ class DeviceTables:
         self.messages = [name for name in snapshot.names(f"{FILES}{device}/") if name != LISTS]
         self.files = cache(self._files)
         self._checked: set[str] = set()
-        self._versions = {
-            log.id: (log.content, log.decoding, log.zone + log.revision)
-            for log in all_logs(snapshot, device).values()
-        }
-        self._versions |= {
-            split_transfers_owner(key): (split.segments_digest, split.decoding, "")
-            for key, split in snapshot.items(split_transfers_of(device)).items()
+
+    @cached_property
+    def _versions(self) -> dict[str, tuple[str, str, str]]:
+        """By owner, what tells its rows from those that it had before."""
+        logs = all_logs(self._snapshot, self.device).values()
+        splits = self._snapshot.items(split_transfers_of(self.device)).items()
+        return {log.id: (log.content, log.decoding, log.zone + log.revision) for log in logs} | {
+            split_transfers_owner(key): (split.segments_digest, split.decoding, "") for key, split in splits
         }
 
     def _files(self, message: str) -> dict[int, dict[str, DataFile]]:
@@ -112,64 +80,45 @@ class DeviceTables:
         """The first and last time of a day that has rows."""
         spans = [file.span for file in self.files(message)[day].values() if file.span]
         if len(spans) < len(self.files(message)[day]):
-            spans = [tuple(times(self.read(message, day, []))[[0, -1]].tolist())]
+            found = (times(rows) for rows in self.read(message, [day], []) if rows.num_rows)
+            spans = [(int(stamps[0]), int(stamps[-1])) for stamps in found]
         return min(first for first, _ in spans), max(last for _, last in spans)
 
     def read(
-        self, message: str, day: int, columns: Iterable[str] | None = None, since: int | None = None
-    ) -> pa.Table:
-        """A day's rows in time order. Equal times keep an order that no batching can change."""
+        self,
+        message: str,
+        days: Iterable[int],
+        columns: Iterable[str] | None = None,
+        since: int | None = None,
+    ) -> Stream:
+        """The rows of some days. Equal times keep an order that no batching can change."""
+        files = {
+            key: file
+            for day in days
+            for key, file in self.files(message).get(day, {}).items()
+            if since is None or not file.span or file.span[1] >= since
+        }
         wanted = None if columns is None else ["t", *dict.fromkeys(columns)]
-        files = self.files(message).get(day, {})
-        keys = [key for key, file in files.items() if since is None or not file.span or file.span[1] >= since]
-        pieces = []
-        for key, rows in zip(
-            keys, self._store.each(lambda key: self._read_file(key, files[key], wanted), keys), strict=True
-        ):
-            start = 0
-            for owner, count in files[key].parts:
-                pieces.append(
-                    (rows["t"][start].value, self._versions.get(owner, (owner,)), rows.slice(start, count))
-                )
-                start += count
-        rows = stack([piece for _, _, piece in sorted(pieces, key=lambda piece: piece[:2])])
-        return rows if since is None else rows.slice(np.searchsorted(times(rows), since))
+        merged = MergedFiles(self._store, files, wanted, self._open, lambda o: self._versions.get(o, (o,)))
+        for rows in merged.stream(chunks.BATCH_ROWS if columns is None else chunks.CHUNK_ROWS):
+            yield rows if since is None else rows.slice(np.searchsorted(times(rows), since))
 
-    def _read_file(self, key: str, stored: DataFile, columns: list[str] | None) -> pa.Table:
-        with self._open(key, stored) as source, pq.ParquetFile(source, pre_buffer=False) as file:
-            rows = file.read(
-                columns and [c for c in columns if c in file.schema_arrow.names], use_threads=False
-            )
-        return rows.set_column(0, "t", rows["t"].cast(TIME, safe=False))
-
-    def sampled(self, message: str, day: int, raster: int, columns: Iterable[str] | None = None) -> pa.Table:
+    def sampled(self, message: str, day: int, raster: int, columns: Iterable[str] | None = None) -> Stream:
         """A day's rows on a grid that is counted from midnight, or as they are if there is no raster.
 
         A grid point takes the latest row that is at most one raster old. The grid ends with the
         table's last row.
         """
         if not raster:
-            return self.read(message, day, columns)
+            yield from self.read(message, [day], columns)
+            return
         midnight = day * DAY_US
-        columns = None if columns is None else list(columns)
-        rows = stack(
-            [self.read(message, day - 1, columns, since=midnight - raster), self.read(message, day, columns)]
-        )
-        stamps = times(rows) - midnight
-        if not len(stamps):
-            return rows
-        # Row i serves the grid points from its own time until it is too old or the next row comes.
-        ends = np.minimum(stamps + raster, np.append(stamps[1:] - 1, self._grid_end(message, day) - midnight))
-        last = ends // raster * raster
-        serving = np.flatnonzero(last >= np.maximum(stamps, 0))
-        twice = last[serving] - raster >= np.maximum(stamps[serving], 0)
-        picks = np.repeat(serving, np.where(twice, 2, 1))
-        grid = last[picks]
-        grid[:-1][picks[1:] == picks[:-1]] -= raster  # the earlier of a row's two points
-        rows = rows.take(picks).set_column(0, "t", pa.array(grid + midnight, TIME))
-        if rows.num_columns > 1 and all(column.null_count for column in rows.columns[1:]):
-            rows = rows.filter(np.logical_or.reduce([np.asarray(c.is_valid()) for c in rows.columns[1:]]))
-        return rows
+        stream = self.read(message, [day - 1, day], columns, since=midnight - raster)
+        held = next(stream)
+        for rows in filter(len, stream):
+            yield _on_grid(held, midnight, raster, rows["t"][0].value - 1)
+            held = rows
+        yield _on_grid(held, midnight, raster, self._grid_end(message, day)) if held.num_rows else held
 
     def sampled_content(self, message: str, day: int, raster: int) -> tuple[object, ...]:
         """Describe all that `sampled` depends on, so that a change in its rows is seen."""
@@ -201,6 +150,24 @@ class DeviceTables:
             open_checked(self._store, key, file).close()
             self._checked.add(key)
         return cast(BinaryIO, pa.OSFile(self._store.url(key)))
+
+
+def _on_grid(rows: pa.Table, midnight: int, raster: int, end: int) -> pa.Table:
+    """The grid points that some rows serve, up to the time `end`."""
+    stamps = times(rows) - midnight
+    if not len(stamps):
+        return rows
+    # Row i serves the grid points from its own time until it is too old or the next row comes.
+    last = np.minimum(stamps + raster, np.append(stamps[1:] - 1, end - midnight)) // raster * raster
+    serving = np.flatnonzero(last >= np.maximum(stamps, 0))
+    twice = last[serving] - raster >= np.maximum(stamps[serving], 0)
+    picks = np.repeat(serving, np.where(twice, 2, 1))
+    grid = last[picks]
+    grid[:-1][picks[1:] == picks[:-1]] -= raster  # the earlier of a row's two points
+    rows = rows.take(picks).set_column(0, "t", pa.array(grid + midnight, TIME))
+    if rows.num_columns > 1 and all(column.null_count for column in rows.columns[1:]):
+        rows = rows.filter(np.logical_or.reduce([np.asarray(c.is_valid()) for c in rows.columns[1:]]))
+    return rows
 
 
 class DayRecord(msgspec.Struct, frozen=True):

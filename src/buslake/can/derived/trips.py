@@ -1,36 +1,31 @@
 """Trip summaries. A trip belongs to the day on which it starts, however long it lasts."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
+from itertools import groupby
+from operator import itemgetter
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from buslake.can.days import DAY_US, day_folder, day_number
-from buslake.can.derived.series import TIME, DeviceTables, digest, numbers, stack, sweep_days, times
+from buslake.can.derived.aggregates import Spool, aggregate
+from buslake.can.derived.chunks import TIME, Stream, numbers, times
+from buslake.can.derived.series import DeviceTables, digest, sweep_days
 from buslake.can.inputs.rules import Aggregation, Details, TripLimits, Trips
 from buslake.can.records import ADOPTION, KIND, TRIPS, trips_owner
 from buslake.lake.log.snapshot import Section
 from buslake.lake.parquet.arrow_writer import Encoding
 from buslake.lake.transaction import Transaction
 
-Values = NDArray[np.float64]
-
 _SCHEMA = pa.schema(
     dict.fromkeys(("DeviceID", "Message", "Signal", "Aggregation"), pa.string())
     | {"SignalValue": pa.float64(), "SignalCount": pa.int64(), "Duration": pa.float64()}
     | {"TripStart": TIME, "TripEnd": TIME, "TripID": pa.string(), "Cluster": pa.string()}
 )
-_SKIPPING_NULLS: dict[Aggregation, Callable[[Values], np.floating]] = {
-    "min": np.min,
-    "max": np.max,
-    "avg": np.mean,
-    "median": np.median,
-    "sum": np.sum,
-}
 _PERIODS = Section("can/trip-periods", list[tuple[int, int]])
 """By device, every range of days that was asked for. They are kept right when late logs arrive."""
 
@@ -138,13 +133,14 @@ def _trips(tables: DeviceTables, trip_message: str, day: int, limits: TripLimits
     gap = _gap_us(limits)
 
     def stretches(of_day: int) -> list[tuple[int, int]]:
-        stamps = times(tables.read(trip_message, of_day, []))
-        breaks = np.flatnonzero(np.diff(stamps) > gap)
-        return list(
-            zip(
-                stamps[np.append(0, breaks + 1)].tolist(), stamps[np.append(breaks, -1)].tolist(), strict=True
-            )
-        )
+        found: list[tuple[int, int]] = []
+        for stamps in map(times, filter(len, tables.read(trip_message, [of_day], []))):
+            breaks = np.flatnonzero(np.diff(stamps) > gap)
+            starts, ends = stamps[np.append(0, breaks + 1)].tolist(), stamps[np.append(breaks, -1)].tolist()
+            if found and starts[0] - found[-1][1] <= gap:
+                starts[0] = found.pop()[0]
+            found += zip(starts, ends, strict=True)
+        return found
 
     if day not in tables.files(trip_message):
         return []
@@ -167,34 +163,39 @@ def _summaries(
         return
     for measure in details.aggregations:
         days = range(trips[0][0] // DAY_US, trips[-1][1] // DAY_US + 1)
-        rows = stack([tables.read(measure.message, day, measure.signal) for day in days])
-        stamps = times(rows)
-        for start, end in trips:
+        stream = tables.read(measure.message, days, measure.signal)
+        for (start, end), shares in groupby(_by_trip(stream, trips), itemgetter(0)):
             began = datetime(1970, 1, 1) + timedelta(microseconds=start)
-            first, stop = np.searchsorted(stamps, [start, end + 1]).tolist()
-            for signal in (s for s in measure.signal if first < stop and s in rows.column_names):
-                values = numbers(rows[first:stop], signal)
-                for aggregation in measure.aggregation:
-                    value = _aggregate(aggregation, values)
-                    yield {
-                        "Message": measure.message,
-                        "Signal": signal,
-                        "Aggregation": aggregation,
-                        "SignalValue": None if np.isnan(value) else value,
-                        "SignalCount": np.count_nonzero(~np.isnan(values)),
-                        "Duration": (stamps[stop - 1] - stamps[first]) / 1e6,
-                        "TripStart": start,
-                        "TripEnd": end,
-                        "TripID": f"{tables.device}_{began:%Y%m%dT%H%M%S.%f}",
-                    }
+            trip = {"TripStart": start, "TripEnd": end, "TripID": f"{tables.device}_{began:%Y%m%dT%H%M%S.%f}"}
+            found = _measures((rows for _, rows in shares), measure.signal, measure.aggregation)
+            yield from ({"Message": measure.message} | row | trip for row in found)
 
 
-def _aggregate(aggregation: Aggregation, values: Values) -> float:
-    if aggregation in ("first", "last"):
-        return float(values[0 if aggregation == "first" else -1])
-    if aggregation in _SKIPPING_NULLS:
-        present = values[~np.isnan(values)]
-        return float(_SKIPPING_NULLS[aggregation](present)) if present.size else np.nan
-    steps = np.diff(values)
-    wanted = {"delta_sum": ~np.isnan(steps), "delta_sum_pos": steps > 0, "delta_sum_neg": steps < 0}
-    return float(steps[wanted[aggregation]].sum())
+def _by_trip(stream: Stream, trips: list[tuple[int, int]]) -> Iterator[tuple[tuple[int, int], pa.Table]]:
+    for rows in stream:
+        bounds = np.searchsorted(times(rows), np.add(trips, [0, 1])).tolist()
+        yield from ((trip, rows[a:b]) for trip, (a, b) in zip(trips, bounds, strict=True) if a < b)
+
+
+def _measures(
+    stream: Stream, signals: list[str], aggregations: list[Aggregation]
+) -> Iterator[dict[str, object]]:
+    """Aggregate the rows of one trip."""
+    with ExitStack() as spools:
+        values = {signal: spools.enter_context(closing(Spool())) for signal in signals}
+        spans = []
+        for rows in stream:
+            spans.append((rows["t"][0].value, rows["t"][-1].value))
+            for signal in values.keys() & rows.column_names:
+                values[signal].append(numbers(rows, signal))
+        for signal in (signal for signal in signals if values[signal].count):
+            present = sum(map(len, values[signal].present()))
+            for aggregation in aggregations:
+                value = aggregate(aggregation, values[signal], present)
+                yield {
+                    "Signal": signal,
+                    "Aggregation": aggregation,
+                    "SignalValue": None if np.isnan(value) else value,
+                    "SignalCount": present,
+                    "Duration": (spans[-1][1] - spans[0][0]) / 1e6,
+                }

@@ -15,6 +15,7 @@ class CustomFunction(NamedTuple):
     uses_geofences: bool = False
     has_state: bool = False
     """Whether it looks at the last row of the day before."""
+    needs_whole_day: bool = False
 
 
 BUILT_IN = {
@@ -42,4 +43,6 @@ BUILT_IN = {
 
 def users_function(path: str) -> CustomFunction:
     """Describe a function of the user's. Nothing is known of it, so it is given everything."""
-    return CustomFunction(path, makes=None, keeps_inputs=True, uses_geofences=True, has_state=True)
+    return CustomFunction(
+        path, makes=None, keeps_inputs=True, uses_geofences=True, has_state=True, needs_whole_day=True
+    )
