@@ -71,7 +71,9 @@ class Lake:
             publish.finish(self.log, head)
         except (OSError, SettingsError):
             waiting = {entry.key for entry in self.store.walk(STAGING)}
-            commits = [marker.commit for marker in publish.markers(self.log, head) if marker.commit]
+            commits = [
+                record.share_of(marker.id) for marker, record in publish.unpublished(self.log, head)[0]
+            ]
             return head, {key: staged for c in commits for staged, key in c.moves if staged in waiting}
         return head, {}
 

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
@@ -18,7 +18,10 @@ from buslake.lake.copying import copy_unselected, count_selected
 from buslake.lake.integrity import damage_error
 from buslake.lake.log import publish
 from buslake.lake.log.commits import CommitLog
-from buslake.lake.log.keys import REPLACED, marker_key
+from buslake.lake.log.groups import Needs, Offer, Record
+from buslake.lake.log.keys import REPLACED
+from buslake.lake.log.landing import Landing
+from buslake.lake.log.markers import Marker
 from buslake.lake.log.records import FILES, LAST_COMMITS, DataFile, LastCommit, Part, files_of
 from buslake.lake.log.snapshot import DELETED, FORMAT, Changes, Commit, Section, Snapshot
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, W
@@ -27,6 +30,9 @@ from buslake.lake.staging import Staged, Staging
 from buslake.storage.base import new_stamp
 
 T = TypeVar("T")
+
+_NEVER_IN_GROUPS = ("forget", "repair")
+"""Each gets a record of its own, which also voids every offer that a killed writer has left."""
 
 logger = logging.getLogger("buslake")
 
@@ -132,8 +138,7 @@ class Transaction:
 
     def merge(self, table: str, files: dict[str, DataFile]) -> None:
         """Replace files of one schema by a single one that holds their rows end to end."""
-        if not self._removed:
-            publish.finish(self._log, self.snapshot)
+        publish.finish(self._log, self.snapshot, files.keys())
         whole = [(key, FileSelection(key, file, [])) for key, file in files.items()]
         try:
             self._added += copy_unselected(self._store, self._staging, table, whole[0][0], whole)
@@ -169,21 +174,25 @@ class Transaction:
         is_needed = even_if_empty or not self.snapshot.number  # the first commit makes the lake
         if not (is_needed or any(edits)):
             return None
+        head = None if self._store.is_local else self._log.head()  # while the last files are on their way
         self._staging.check_files()
         self._leave_out_withheld()
-        with self._commit_lock:  # threads of one process would only waste each other's attempts
-            landed = self._append(even_if_empty)
+        # On a disk a commit is so quick that the threads of one process do best to take turns.
+        with self._commit_lock if self._store.is_local else nullcontext():
+            landed = self._append(head or self._log.head(), even_if_empty)
         if landed is None:
             return None
+        marker, record = landed
         lost = []
         try:
-            lost = publish.publish(self._log, *landed)
-            self._log.checkpoint_if_due()
+            lost = publish.publish(self._log, marker, record)
+            if record.commit.id == self.id:
+                self._log.checkpoint_if_due(record)
         except Exception as error:  # the marker stays, so the next step, run or reader finishes this
             logger.info("a commit has landed, but its files are not yet in place: %s", error)
         if lost:
             raise damage_error(self._store, lost[0], "missing")
-        return landed[1]
+        return record.commit
 
     def _leave_out_withheld(self) -> None:
         added = []
@@ -196,32 +205,54 @@ class Transaction:
                 added.append(staged)
         self._added = added
 
-    def _append(self, even_if_empty: bool) -> tuple[int, Commit] | None:
+    def _append(self, head: Snapshot, even_if_empty: bool) -> tuple[Marker, Record] | None:
+        may_join = self._job not in _NEVER_IN_GROUPS and not (self._moves or self._deletes)
+        has_rivals = head.number > self.snapshot.number and not self._store.is_local
         while True:
-            head = self._log.head()
             self._check(head)
-            commit = self._prepare(head)
-            if commit is None:
-                continue
-            if head.number and not (even_if_empty or commit.changes or commit.moves or commit.deletes):
-                return None
-            commit.changes[LAST_COMMITS.name] = {self._job: _encoded(LastCommit(commit.time))}
-            if self._try_number(head.number + 1, commit):
-                return head.number + 1, commit
+            if commit := self._prepare(head):
+                if head.number and not (even_if_empty or commit.changes or commit.moves or commit.deletes):
+                    return None
+                commit.changes[LAST_COMMITS.name] = {self._job: _encoded(LastCommit(commit.time))}
+                landing = Landing(
+                    self._log, head, Offer(commit, self._needs(commit)), self._staging.check_lease
+                )
+                if record := self._land(landing, commit, may_join, has_rivals):
+                    return landing.marker, record
+                self._staging.check_lease()
+            head, has_rivals = self._log.head(), True
 
-    def _try_number(self, number: int, commit: Commit) -> bool:
-        marker = marker_key(number, self.id)
-        self._store.write(marker, b"")
+    def _land(self, landing: Landing, commit: Commit, may_join: bool, has_rivals: bool) -> Record | None:
         self._maybe_committed = frozenset(staged for staged, _ in commit.moves)
-        try:
-            self._staging.check_lease()
-            if self._log.append(number, commit):
-                return True
-        except (OSError, ConflictError, SettingsError):  # it has not landed, or the error would be another
-            self._withdraw(marker)
-            raise
-        self._withdraw(marker)
-        return False
+        if may_join and has_rivals:
+            standing = landing.together()
+        else:
+            try:
+                standing = landing.alone(insists=not may_join)
+            except (
+                OSError,
+                ConflictError,
+                SettingsError,
+            ):  # it has not landed, or the error would be another
+                self._withdraw(landing.marker.key)
+                raise
+        if isinstance(standing, Record):
+            return standing
+        self._withdraw(landing.marker.key)
+        return None
+
+    def _needs(self, commit: Commit) -> Needs:
+        """All that `_check` and `_prepare` have looked at."""
+        keys: defaultdict[str, set[str]] = defaultdict(set)
+        for name, key in self._guarded:
+            keys[name].add(key)
+        for table in self._dropped_owners:
+            keys[FILES + table].update(commit.changes.get(FILES + table, ()))
+        return Needs(
+            keys,
+            {*self._guarded_sections, *(FILES + table for table in self._dropped_rows)},
+            {FILES + table: owners for table, owners in self._dropped_owners.items()},
+        )
 
     def _withdraw(self, marker: str) -> None:
         self._maybe_committed = frozenset()
@@ -249,8 +280,11 @@ class Transaction:
         """
         added, removed = list(self._added), list(self._removed)
         touched = list(self._touched(head))
-        if touched or removed:
-            publish.finish(self._log, head)  # a file must be in place before it is read or removed
+        changed = (
+            key for name, records in self._changes.items() if name.startswith(FILES) for key in records
+        )
+        if going := {*changed, *(key for _, key, _ in (*touched, *removed))}:
+            publish.finish(self._log, head, going)  # a file must be in place before it is read or removed
         self.rows_dropped.clear()
         for table, key, selection in touched:
             try:
@@ -283,7 +317,6 @@ class Transaction:
                 *self._moves,
             ],
             deletes=[*(key for _, key, _ in removed if key not in kept), *self._deletes],
-            parent=head.id,
         )
 
     def _touched(self, head: Snapshot) -> Iterator[tuple[str, str, FileSelection]]:

@@ -1,20 +1,29 @@
 """The commit log: numbered records, each created only if absent, and checkpoints that sum them up."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from buslake.errors import DamagedLakeError, UnknownOutcomeError
 from buslake.lake.log import encoding
 from buslake.lake.log.checkpoints import Checkpoints
+from buslake.lake.log.groups import GROUP, Record
 from buslake.lake.log.keys import COMMITS, COPIES, PROGRESS, commit_key, number_in
 from buslake.lake.log.snapshot import Checkpoint, Commit, Snapshot
 from buslake.retries import is_disk_full, with_retries
 from buslake.storage.base import Store, transfers
 
 _ID_WITHIN_BYTES = 64
+_MOST_AT_ONCE = 64
+_RECENT_RECORDS, _RECENT_BYTES = 128, 16 << 20
+_GROUPS_PER_CHECKPOINT, _LARGE_GROUPS_PER_CHECKPOINT, _LARGE_BYTES = 256, 16, 32 << 20
 
 R = TypeVar("R")
 _Fetch = Callable[[], bytes | None]
@@ -27,6 +36,29 @@ class LoadedState(NamedTuple):
     damage: DamagedLakeError | None = None
 
 
+def unknown_outcome(cause: object) -> UnknownOutcomeError:
+    return UnknownOutcomeError(f"a commit may or may not have landed; run again. {cause}")
+
+
+class _Pace:
+    """How fast other writers add records. It only decides how many are asked for at once."""
+
+    def __init__(self) -> None:
+        self._records = self._seconds = 0.0
+        self._looked_at = time.monotonic()
+
+    def expected(self) -> int:
+        """Somewhat more than have likely come since the last look."""
+        likely = self._records / (self._seconds or 1) * (time.monotonic() - self._looked_at)
+        return round(likely + 2 * math.sqrt(likely))
+
+    def note(self, records: int) -> None:
+        now = time.monotonic()
+        self._records = 0.8 * self._records + records
+        self._seconds = 0.8 * self._seconds + now - self._looked_at
+        self._looked_at = now
+
+
 class CommitLog:
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -34,6 +66,8 @@ class CommitLog:
         self._head = Snapshot(Checkpoint(), 0)
         self._newest_checkpoint = 0
         """The newest that was listed when the state was loaded, even if it was damaged."""
+        self._recent: dict[int, Record] = {}
+        self._pace = _Pace()
         self._lock = threading.Lock()
 
     @property
@@ -44,11 +78,19 @@ class CommitLog:
     def head(self) -> Snapshot:
         """Catch up with other writers and return the latest state."""
         if (known := self._head).number:
-            checkpoints = self._start(self.checkpoints.numbers)
-            is_same_lake = self._start(partial(self._holds, known))
-            head, damage = self._catch_up(known)
+            checkpoints = self.start(self.checkpoints.numbers)
+            is_same_lake = self.start(partial(self._holds, known))
+            expected = min(self._pace.expected(), _MOST_AT_ONCE)
+            ends = range(known.number + 1, known.number + expected + 2)
+            asked = {number: self.start(partial(self._is_copied, number)) for number in ends}
+            head, damage = self._catch_up(
+                known,
+                expected,
+                lambda number: asked[number]() if number in asked else self._is_copied(number),
+            )
+            self._pace.note(head.number - known.number)
             if not is_same_lake():
-                self._head = Snapshot(Checkpoint(), 0)
+                self._head, self._recent = Snapshot(Checkpoint(), 0), {}
             elif not damage and max(checkpoints(), default=0) <= max(
                 head.base.number, self._newest_checkpoint
             ):
@@ -58,14 +100,21 @@ class CommitLog:
             raise damage
         return self._advance(head)
 
+    def follow(self) -> Snapshot:
+        """Like `head`, for a writer that has just called that: it asks only for the records that have come since."""
+        known = self._head
+        head, damage = self._catch_up(known, self._pace.expected(), is_copied=lambda _: False)
+        self._pace.note(head.number - known.number)
+        return self.head() if damage else self._advance(head)
+
     def load(self) -> LoadedState:
         """Load the newest sound checkpoint, and apply the commits after it."""
         while True:
-            noted = self._start(self.noted_progress)
+            noted = self.start(self.noted_progress)
             checkpoints = self.checkpoints.numbers()
             base = self.checkpoints.newest_sound(checkpoints)
             newest = max([noted(), *checkpoints, *self.numbers(COMMITS, after=base.number)])
-            head, damage = self._catch_up(base)
+            head, damage = self._catch_up(base, newest - base.number, self._is_copied)
             is_cut = head.number < newest or (head is base and base.number and not self._holds(base))
             if is_cut and not damage:
                 url = self.store.url(commit_key(head.number + 1 if head.number < newest else head.number))
@@ -75,7 +124,13 @@ class CommitLog:
                 return LoadedState(head, damage)
 
     def note_progress(self) -> None:
-        """Note outside the log how far it has come, which shows if its end or all of it is lost."""
+        """Note outside the log how far it has come, which shows if its end or all of it is lost.
+
+        A job does so as it ends, which is also the time for a checkpoint that its groups have put off.
+        """
+        if self._ends_with_group():
+            with suppress(OSError):
+                self._checkpoint_unless_recent()
         if self._head.number != self.noted_progress():
             with suppress(OSError):  # the note may lag
                 self.store.write(PROGRESS, b"%d" % self._head.number)
@@ -90,43 +145,55 @@ class CommitLog:
 
     def read(self, number: int) -> Commit | None:
         """One record, from either of its copies."""
-        fetches = [partial(self.store.read_if_present, commit_key(number, at)) for at in (COMMITS, COPIES)]
-        return self._first_sound_commit(number, *fetches)[0]
+        record = self._read(number)
+        return record.commit if record else None
 
-    def append(self, number: int, commit: Commit) -> bool:
-        """Try to make `commit` the record with this number, and say whether it is.
+    def recall(self, number: int) -> Record | None:
+        """A record that the log is known to have, from memory if it is recent. None if it is lost or damaged."""
+        with suppress(DamagedLakeError):
+            return self._recent.get(number) or self._read(number)
+        return None
+
+    def append(self, head: Snapshot, commit: Commit) -> Record | None:
+        """Try to make `commit` the record after `head`. Returns that record, unless another writer came first.
 
         A request can succeed although its reply is lost, so the stored record decides. Only after
         UnknownOutcomeError may the commit have landed all the same.
         """
+        number, commit = head.number + 1, replace(commit, parent=head.id)
         data = encoding.encode(commit)
 
-        def attempt() -> bool:
+        def attempt() -> Record:
             failure = OSError(f"{self.store.url(commit_key(number))}: another write is in flight")
             try:
                 if self.store.create(commit_key(number), data):
-                    return True
+                    return Record.of(number, commit, len(data))
             except OSError as error:
                 failure = error
-            if stored := self.read(number):
-                return stored.id == commit.id
+            if stored := self._read(number):
+                return stored
             raise failure
 
         try:
-            landed = with_retries("the commit", attempt)
+            record = with_retries("the commit", attempt)
         except OSError as error:
             if not (isinstance(error, PermissionError) or is_disk_full(error)):
-                raise UnknownOutcomeError(
-                    f"a commit may or may not have landed; run again. {error}"
-                ) from error
+                raise unknown_outcome(error) from error
             raise
-        if landed and (known := self._head).id == commit.parent:
-            self._advance(known.after([commit], len(data)))
-        return landed
+        if (known := self._head).id == record.commit.parent and known.number == head.number:
+            self._advance(self._after(known, [record]))
+        return record if record.commit.id == commit.id else None
 
-    def checkpoint_if_due(self) -> None:
-        if self.checkpoints.is_due(self._head):
-            self.write_checkpoint(self.head())
+    def checkpoint_if_due(self, written: Record) -> None:
+        """Called by the writer of each record.
+
+        While groups are being written, every writer would find a checkpoint due at the same moment, and every
+        other would have to load each of them. So they are then left to the writers of certain numbers.
+        """
+        is_large = self._head.log_bytes > _LARGE_BYTES
+        every = _LARGE_GROUPS_PER_CHECKPOINT if is_large else _GROUPS_PER_CHECKPOINT
+        if not written.is_group or written.number % every == 0:
+            self._checkpoint_unless_recent()
 
     def write_checkpoint(self, head: Snapshot, keep_older: bool = True) -> None:
         self._advance(self.checkpoints.write(head, keep_older))
@@ -135,6 +202,17 @@ class CommitLog:
         """The commits whose records lie in COMMITS or in COPIES."""
         entries = self.store.walk(folder, after=commit_key(after, folder))
         return sorted(filter(None, (number_in(entry.key) for entry in entries)))
+
+    def start(self, request: Callable[[], R]) -> Callable[[], R]:
+        """Begin a request to a network in the background. On disk it is made only if its result is wanted."""
+        return request if self.store.is_local else transfers().submit(request).result
+
+    def _checkpoint_unless_recent(self) -> None:
+        if self.checkpoints.is_due(self._head) and self.checkpoints.is_due(head := self.head()):
+            self.write_checkpoint(head)
+
+    def _ends_with_group(self) -> bool:
+        return bool(self._head.number) and self._head.version(GROUP) == self._head.id
 
     def _advance(self, head: Snapshot) -> Snapshot:
         """Remember a state, unless another thread has got further while the store was asked."""
@@ -153,47 +231,57 @@ class CommitLog:
                     return True
         return False
 
-    def _catch_up(self, head: Snapshot) -> LoadedState:
-        commits: list[Commit] = []
-        total_bytes = 0
+    def _is_copied(self, number: int) -> bool:
+        return self.store.exists(commit_key(number, COPIES))
+
+    def _catch_up(self, head: Snapshot, expected: int, is_copied: Callable[[int], bool]) -> LoadedState:
+        """Apply the records after `head`. The log ends at a number that has neither a record nor a copy."""
+        records: list[Record] = []
         damage = None
         started: dict[int, _Fetch] = {}
         while True:
-            number = head.number + len(commits) + 1
-            for ahead in range(number, number + min(2 + 4 * len(commits), 64)):
-                if ahead not in started:
-                    started[ahead] = self._start(partial(self.store.read_if_present, commit_key(ahead)))
-            copy: _Fetch = partial(self.store.read_if_present, commit_key(number, COPIES))
+            number = head.number + len(records) + 1
+            if number not in started:
+                at_once = max(expected - len(records) + 1, 4 * (len(records) - expected))
+                for ahead in range(number, number + min(at_once, _MOST_AT_ONCE)):
+                    started[ahead] = self.start(partial(self.store.read_if_present, commit_key(ahead)))
+            data = started.pop(number)()
             try:
-                # Most often nothing is new, and asking for both copies at once then saves a round trip.
-                commit, size = self._first_sound_commit(
-                    number, started.pop(number), copy if commits else self._start(copy)
-                )
-                if commit and commit.format > 1 and commit.parent != (commits[-1] if commits else head).id:
+                record = self._sound(number, data) if data is not None or is_copied(number) else None
+                parent = records[-1].commit.id if records else head.id
+                if record and record.commit.format > 1 and record.commit.parent != parent:
                     url = self.store.url(commit_key(number))
                     raise DamagedLakeError(f"{url} does not follow the record before it; run buslake repair")
             except DamagedLakeError as error:
                 damage = error
-            if damage or commit is None:
-                return LoadedState(head.after(commits, total_bytes) if commits else head, damage)
-            commits.append(commit)
-            total_bytes += size
+            if damage or record is None:
+                return LoadedState(self._after(head, records) if records else head, damage)
+            records.append(record)
 
-    def _first_sound_commit(self, number: int, record: _Fetch, copy: _Fetch) -> tuple[Commit | None, int]:
-        """A commit and its size, or None if neither copy exists. Raises if those that exist are damaged."""
+    def _after(self, head: Snapshot, records: list[Record]) -> Snapshot:
+        """Apply some records, and keep the last few for `recall`."""
+        with self._lock:
+            recent = self._recent | {record.number: record for record in records[-_RECENT_RECORDS:]}
+            numbers = sorted(recent, reverse=True)[:_RECENT_RECORDS]
+            sizes = accumulate(recent[number].size for number in numbers)
+            self._recent = {
+                n: recent[n] for n, size in zip(numbers, sizes, strict=True) if size <= _RECENT_BYTES
+            }
+        return head.after([record.commit for record in records], sum(record.size for record in records))
+
+    def _read(self, number: int) -> Record | None:
+        return self._sound(number, self.store.read_if_present(commit_key(number)))
+
+    def _sound(self, number: int, data: bytes | None) -> Record | None:
+        """A record from its bytes or else from its copy, or None if neither exists. Raises if all are damaged."""
         damage = None
-        for folder, fetch in ((COMMITS, record), (COPIES, copy)):
-            if (data := fetch()) is not None:
+        for folder in (COMMITS, COPIES):
+            key = commit_key(number, folder)
+            if (found := data if folder == COMMITS else self.store.read_if_present(key)) is not None:
                 try:
-                    return encoding.decode(self.store.url(commit_key(number, folder)), data, Commit), len(
-                        data
-                    )
+                    return Record.of(number, encoding.decode(self.store.url(key), found, Commit), len(found))
                 except DamagedLakeError as error:
                     damage = damage or error
         if damage:
             raise damage
-        return None, 0
-
-    def _start(self, request: Callable[[], R]) -> Callable[[], R]:
-        """Begin a request to a network in the background. On disk it is made only if its result is wanted."""
-        return request if self.store.is_local else transfers().submit(request).result
+        return None

@@ -27,6 +27,10 @@ def marker_key(number: int, commit_id: str) -> str:
     return f"{PENDING}/{number:010d}_{commit_id}"
 
 
+def lease_key(commit_id: str) -> str:
+    return f"{STAGING}/{commit_id}.lease"
+
+
 def number_in(key: str) -> int:
     """The commit that a record, a checkpoint or a marker is named for, or 0 if the file is none of ours."""
     name = key.rpartition("/")[2]

@@ -11,7 +11,9 @@ import msgspec
 
 from buslake.errors import DamagedLakeError
 from buslake.lake.log.commits import CommitLog
-from buslake.lake.log.keys import COMMITS, COPIES, PENDING, commit_key, number_in
+from buslake.lake.log.groups import Record
+from buslake.lake.log.keys import COMMITS, COPIES, commit_key
+from buslake.lake.log.markers import list_markers
 from buslake.lake.log.records import SOURCES, InputRecord
 from buslake.lake.log.snapshot import DELETED, EVERY_COMMIT, FORMAT, Section, Snapshot
 from buslake.storage.base import new_stamp
@@ -40,7 +42,7 @@ def restart(log: CommitLog) -> Snapshot:
         if store.create(commit_key(number), stub(stub_id)):
             break
     sound = log.load().snapshot
-    abandoned = [entry.key for entry in store.walk(PENDING) if number_in(entry.key) > sound.number]
+    abandoned = [m.key for m in list_markers(log) if not isinstance(m.standing(log, sound.number), Record)]
     store.each(store.delete, abandoned)
     checkpoint = sound.fold()
     checkpoint.number = number
