@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from buslake.lake.transaction import Transaction
 
 _open: weakref.WeakValueDictionary[str, Lake] = weakref.WeakValueDictionary()
+_received: deque[Lake] = deque(maxlen=1)
+"""Keeps a remote worker's lake alive between its tasks, each of which would otherwise read the log anew."""
 
 
 class Lake:
@@ -127,4 +130,5 @@ class Lake:
 
 
 def _unpickle(location: str) -> Lake:
-    return Lake.shared(location)
+    _received.append(lake := Lake.shared(location))
+    return lake

@@ -2,10 +2,12 @@
 
 import logging
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Self, TypeVar
@@ -19,7 +21,7 @@ from buslake.lake.integrity import damage_error
 from buslake.lake.log import publish
 from buslake.lake.log.commits import CommitLog
 from buslake.lake.log.groups import Needs, Offer, Record
-from buslake.lake.log.keys import REPLACED
+from buslake.lake.log.keys import REPLACED, lease_key
 from buslake.lake.log.landing import Landing
 from buslake.lake.log.markers import Marker
 from buslake.lake.log.records import FILES, LAST_COMMITS, DataFile, LastCommit, Part, files_of
@@ -27,12 +29,14 @@ from buslake.lake.log.snapshot import DELETED, FORMAT, Changes, Commit, Section,
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, W
 from buslake.lake.parquet.selection import FileSelection, Rows
 from buslake.lake.staging import Staged, Staging
-from buslake.storage.base import new_stamp
+from buslake.storage.base import new_stamp, stamp_time
 
 T = TypeVar("T")
 
 _NEVER_IN_GROUPS = ("forget", "repair")
 """Each gets a record of its own, which also voids every offer that a killed writer has left."""
+_TRUSTED_S = 60
+"""For so long the files staged in a bucket are not looked for again. What clears them away takes the lease first."""
 
 logger = logging.getLogger("buslake")
 
@@ -69,7 +73,8 @@ class Transaction:
         self._changes: Changes = {}
         self._guarded: set[tuple[str, str]] = set()
         self._guarded_sections: set[str] = set()
-        self._maybe_committed: frozenset[str] = frozenset()
+        self._kept: frozenset[str] = frozenset()
+        """The staged keys that are not this transaction's to delete any more."""
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +82,7 @@ class Transaction:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._staging.discard(keep=self._maybe_committed)
+        self._staging.discard(keep=self._kept)
 
     def get(self, section: Section[T], key: str) -> T | None:
         """A record as this transaction would leave it."""
@@ -175,24 +180,34 @@ class Transaction:
         if not (is_needed or any(edits)):
             return None
         head = None if self._store.is_local else self._log.head()  # while the last files are on their way
-        self._staging.check_files()
+        self._staging.wait()
+        if self._store.is_local or time.time() - stamp_time(self.id) > _TRUSTED_S:
+            self._staging.check_files()
         self._leave_out_withheld()
         # On a disk a commit is so quick that the threads of one process do best to take turns.
         with self._commit_lock if self._store.is_local else nullcontext():
             landed = self._append(head or self._log.head(), even_if_empty)
         if landed is None:
             return None
-        marker, record = landed
+        self._publish(*landed)
+        return landed[1].commit
+
+    def _publish(self, marker: Marker, record: Record) -> None:
         lost = []
         try:
+            # The marker guards the files now, so the lease can go while they are moved.
+            lease = lease_key(self.id)
+            deleted = self._log.start(partial(self._store.delete, lease)) if self._added else None
             lost = publish.publish(self._log, marker, record)
+            if deleted:
+                deleted()
+                self._kept |= {lease}
             if record.commit.id == self.id:
                 self._log.checkpoint_if_due(record)
         except Exception as error:  # the marker stays, so the next step, run or reader finishes this
             logger.info("a commit has landed, but its files are not yet in place: %s", error)
         if lost:
             raise damage_error(self._store, lost[0], "missing")
-        return record.commit
 
     def _leave_out_withheld(self) -> None:
         added = []
@@ -223,7 +238,7 @@ class Transaction:
             head, has_rivals = self._log.head(), True
 
     def _land(self, landing: Landing, commit: Commit, may_join: bool, has_rivals: bool) -> Record | None:
-        self._maybe_committed = frozenset(staged for staged, _ in commit.moves)
+        self._kept = frozenset(staged for staged, _ in commit.moves)
         if may_join and has_rivals:
             standing = landing.together()
         else:
@@ -255,7 +270,7 @@ class Transaction:
         )
 
     def _withdraw(self, marker: str) -> None:
-        self._maybe_committed = frozenset()
+        self._kept = frozenset()
         with suppress(OSError):
             self._store.delete(marker)
 

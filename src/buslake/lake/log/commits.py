@@ -103,7 +103,7 @@ class CommitLog:
     def follow(self) -> Snapshot:
         """Like `head`, for a writer that has just called that: it asks only for the records that have come since."""
         known = self._head
-        head, damage = self._catch_up(known, self._pace.expected(), is_copied=lambda _: False)
+        head, damage = self._catch_up(known, max(self._pace.expected(), 2), is_copied=lambda _: False)
         self._pace.note(head.number - known.number)
         return self.head() if damage else self._advance(head)
 
@@ -154,7 +154,7 @@ class CommitLog:
             return self._recent.get(number) or self._read(number)
         return None
 
-    def append(self, head: Snapshot, commit: Commit) -> Record | None:
+    def append(self, head: Snapshot, commit: Commit, has_rivals: bool = False) -> Record | None:
         """Try to make `commit` the record after `head`. Returns that record, unless another writer came first.
 
         A request can succeed although its reply is lost, so the stored record decides. Only after
@@ -162,6 +162,8 @@ class CommitLog:
         """
         number, commit = head.number + 1, replace(commit, parent=head.id)
         data = encoding.encode(commit)
+        # A rival's record is most often there already, and to ask for it meanwhile then saves a round trip.
+        rival = self.start(partial(self.store.read_if_present, commit_key(number))) if has_rivals else None
 
         def attempt() -> Record:
             failure = OSError(f"{self.store.url(commit_key(number))}: another write is in flight")
@@ -170,6 +172,9 @@ class CommitLog:
                     return Record.of(number, commit, len(data))
             except OSError as error:
                 failure = error
+            with suppress(OSError):
+                if rival and (found := rival()) and (stored := self._sound(number, found)):
+                    return stored
             if stored := self._read(number):
                 return stored
             raise failure

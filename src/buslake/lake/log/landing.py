@@ -14,7 +14,7 @@ from buslake.errors import ConflictError
 from buslake.lake.log.commits import CommitLog, unknown_outcome
 from buslake.lake.log.groups import Offer, combine
 from buslake.lake.log.keys import lease_key
-from buslake.lake.log.markers import WINDOW, Marker, Standing, list_markers
+from buslake.lake.log.markers import NO_OFFER, WINDOW, Marker, Standing, list_markers
 from buslake.lake.log.publish import publish
 from buslake.lake.log.snapshot import EVERY_COMMIT, Commit, Snapshot
 from buslake.retries import with_retries
@@ -35,7 +35,7 @@ class Landing:
 
     def alone(self, insists: bool) -> Standing:
         """Write a record with this commit only. If it `insists`, try the next numbers too while it is open."""
-        self._log.store.write(self.marker.key, b"")
+        self._log.store.write(self.marker.key, NO_OFFER)
         self._check_lease()
         head = self._base
         while not (record := self._log.append(head, self._offer.commit)):
@@ -79,7 +79,8 @@ class Landing:
             and (offer := fetched())
             and marker.standing(log, head.number, offer.needs) == "open"
         ]
-        return log.append(head, combine(self._offer.commit, offers)) or self._standing(log.known)
+        group = combine(self._offer.commit, offers)
+        return log.append(head, group, has_rivals=bool(others)) or self._standing(log.known)
 
     def _standing(self, head: Snapshot) -> Standing:
         if head.number < self._base.number:  # the lake was made anew
@@ -102,7 +103,7 @@ class Landing:
         """The other writers' offers that are worth reading."""
         chosen, room = [], _GROUP_BYTES
         for marker in markers:
-            is_offer = 0 < marker.size <= room and marker.id != self.marker.id
+            is_offer = len(NO_OFFER) < marker.size <= room and marker.id != self.marker.id
             is_recent = head.number < marker.first + WINDOW
             if is_offer and is_recent and marker.standing(self._log, head.number) == "open":
                 chosen.append(marker)

@@ -11,6 +11,8 @@ from buslake.lake.log.groups import Needs, Record
 from buslake.lake.log.keys import PENDING, marker_key, number_in
 
 WINDOW = 64
+NO_OFFER = b"-"
+"""What a marker holds if its writer commits alone. To list an empty object would cost a request more."""
 
 Standing = Record | Literal["open", "void", "unknown"]
 """The record that holds a commit; or that it may yet land, that it never will, or that a damaged record hides it."""
@@ -20,7 +22,6 @@ class Marker(NamedTuple):
     first: int
     id: str
     size: int = 0
-    """Of the offer in it, if it has one."""
 
     @property
     def key(self) -> str:
