@@ -44,6 +44,7 @@ from buslake.can.records import (
 )
 from buslake.errors import BadInputError
 from buslake.lake.log.records import REJECTS, InputRecord, safe_name
+from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.parquet.selection import DaysBetween, Rows
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
@@ -61,7 +62,7 @@ def decode_batch(batch: LogBatch) -> BatchFindings:
     store = open_store(context.root)
 
     def decode_together(entries: Sequence[Entry]) -> dict[Entry, Exception]:
-        waiting = deque(_still_unread(batch, store, entries))
+        waiting = deque(_still_unread(batch, context.lake.log.head(), store, entries))
         reads = read_logs(store, list(waiting))
         errors: dict[Entry, Exception] = {}
 
@@ -72,7 +73,8 @@ def decode_batch(batch: LogBatch) -> BatchFindings:
             decoder.write()
 
         while waiting:
-            with context.lake.transaction("backlog") as transaction:
+            known = context.lake.log.known  # just looked up, or just committed
+            with context.lake.transaction("backlog", known if known.number else None) as transaction:
                 decoder = _BatchDecoder(context, transaction)
                 decoder_pool(context.workers).submit(decode, decoder).result()
                 transaction.commit()
@@ -85,9 +87,10 @@ def decode_batch(batch: LogBatch) -> BatchFindings:
     return findings
 
 
-def _still_unread(batch: LogBatch, store: Store, entries: Sequence[Entry]) -> Iterator[Entry]:
+def _still_unread(
+    batch: LogBatch, snapshot: Snapshot, store: Store, entries: Sequence[Entry]
+) -> Iterator[Entry]:
     """An earlier attempt, or another writer, may have read some of the logs since the plan was made."""
-    snapshot = batch.context.lake.log.head()
     for entry in entries:
         source = snapshot.get(INPUTS, store.url(entry.key))
         if source is None or source == batch.logs[entry] or not source.matches(entry):
