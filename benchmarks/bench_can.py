@@ -51,8 +51,8 @@ def run(work: Path) -> Iterator[Result]:
     backlog(one, runs=1)
     yield Result("backlog: one 3 MB log", backlog(one).seconds, "s")
 
-    plain = write_backlog(work / "plain", truck, 265, megabytes=2100)
-    yield against_asammdf("backlog: J1939, against asammdf", plain, 10)
+    plain = write_backlog(work / "plain", truck, 265, megabytes=1000)
+    yield against_asammdf("backlog, generated: J1939", plain, 10)
 
     tenth = backlog(write_backlog(work / "tenth", truck, 265, megabytes=420), "--workers", 2, runs=1)
     sizes = {
@@ -62,7 +62,7 @@ def run(work: Path) -> Iterator[Result]:
     (work / "one-batch.json").write_text(json.dumps(sizes))
     whole = backlog(plain, "--workers", 2, "--backlog", work / "one-batch.json", runs=1)
     yield Result(
-        "backlog: memory with two workers, 2.1 GB",
+        "backlog: memory with two workers, 1 GB",
         whole.peak_mb,
         "MB",
         "under",

@@ -86,3 +86,10 @@ def test_an_install_that_cannot_keep_its_kernels_still_decodes(tmp_path, monkeyp
         env=env,
     )
     assert sql(tmp_path / "lake", "select Kph from can.can1_speed") == [(7,)]
+
+
+def test_a_backlog_whose_kernels_are_cached_loads_neither_the_compiler_nor_pandas(tmp_path):
+    logs = put(tmp_path / "logs", {"a.dbc": SPEED_DBC, "a.MF4": speeds([7])})
+    cli("backlog", logs, tmp_path / "first")
+    imported = cli("backlog", logs, tmp_path / "second", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
+    assert {"numba", "numba.np.linalg", "pandas"} & set(imported) == {"numba"}

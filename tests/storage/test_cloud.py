@@ -245,15 +245,14 @@ def test_a_move_waits_for_a_pending_copy(place, behind_proxy):
 
 
 @on_clouds
-def test_a_move_takes_four_requests_and_a_footer_one(behind_proxy):
+def test_moving_an_upload_takes_three_requests_and_a_footer_one(behind_proxy):
     requests = []
     store = behind_proxy(requests.append)
-    sink = io.BytesIO()
-    pq.write_table(pa.table({"n": range(100_000)}), sink)
-    store.write("a", sink.getvalue())
+    pq.write_table(pa.table({"n": range(100_000)}), draft := store.scratch())
+    store.upload(draft, "a")
     requests.clear()
     store.move("a", "b")
-    assert len(requests) == 4
+    assert len(requests) == 3
     entry = store.stat("b")
     requests.clear()
     with store.open_ranged(entry) as file:

@@ -1,10 +1,12 @@
 """What every kind of store promises, and what a disk adds."""
 
+import ctypes
 import errno
 import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -45,6 +47,16 @@ def test_a_ranged_reader_behaves_like_a_file(place):
 def test_a_move_without_a_source_fails_even_if_the_target_exists(place):
     store = open_store(place)
     store.write("b", b"1")
+    with pytest.raises(FileNotFoundError):
+        store.move("a", "b")
+    assert store.read("b") == b"1"
+
+
+def test_a_move_of_an_upload_that_another_has_moved_fails_too(place):
+    store = open_store(place)
+    (draft := store.scratch()).write_bytes(b"1")
+    store.upload(draft, "a")
+    open_store(place).move("a", "b")
     with pytest.raises(FileNotFoundError):
         store.move("a", "b")
     assert store.read("b") == b"1"
@@ -93,3 +105,16 @@ def test_broken_links_are_reported_and_circles_end(tmp_path):
     reported = {}
     assert list(store.walk(on_error=reported.__setitem__)) == list(store.walk()) == [store.stat("a/1")]
     assert sorted(reported) == ["gone", "loop"]
+
+
+@pytest.mark.parametrize("count", [3, 300])
+def test_no_file_built_in_place_is_left_unsynced(tmp_path, monkeypatch, count):
+    """A few are synced one by one. Many are too, if the file system cannot be synced as a whole."""
+    store, synced = open_store(str(tmp_path)), set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(syncfs=lambda descriptor: -1))
+    keys = [f"a/{number}" for number in range(count)]
+    for key in keys:
+        store.in_place(key).write_bytes(b"1")
+    store.sync([*keys, "a/gone"])
+    assert synced == {path.stat().st_ino for path in tmp_path.glob("a/*")}

@@ -74,6 +74,8 @@ class CloudStore(Store):
             raise SettingsError(f"{location}: Azure turns a backslash into a slash; write a slash")
         self._prefix = prefix + slash
         self._client = _client(self.root)
+        self._uploaded: dict[str, Entry] = {}
+        """Most uploads are moved soon after, which then need not ask for their size and ETag."""
 
     def walk(self, folder: str = "", after: str = "", on_error: OnError | None = None) -> Iterator[Entry]:
         start = f"{folder}/" if folder else ""
@@ -176,17 +178,19 @@ class CloudStore(Store):
         return Path(tempfile.gettempdir(), f"buslake-{new_stamp()}.draft")
 
     def upload(self, path: Path, key: str) -> None:
-        self._put(key, path)
+        if e_tag := self._put(key, path):
+            self._uploaded[key] = Entry(key, path.stat().st_size, e_tag.strip('"'))
         path.unlink()
 
-    def _put(self, key: str, content: bytes | Path) -> None:
+    def _put(self, key: str, content: bytes | Path) -> str | None:
+        self._uploaded.pop(key, None)
         multipart = False if _ERROR_WORDS.search(self.url(key)) else None
         with translated(self.url(key), "change"):
-            self._client.put(key, content, use_multipart=multipart)
+            return self._client.put(key, content, use_multipart=multipart)["e_tag"]
 
     def move(self, key: str, target: str) -> None:
         """Copy, check and delete. The check is needed because obstore does not read a copy's outcome."""
-        source = self.stat(key)
+        source = self._uploaded.pop(key, None) or self.stat(key)
         arrived = self._copy_on_azure(source, target) if self.scheme == "az" else self._copy(source, target)
         if not arrived:
             self.stat(key)  # raises FileNotFoundError if another process has moved the file meanwhile
@@ -243,6 +247,7 @@ class CloudStore(Store):
         return None
 
     def delete(self, key: str) -> None:
+        self._uploaded.pop(key, None)
         try:
             self._request_delete(key)
         except OSError:
