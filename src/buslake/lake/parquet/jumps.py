@@ -4,6 +4,8 @@ fastparquet misreads deltas that are packed wider than 28 bits, and gives no err
 a whole value, so a jump that falls between two pages is never packed.
 """
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ _ROWS_PER_PAGE = 64
 """With fewer than this, the pages' headers cost more than plain values would."""
 
 
-def page_starts(values: NDArray[np.int64]) -> list[int]:
+def page_starts(values: NDArray[Any]) -> list[int]:
     """The rows at which a page must begin. The first is 0."""
     steps = np.diff(values)
     return [0, *(np.flatnonzero((steps >= _JUMP) | (steps <= -_JUMP)) + 1).tolist()]
