@@ -9,6 +9,7 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from buslake.mqtt import metadata_file
 from buslake.mqtt.columns import column_names
@@ -64,7 +65,8 @@ def comparable(value):
 def check(seed):
     chance = random.Random(seed)
     lines = [mutated(chance) for _ in range(chance.choice((1, 5, 400)))]
-    (block,) = read_blocks(io.BytesIO(b"\n".join(lines) + b"\n"), "f")
+    with ThreadPoolExecutor(1) as helper:
+        (block,) = read_blocks(io.BytesIO(b"\n".join(lines) + b"\n"), "f", helper)
     lines = [b"", *map(metadata_file.trimmed, lines)]  # they count from 1
     assert [reject.line for reject in block.rejects] == [
         n for n, x in enumerate(lines) if x and not is_object(x)

@@ -235,7 +235,7 @@ class _BatchLoader:
         trial = trial_rows.TrialRowBuilder(path)
         bad_time = ""
         with metadata_file.unpacked(stored) as stream:
-            for block in message_rows.read_blocks(stream, path):
+            for block in message_rows.read_blocks(stream, path, self.writer.helpers):
                 bad_time = bad_time or block.bad_time
                 reported = block.rejects[: max(_REPORTED_LINES - trial.rejected, 0)]
                 self.counts.problems += [

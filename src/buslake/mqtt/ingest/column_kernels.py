@@ -13,6 +13,7 @@ from buslake.mqtt.ingest.json_kernels import (
     BACKSLASH,
     LOWER_CASE,
     MINUS,
+    NULL,
     OPEN_OBJECT,
     QUOTE,
     UNESCAPED,
@@ -26,7 +27,7 @@ from buslake.mqtt.ingest.json_kernels import (
 )
 from buslake.mqtt.ingest.windows import WIDTH
 
-_F, _N, _T = b"fnt"
+_F, _T = b"ft"
 _DOUBLE_DIGITS = 15
 _DECIMAL_DIGITS = 38
 _ROWS_AT_ONCE = 64
@@ -57,7 +58,7 @@ def _kind(text: Array, start: int, end: int) -> int:
         return NESTED
     if (first == _T) | (first == _F):
         return BOOLEAN
-    if (first == 0) | (first == _N):
+    if (first == 0) | (first == NULL):
         return 0
     start += i64(first == MINUS)
     if skip_digits(text, start, end) != end:
@@ -85,7 +86,7 @@ def copy_values(
             for row in range(begin, min(begin + _ROWS_AT_ONCE, len(spans))):
                 at, end = span_at(spans, row)
                 first = peek(text, at, end)
-                if first != 0 and first != _N:
+                if first != 0 and first != NULL:
                     bits |= 1 << (row - begin)
                     if first == QUOTE and unquote[column]:
                         size = _unescape(text, at + 1, end - 1, out, size)
@@ -102,22 +103,26 @@ def _unescape(text: Array, at: int, end: int, out: Array, size: int) -> int:
         window = at
         stop = min(at + WIDTH, end)
         escapes = low_bits(windows.equal(text, at, BACKSLASH), stop - at)
+        is_simple = not escapes & ~(windows.equal(text, at, QUOTE) >> 1)
         while escapes:
             escape = window + windows.first(escapes)
-            size = windows.copy(text, at, escape + 1, out, size) - 1
-            letter = text[np.uint64(escape + 1)]
+            escapes &= escapes - 1
+            size = windows.copy_short(text, at, escape, out, size)
+            at = escape + 1
+            if is_simple:  # the quote is copied with what follows it
+                continue
+            letter = text[np.uint64(at)]
             if letter == U:
-                size = write_utf8(code_point(text, escape + 2), out, size)
-                at = escape + 6
+                size = write_utf8(code_point(text, at + 1), out, size)
+                at += 5
             else:
                 out[np.uint64(size)] = UNESCAPED[letter]
                 size += 1
-                at = escape + 2
-            escapes &= escapes - 1
+                at += 1
             if letter == BACKSLASH:
                 escapes &= escapes - 1
         if at < stop:
-            size = windows.copy(text, at, stop, out, size)
+            size = windows.copy_short(text, at, stop, out, size)
             at = stop
     return size
 
@@ -150,7 +155,7 @@ def number_values(text: Array, values: Array, slots: Array, codes: Array, distin
     for row in range(len(values)):
         start, end = span_at(values, row)
         first = peek(text, start, end)
-        if (first == 0) | (first == _N):
+        if (first == 0) | (first == NULL):
             codes[row] = -1
             continue
         if code < 0 or not _is_value(text, start, end, distinct, code):

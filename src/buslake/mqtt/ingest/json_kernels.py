@@ -36,6 +36,7 @@ QUOTE, BACKSLASH, COMMA, COLON, MINUS, PLUS, POINT, ZERO, NINE = b'"\\,:-+.09'
 OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"{}[]"
 SPACE = 0x20
 _LINE_FEED, _RETURN, _E, U = b"\n\reu"
+NULL = ord("n")  # no other value begins so
 LOWER_CASE = 0x20  # setting this bit turns "E" into "e", and "[" into "{"
 _LONGEST_NUMBER = 4300  # Python's own limit on the digits of an integer
 _LITERALS = np.frombuffer(b"true\0false\0null\0NaN\0Infinity\0-Infinity\0", np.uint8)

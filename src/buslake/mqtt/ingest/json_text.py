@@ -84,21 +84,32 @@ class JsonText:
             indices, spellings = merged.indices.take(indices), merged.dictionary
         return pa.DictionaryArray.from_arrays(indices, spellings, safe=False)
 
+    def with_unquoted(self, values: Array) -> tuple["JsonText", Array, tuple[Array, int]]:
+        """Return this text followed by what some strings stand for, and the spans of those.
+
+        As much room again is left after them. The last result is the buffer and where that room starts.
+        """
+        start = len(self.bytes)
+        out = scratch(np.uint8, start + 2 * int((values[:, 1] - values[:, 0]).sum()))
+        out[:start] = self.bytes
+        (offsets,), _ = self._copy_into(values[None], np.ones(1, np.bool_), out, np.array([start]))
+        return JsonText(out.data), spans_of(offsets + start), (out, start + int(offsets[-1]))
+
     def cut(self, span: Array) -> bytes:
         return self.bytes[span[0] : span[1]].tobytes()
 
     def _copy(self, values: Array, sizes: Array, unquote: Array) -> list[pa.StringArray]:
-        count, rows, _ = values.shape
-        starts = np.zeros(count + 1, np.int64)
+        starts = np.zeros(len(values) + 1, np.int64)
         np.cumsum(sizes + WIDTH, out=starts[1:])
         out = scratch(np.uint8, starts[-1])
+        offsets, present = self._copy_into(values, unquote, out, starts)
+        buffers = zip(offsets, np.split(out, starts[1:])[:-1], present, strict=True)
+        return [pa.StringArray.from_buffers(values.shape[1], *map(pa.py_buffer, own)) for own in buffers]
+
+    def _copy_into(self, values: Array, unquote: Array, out: Array, starts: Array) -> tuple[Array, Array]:
+        count, rows, _ = values.shape
         offsets = scratch(np.int32, count, rows + 1)
         offsets[:, 0] = 0
         present = np.empty((count, (rows + 63) // 64), np.int64)
         column_kernels.copy_values(self.bytes, values, unquote, out, starts, offsets, present)
-        return [
-            pa.StringArray.from_buffers(
-                rows, *map(pa.py_buffer, (offsets[n], out[starts[n] : starts[n + 1]], present[n]))
-            )
-            for n in range(count)
-        ]
+        return offsets, present

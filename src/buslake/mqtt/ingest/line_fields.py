@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from buslake.errors import BadInputError
-from buslake.kernels import scratch
+from buslake.kernels import kernel
 from buslake.lake.rejects import Reject
 from buslake.mqtt import metadata_file
 from buslake.mqtt.columns import ENVELOPE
-from buslake.mqtt.ingest.json_kernels import ESCAPED_KEYS, Array
+from buslake.mqtt.ingest.json_kernels import ESCAPED_KEYS, NULL, QUOTE, Array, peek
 from buslake.mqtt.ingest.json_text import JsonText, spans_of
 from buslake.mqtt.ingest.rewriting import plain_json, rewrite
 
@@ -31,7 +31,7 @@ FIELDS = [
 ]
 """The values that are looked up in every line, each as its object and its key."""
 _HEADER, _MSG, DATA, _ERROR, _MESSAGE = map(_LINE_KEYS.index, ("header", "msg", "data", "error", "message"))
-_ENVELOPE = [FIELDS.index(field) for field in ENVELOPE.values()]
+_ENVELOPE = np.array([FIELDS.index(field) for field in ENVELOPE.values()])
 
 
 @dataclass
@@ -70,7 +70,7 @@ def read_lines(
     if not is_ascii and not _is_utf8(own := text.bytes[spans[0, 0] : spans[-1, 1] + 1]):
         is_plain &= np.maximum.reduceat(own, spans[:, 0] - spans[0, 0]) <= 0x7F  # any other may be the cause
     may_be_elsewhere = (fields[_ERROR, :, 1] > 0) | (fields[_MESSAGE, :, 1] > 0)
-    is_elsewhere = may_be_elsewhere & _is_null(text, fields[DATA])
+    is_elsewhere = may_be_elsewhere & (_first_bytes(text, fields[DATA]) == NULL)
 
     numbers = np.arange(first_line, first_line + len(spans))
     lines = BlockLines(text, numbers, spans, fields, is_plain & ~is_elsewhere, np.zeros(len(spans), np.bool_))
@@ -83,34 +83,42 @@ def read_lines(
 
 def _read_held_payloads(lines: BlockLines, rows: Array) -> None:
     """Read the lines whose payload is in a string, where that surely gives what parsing them would."""
-    outer = lines.fields.take(rows, axis=1)
-    present = outer[:, :, 1] > 0
+    present = lines.fields[: len(_LINE_KEYS), :, 1][:, rows] > 0
     may_be_wrapped = present[_MESSAGE] & ~(present[_HEADER] | present[_MSG] | present[DATA])
-    (former_data,), verdicts = lines.text.find(outer[_ERROR], ["data"])
-    holders = np.where(may_be_wrapped[:, None], outer[_MESSAGE], former_data)
+    (former_data,), verdicts = lines.text.find(lines.fields[_ERROR].take(rows, axis=0), ["data"])
+    holders = np.where(may_be_wrapped[:, None], lines.fields[_MESSAGE].take(rows, axis=0), former_data)
     is_exact = np.where(may_be_wrapped, ~present[_ERROR], verdicts < ESCAPED_KEYS)
-    is_exact &= _is_text(lines.text, holders)
+    is_exact &= _first_bytes(lines.text, holders) == QUOTE
 
-    payloads, spans = JsonText.of(*lines.text.strings(holders[None]))
-    inner, is_plain = _find_fields(payloads, spans)
+    text, spans, spare = lines.text.with_unquoted(holders)
+    inner, is_plain = _find_fields(text, spans)
     is_exact &= is_plain & ~(may_be_wrapped & (inner[_ERROR, :, 1] > 0))
-    inner[:, ~may_be_wrapped] = 0
     data = np.where(may_be_wrapped[:, None], inner[DATA], spans) * is_exact[:, None]
+    data, is_rewritten = rewrite(text, data, spare)
+    is_exact &= is_rewritten
+    _merge_envelopes(text.bytes, lines.fields, rows, inner, may_be_wrapped, is_exact)
 
-    block_end = len(lines.text.bytes)
-    payloads_end = block_end + len(payloads.bytes)
-    joined = scratch(np.uint8, payloads_end + int((data[:, 1] - data[:, 0]).sum()))
-    np.concatenate([lines.text.bytes, payloads.bytes], out=joined[:payloads_end])
-    inner += block_end * (inner[:, :, 1:] > 0).astype(np.int32)
-    fields = np.where(present[:, :, None], outer, inner)
-    fields[DATA], is_rewritten = rewrite(payloads, data, joined, payloads_end)
-
-    lines.text = JsonText(joined.data)
-    envelope = fields[_ENVELOPE]
-    is_exact &= is_rewritten & (_is_text(lines.text, envelope) | _is_null(lines.text, envelope)).all(axis=0)
-    lines.fields[:, rows] = fields
+    lines.text = text
+    lines.fields[DATA, rows] = data
     lines.readable[rows] = is_exact
     lines.recovered[rows] = ~may_be_wrapped
+
+
+@kernel
+def _merge_envelopes(
+    text: Array, fields: Array, rows: Array, inner: Array, is_wrapped: Array, is_exact: Array
+) -> None:
+    """Give wrapped lines the fields of their payload that they lack, and check that all are strings or null.
+
+    Python might spell any other value in another way.
+    """
+    for field in _ENVELOPE:
+        for held in range(len(rows)):
+            span = fields[field, rows[held]]
+            if is_wrapped[held] and not span[1]:
+                span[0], span[1] = inner[field, held, 0], inner[field, held, 1]
+            first = peek(text, span[0], span[1])
+            is_exact[held] &= (first == QUOTE) | (first == NULL) | (first == 0)
 
 
 def _parse_other_lines(lines: BlockLines, path: str) -> list[Reject]:
@@ -153,16 +161,9 @@ def _find_fields(text: JsonText, lines: Array) -> tuple[Array, Array]:
     return fields, verdicts < ESCAPED_KEYS
 
 
-def _is_text(text: JsonText, values: Array) -> Array:
-    return _begins_with(text, values, '"') & (values[..., 1] > values[..., 0])
-
-
-def _is_null(text: JsonText, values: Array) -> Array:
-    return _begins_with(text, values, "n") | (values[..., 1] == values[..., 0])  # type: ignore[no-any-return]
-
-
-def _begins_with(text: JsonText, values: Array, character: str) -> Array:
-    return text.bytes.take(values[..., 0]) == ord(character)  # type: ignore[no-any-return]
+def _first_bytes(text: JsonText, values: Array) -> Array:
+    """Return the first byte of each value, which tells its kind. An absent value counts as null."""
+    return np.where(values[:, 1], text.bytes.take(values[:, 0]), NULL)
 
 
 def _is_utf8(text: Array) -> bool:

@@ -1,6 +1,8 @@
 """A file's lines as rows of `mqtt.messages`."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from buslake.lake.rejects import Reject
 from buslake.mqtt import metadata_file
 from buslake.mqtt.columns import ENVELOPE, MESSAGE_COLUMNS, TIMES
 from buslake.mqtt.ingest.arrays import as_arrow, as_strings, is_valid
-from buslake.mqtt.ingest.json_kernels import find_lines
+from buslake.mqtt.ingest.json_kernels import Array, find_lines
 from buslake.mqtt.ingest.json_text import JsonText
 from buslake.mqtt.ingest.line_fields import DATA, FIELDS, BlockLines, read_lines
 
@@ -35,19 +37,28 @@ class MessageBlock(NamedTuple):
     """The first time that is written but cannot be read, with its line."""
 
 
-def read_blocks(stream: BinaryIO, path: str) -> Iterator[MessageBlock]:
-    """Read a file in blocks. They are limited in lines as well as bytes, since even a short line takes memory."""
+def read_blocks(stream: BinaryIO, path: str, helpers: Executor) -> Iterator[MessageBlock]:
+    """Read a file in blocks, of which helpers prepare the next two. A very long line is read by itself."""
+    ahead: deque[Future[MessageBlock]] = deque()
     first_line = 1
     for block in metadata_file.blocks(stream, _BLOCK_BYTES):
         text = JsonText(block)
         start = 0
-        while start < len(block):
+        while start < len(block):  # a block is limited in lines too, since even a short line takes memory
             spans = np.empty((_BLOCK_LINES, 2), np.int32)
             count, start, is_ascii = find_lines(text.bytes, start, spans)
-            lines, rejects = read_lines(text, spans[:count], is_ascii, path, first_line)
-            rows, bad_time = _make_columns(lines, path)
-            yield MessageBlock(rows, rejects, bad_time)
+            ahead.append(helpers.submit(_read_block, text, spans[:count], is_ascii, path, first_line))
             first_line += count
+            while len(ahead) > (2 if len(block) < 2 * _BLOCK_BYTES else 0):
+                yield ahead.popleft().result()
+    while ahead:
+        yield ahead.popleft().result()
+
+
+def _read_block(text: JsonText, spans: Array, is_ascii: bool, path: str, first_line: int) -> MessageBlock:
+    lines, rejects = read_lines(text, spans, is_ascii, path, first_line)
+    rows, bad_time = _make_columns(lines, path)
+    return MessageBlock(rows, rejects, bad_time)
 
 
 def _make_columns(lines: BlockLines, path: str) -> tuple[pa.RecordBatch, str]:

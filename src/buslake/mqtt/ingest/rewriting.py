@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from buslake.kernels import inlined, kernel, scratch
+from buslake.kernels import i64, inlined, kernel, low_bits, scratch
 from buslake.mqtt.ingest import windows
 from buslake.mqtt.ingest.arrays import is_true
 from buslake.mqtt.ingest.column_kernels import hash_of, write_utf8
@@ -27,8 +27,10 @@ from buslake.mqtt.ingest.json_kernels import (
     Array,
     U,
     code_point,
+    peek,
     skip_digits,
     skip_number_or_literal,
+    skip_space,
     skip_string,
     span_at,
 )
@@ -51,18 +53,18 @@ def plain_json(value: object) -> bytes:
     return (text if text.isascii() else _SURROGATE.sub("\ufffd", text)).encode()
 
 
-def rewrite(text: JsonText, values: Array, out: Array, size: int) -> tuple[Array, Array]:
-    """Write values that were found to be plain JSON to `out`, from position `size` on.
+def rewrite(text: JsonText, values: Array, room: tuple[Array, int]) -> tuple[Array, Array]:
+    """Write values that were found to be plain JSON to a buffer, from some position on.
 
-    Returns their spans there, and whether each is surely what `plain_json` gives. One with a repeated key is
+    Returns their spans there, and whether each is surely what `plain_json` gives. One with a repeated or escaped key is
     not, nor one with a number that Python spells in another way.
     """
     spans = np.empty_like(values)
     is_exact = np.empty(len(values), np.bool_)
-    room = int((values[:, 1] - values[:, 0]).sum()) // _SAFE_DIGITS + 1
-    numbers, rows = scratch(np.int32, room, 2), scratch(np.int32, room)
+    most = int((values[:, 1] - values[:, 0]).sum()) // _SAFE_DIGITS + 1
+    numbers, rows = scratch(np.int32, most, 2), scratch(np.int32, most)
     stack = np.empty(_MOST_KEYS, np.int64)
-    if count := _rewrite(text.bytes, values, out, size, stack, spans, is_exact, numbers, rows):
+    if count := _rewrite(text.bytes, values, *room, stack, spans, is_exact, numbers, rows):
         (written,) = text.strings(numbers[None, :count])
         shortest = written.cast(pa.float64()).cast(pa.string())
         is_exact[rows[:count][is_true(pc.not_equal(written, shortest))]] = False
@@ -90,39 +92,53 @@ def _rewrite(
         at, end = span_at(values, row)
         spans[row, 0] = size
         exact = True
-        top = bracket = string = 0
+        top = bracket = 0
+        kept = at  # the text from here on is as it should be, and has yet to be copied
         while exact and at < end:
             byte = text[np.uint64(at)]
             after = at + 1
             if byte == QUOTE:
                 after = skip_string(text, at, end)
-                string = size
-                size, exact = _copy_string(text, at, after, out, size)
-            elif byte == COLON:
-                key = hash_of(out, string, size)
-                for other in range(bracket, top):
-                    exact &= stack[np.uint64(other)] != key
-                stack[np.uint64(top)] = key
-                top += 1
+                is_key = peek(text, skip_space(text, after, end), end) == COLON
+                if _has_backslash(text, at, after):
+                    size, exact = _copy_string(text, at, after, out, windows.copy(text, kept, at, out, size))
+                    exact &= not is_key
+                    kept = after
+                elif is_key:
+                    key = hash_of(text, at + 1, after - 1)
+                    for other in range(bracket, top):
+                        exact &= stack[np.uint64(other)] != key
+                    stack[np.uint64(top)] = key
+                    top += 1
+                after += i64(peek(text, after, end) == (COLON if is_key else COMMA))
             elif (byte | LOWER_CASE) == OPEN_OBJECT:
                 stack[np.uint64(top)] = bracket
                 bracket = top = top + 1
             elif (byte | LOWER_CASE) == CLOSE_OBJECT:
                 top = bracket - 1
                 bracket = stack[np.uint64(top)]
-            elif byte > SPACE and byte != COMMA:
+            elif byte <= SPACE:
+                size = windows.copy(text, kept, at, out, size)
+                kept = after = skip_space(text, at, end)
+            elif byte != COMMA and byte != COLON:
                 after = skip_number_or_literal(text, at, end)
                 exact, is_long = _is_python_spelling(text, at, after)
                 if exact and is_long:
                     long_numbers[count, 0], long_numbers[count, 1], their_rows[count] = at, after, row
                     count += 1
-            if byte > SPACE and byte != QUOTE:
-                size = windows.copy(text, at, after, out, size)
             exact &= top < len(stack)
             at = after
+        size = windows.copy(text, kept, at, out, size)
         spans[row, 1] = size
         is_exact[row] = exact
     return count
+
+
+@inlined
+def _has_backslash(text: Array, at: int, end: int) -> bool:
+    while end - at > WIDTH and not windows.equal(text, at, BACKSLASH):
+        at += WIDTH
+    return low_bits(windows.equal(text, at, BACKSLASH), end - at) != 0
 
 
 @inlined

@@ -84,12 +84,23 @@ def first(mask: int) -> int:
 @inlined
 def copy(text: Bytes, at: int, end: int, out: Bytes, to: int) -> int:
     """Copy a span to `out[to]` and return where it ends there. Up to a window beyond that is overwritten."""
-    while at < end:
-        if _fits(text, at) and _fits(out, to):
-            _move(text, at, out, to)
-        else:
-            for step in range(min(end - at, WIDTH)):
-                out[to + step] = text[at + step]
+    while end - at > WIDTH:
+        to = copy_short(text, at, at + WIDTH, out, to)
         at += WIDTH
-        to += WIDTH
-    return to - (at - end)
+    return copy_short(text, at, end, out, to)
+
+
+@inlined
+def copy_short(text: Bytes, at: int, end: int, out: Bytes, to: int) -> int:
+    """Like `copy`, for a span of at most one window."""
+    if _fits(text, at) and _fits(out, to):
+        _move(text, at, out, to)
+    else:
+        _copy_at_edge(text, at, end, out, to)
+    return to + end - at
+
+
+@subroutine
+def _copy_at_edge(text: Bytes, at: int, end: int, out: Bytes, to: int) -> None:
+    for step in range(end - at):
+        out[to + step] = text[at + step]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from typing import Self
@@ -18,10 +19,11 @@ from buslake.mqtt.ingest.arrays import with_one_dictionary
 from buslake.mqtt.ingest.json_kernels import Array
 from buslake.mqtt.ingest.message_rows import LABEL, SCHEMA
 from buslake.mqtt.ingest.topic_rows import TypedRowBuilder
-from buslake.mqtt.records import KIND, MESSAGES, TOPICS, TRIALS, TYPED_COLUMNS, topic_folder
+from buslake.mqtt.records import KIND, MESSAGES, TOPICS, TRIALS, TYPED_COLUMNS, TypedColumns, topic_folder
 
 MAX_TYPED_TOPICS = 500
 """The most typed tables that one batch writes. Topics that contain an id would otherwise each get one."""
+_HELPERS = 2
 _GROUP_BYTES = 16 << 20
 _TYPED_BYTES = 96 << 20
 _REJECT_BYTES = 32 << 20
@@ -35,9 +37,12 @@ class MessageWriter:
     a file must be seen before its column types can be chosen.
     """
 
-    def __init__(self, transaction: Transaction, messages: ArrowWriter) -> None:
+    def __init__(self, transaction: Transaction, messages: ArrowWriter, helpers: Executor) -> None:
+        self.helpers = helpers
+        """Threads that share the work, so that one large file uses several cores."""
         self._transaction = transaction
         self._messages = messages
+        self._writing: Future[None] | None = None
         self._unwritten: list[pa.RecordBatch] = []
         self._unwritten_parts: list[Part] = []
         self._unwritten_bytes = 0
@@ -54,7 +59,11 @@ class MessageWriter:
     @contextmanager
     def open(cls, transaction: Transaction) -> Iterator[Self]:
         with transaction.create(MESSAGES, "part", SCHEMA, _encoding_of(SCHEMA)) as messages:
-            yield cls(transaction, messages)
+            helpers = ThreadPoolExecutor(_HELPERS, thread_name_prefix="buslake-helper")
+            try:
+                yield cls(transaction, messages, helpers)
+            finally:  # after an error too, no helper may go on writing
+                helpers.shutdown(cancel_futures=True)
 
     def add(self, owner: str, rows: pa.RecordBatch) -> None:
         if not rows.num_rows:
@@ -81,10 +90,15 @@ class MessageWriter:
         self._write_messages()
         self._write_typed()
         self._write_rejects()
+        self._write_messages()
 
     def _write_messages(self) -> None:
+        """Wait until the last row group is written, and have a helper write the next if there is one."""
+        if self._writing:
+            self._writing.result()
         if self._unwritten:
-            self._messages.write(with_one_dictionary(self._unwritten), self._unwritten_parts)
+            rows = with_one_dictionary(self._unwritten)
+            self._writing = self.helpers.submit(self._messages.write, rows, self._unwritten_parts)
         self._unwritten, self._unwritten_parts = [], []
         self._unwritten_bytes = 0
 
@@ -101,18 +115,21 @@ class MessageWriter:
         topics = list(builder.topics())
         new = (topic for topic, _ in topics if topic not in self._typed_topics)
         self._typed_topics |= set(islice(new, MAX_TYPED_TOPICS - len(self._typed_topics)))
-        for topic, positions in topics:
-            if topic not in self._typed_topics:
-                self.untyped_messages += len(positions)
-                continue
-            rows, columns = builder.rows(positions)
-            owners = _owners_at(positions, parts)
-            folder = topic_folder(topic)
-            self._transaction.write(folder, "part", rows, owners, _encoding_of(rows.schema))
-            self._transaction.declare(TOPICS, folder, topic)
-            self._transaction.declare(TYPED_COLUMNS, schema_digest(rows.schema), columns)
+        self.untyped_messages += sum(len(rows) for topic, rows in topics if topic not in self._typed_topics)
+        typed = {topic: positions for topic, positions in topics if topic in self._typed_topics}
+
+        def write(topic: str) -> tuple[str, TypedColumns, list[Part]]:
+            rows, columns = builder.rows(typed[topic])
+            owners = _owners_at(typed[topic], parts)
+            self._transaction.write(topic_folder(topic), "part", rows, owners, _encoding_of(rows.schema))
+            return schema_digest(rows.schema), columns, owners
+
+        written = self.helpers.map(write, typed)
+        for topic, (digest, columns, owners) in zip(typed, written, strict=True):
+            self._transaction.declare(TOPICS, topic_folder(topic), topic)
+            self._transaction.declare(TYPED_COLUMNS, digest, columns)
             for owner, _ in owners:
-                self.tables[owner].add(folder)
+                self.tables[owner].add(topic_folder(topic))
 
 
 def _owners_at(positions: Array, parts: list[Part]) -> list[Part]:
