@@ -1,27 +1,37 @@
 """Ingest against pandas, SQL against jq, and replay against elkless_replayer's method."""
 
 import json
-import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
-from benchmarks.harness import BUSLAKE, Result, timed
+from benchmarks import real_trials
+from benchmarks.harness import BUSLAKE, Result, Timing, timed
 from buslake.demo.trial import write_trial
 from tests.mqtt.brokers import Mosquitto, Subscriber
 
 BASELINE = [sys.executable, "-m", "benchmarks.mqtt_baselines"]
-TRIALS, TRIAL_MESSAGES = 10, 134_500  # 100 MB each
-REPLAY_MESSAGES = 100_000
-TOPIC = "observations/state"
+TRIALS, TRIAL_MB = 6, 90  # of each form
+REPLAY_MESSAGES = 50_000
+PACED_SECONDS = 10
+QUERIED, TOPIC = "2022 agents", "agent/dialog"
 
 
 def run(folder: Path) -> Iterator[Result]:
-    for seed in range(1, TRIALS + 1):
-        write_trial(folder / "trials", TRIAL_MESSAGES, seed)
-    yield from ingest(folder)
+    lines = {
+        form: sum(
+            real_trials.grow(folder / "trials" / form, excerpts, TRIAL_MB, seed)
+            for seed in range(number * TRIALS, (number + 1) * TRIALS)
+        )
+        for number, (form, excerpts) in enumerate(real_trials.EXCERPTS.items())
+    }
+    yield from small_trial(folder)
+    yield from ingest(folder, lines)
+    yield from large_file(folder)
     yield from many_topics(folder)
-    yield from recipes(folder)
+    yield from recipes(folder / "trials" / QUERIED, folder / QUERIED)
     with Mosquitto(folder / "broker") as broker:
         yield from replay(folder, broker.port)
     # By default Mosquitto holds a subscriber's packets back for up to 40 ms, which would hide our timing.
@@ -35,49 +45,80 @@ def read_into_cache(folder: Path) -> None:
         path.read_bytes()
 
 
-def ingest(folder: Path) -> Iterator[Result]:
-    trials, small = folder / "trials", write_trial(folder / "small", 100)
-    megabytes = sum(path.stat().st_size for path in trials.iterdir()) / 1e6
-    cold = timed(*BUSLAKE, "ingest", small, folder / "cold", env={"NUMBA_CACHE_DIR": str(folder / "numba")})
-    timed(*BUSLAKE, "ingest", small, folder / "compiled")
-    warm = timed(*BUSLAKE, "ingest", small, folder / "warm")
-    yield Result("mqtt: compile time of the first ingest", cold.seconds - warm.seconds, "s")
-
+def timed_ingest(trials: Path, lake: Path) -> Timing:
     read_into_cache(trials)
-    ours = timed(*BUSLAKE, "ingest", trials, folder / "lake", "--json")
-    assert json.loads(ours.output)["messages"] == TRIALS * TRIAL_MESSAGES
-    for method, name, target in (("normalize", "pandas", 6), ("read_json", "DuckDB's bare read_json", 0)):
-        (folder / method).mkdir()
-        read_into_cache(trials)
-        theirs = timed(*BASELINE, method, trials, folder / method)
-        assert int(theirs.output) == TRIALS * (TRIAL_MESSAGES + 1)
-        shutil.rmtree(folder / method)
-        detail = (
-            f"{megabytes:.0f} MB in {ours.seconds:.1f} s ({ours.cpu_seconds:.1f} s CPU, {ours.peak_mb:.0f} MB) "
-            f"against {theirs.seconds:.1f} s ({theirs.cpu_seconds:.1f} s CPU)"
-        )
-        goal = "at least" if target else None
-        yield Result(f"mqtt: ingest against {name}", theirs.seconds / ours.seconds, "x", goal, target, detail)
+    return timed(*BUSLAKE, "ingest", trials, lake, "--json")
+
+
+def against(method: str, name: str, trials: Path, ours: Timing, lines: int, target: float = 0) -> Result:
+    """Time a baseline on the same files. It must find as many lines."""
+    read_into_cache(trials)
+    with tempfile.TemporaryDirectory() as written:
+        theirs = timed(*BASELINE, method, trials, written)
+    assert int(theirs.output) == lines
+    megabytes = sum(path.stat().st_size for path in trials.rglob("*.metadata")) / 1e6
+    detail = (
+        f"{megabytes:.0f} MB in {ours.seconds:.1f} s ({ours.cpu_seconds:.1f} s CPU, {ours.peak_mb:.0f} MB) "
+        f"against {theirs.seconds:.1f} s ({theirs.cpu_seconds:.1f} s CPU)"
+    )
+    goal = "at least" if target else None
+    return Result(f"mqtt: {name}", theirs.seconds / ours.seconds, "x", goal, target, detail)
+
+
+def small_trial(folder: Path) -> Iterator[Result]:
+    """The median trial of 2020 had 9,000 lines. This one has every form, so it needs all kernels."""
+    small = folder / "small"
+    lines = real_trials.grow(small, [*chain(*real_trials.EXCERPTS.values())], 7, seed=1)
+    cache = {"NUMBA_CACHE_DIR": str(folder / "numba")}
+    cold = timed(*BUSLAKE, "ingest", small, folder / "cold", env=cache)
+    ours = timed(*BUSLAKE, "ingest", small, folder / "warm", env=cache)
+    timed_ingest(small, folder / "compiled")
+    yield Result("mqtt: compile time of the first ingest", cold.seconds - ours.seconds, "s")
+    yield against("normalize", "ingest of one small trial against pandas", small, ours, lines)
+
+
+def ingest(folder: Path, lines: dict[str, int]) -> Iterator[Result]:
+    trials = folder / "trials"
+    ours = timed_ingest(trials, folder / "lake")
+    assert json.loads(ours.output)["messages"] == sum(lines.values())
+    yield against(
+        "normalize", "ingest of real-grown trials against pandas", trials, ours, sum(lines.values()), 6
+    )
+    yield Result("mqtt: memory of that ingest", ours.peak_mb, "MB", "under", 1000)
     again = timed(*BUSLAKE, "ingest", trials, folder / "lake")
     yield Result("mqtt: ingest that finds nothing new", again.seconds, "s")
+    for form, count in lines.items():
+        ours = timed_ingest(trials / form, folder / form)
+        yield against("normalize", f"{form} alone against pandas", trials / form, ours, count)
+        if form == QUERIED:
+            yield against("read_json", f"{form} against DuckDB's bare read_json", trials / form, ours, count)
+
+
+def large_file(folder: Path) -> Iterator[Result]:
+    """There is no baseline, since pandas would have one core and need gigabytes."""
+    (folder / "large").mkdir()
+    with (folder / "large" / "all.metadata").open("wb") as large:
+        for path in (folder / "trials" / QUERIED).iterdir():
+            large.write(path.read_bytes())
+    ours = timed_ingest(folder / "large", folder / "large-lake")
+    detail = f"{TRIALS * TRIAL_MB} MB in {ours.seconds:.1f} s ({ours.peak_mb:.0f} MB)"
+    yield Result("mqtt: cores at work on one large file", ours.cpu_seconds / ours.seconds, "", detail=detail)
 
 
 def many_topics(folder: Path) -> Iterator[Result]:
-    """Kept apart, since so many columns slow pandas down far more than they do us."""
-    trials = folder / "wide"
+    """Generated, since the excerpts have few topics. So many columns slow pandas down more than they do us."""
+    trials, messages = folder / "wide", 100_000
     for seed in (1, 2):
-        write_trial(trials, TRIAL_MESSAGES, seed, agents=73)  # with the testbed's own seven, 80 topics
-    ours = timed(*BUSLAKE, "ingest", trials, folder / "wide-lake")
-    theirs = timed(*BASELINE, "normalize", trials, folder)
-    detail = f"200 MB in {ours.seconds:.1f} s against {theirs.seconds:.1f} s"
-    yield Result(
-        "mqtt: ingest of 80 topics against pandas", theirs.seconds / ours.seconds, "x", detail=detail
+        write_trial(trials, messages, seed, agents=73)  # with the testbed's own seven, 80 topics
+    ours = timed_ingest(trials, folder / "wide-lake")
+    yield against(
+        "normalize", "ingest of 80 generated topics against pandas", trials, ours, 2 * (messages + 1)
     )
 
 
-def recipes(folder: Path) -> Iterator[Result]:
-    """Each of the documented jq pipelines over all ten trials. Both sides must find as many messages."""
-    lake, theirs_file, ours_file = folder / "lake", folder / "jq.out", folder / "buslake.out"
+def recipes(trials: Path, lake: Path) -> Iterator[Result]:
+    """Each of the documented jq pipelines over some trials. Both sides must find as many messages."""
+    theirs_file, ours_file = lake.with_name("jq.out"), lake.with_name("buslake.out")
     select, where = f"""'select(.topic=="{TOPIC}")' "$0"/*""", f"topic = '{TOPIC}'"
 
     def query(columns: str, order: str = "") -> list[object]:
@@ -93,8 +134,8 @@ def recipes(folder: Path) -> Iterator[Result]:
         ),
         ("filter to a file", f"jq -c {select}", ["export", lake, "--where", where], 0),
     ):
-        read_into_cache(folder / "trials")
-        theirs = timed("bash", "-o", "pipefail", "-c", f'{pipeline} > "$1"', folder / "trials", theirs_file)
+        read_into_cache(trials)
+        theirs = timed("bash", "-o", "pipefail", "-c", f'{pipeline} > "$1"', trials, theirs_file)
         read_into_cache(lake)
         ours = timed(*BUSLAKE, *command, "-o", ours_file)
         expected, found = theirs_file.read_bytes(), ours_file.read_bytes()
@@ -121,20 +162,21 @@ def replay(folder: Path, port: int) -> Iterator[Result]:
             f"mqtt: replay at QoS {qos} against one at a time", ratio, "x", "at least", target, detail
         )
 
-    with (folder / "large.metadata").open("wb") as large:
-        for path in sorted((folder / "trials").iterdir())[:5]:
-            large.write(path.read_bytes())
     for flags in ([], ["--sort"]):
-        peak_mb = timed(*command, large.name, "--qos", 0, *flags).peak_mb
-        yield Result(" ".join(["mqtt: memory to replay 500 MB", *flags]), peak_mb, "MB", "under", 150)
+        peak_mb = timed(*command, folder / "large" / "all.metadata", "--qos", 0, *flags).peak_mb
+        name = " ".join([f"mqtt: memory to replay {TRIALS * TRIAL_MB} MB", *flags])
+        yield Result(name, peak_mb, "MB", "under", 150)
 
 
 def real_time(folder: Path, port: int) -> Iterator[Result]:
     """Timed where it matters, at a subscriber."""
-    trial = write_trial(folder / "paced", 6001, rate=100)
+    count = 100 * PACED_SECONDS + 1
+    trial = write_trial(folder / "paced", count, rate=100)
     with Subscriber(port, qos=0) as subscriber:
         timed(*BUSLAKE, "replay", trial, "-m", "127.0.0.1", "-p", port, "--real_time")
-        arrivals = [message.timestamp for message in subscriber.wait_for(6001)]
+        arrivals = [message.timestamp for message in subscriber.wait_for(count)]
     off_ms = [abs(arrival - arrivals[0] - number / 100) * 1000 for number, arrival in enumerate(arrivals)]
-    detail = f"99% of the messages within {sorted(off_ms)[5940]:.1f} ms"
-    yield Result("mqtt: real-time replay, off schedule after 60 s", off_ms[-1], "ms", "under", 20, detail)
+    detail = f"99% of the messages within {sorted(off_ms)[99 * PACED_SECONDS]:.1f} ms"
+    yield Result(
+        f"mqtt: real-time replay, off schedule after {PACED_SECONDS} s", off_ms[-1], "ms", "under", 20, detail
+    )

@@ -36,7 +36,7 @@ def one_at_a_time(path: str, port: str, qos: str) -> None:
 
 def normalize(folder: str, target: str) -> None:
     """What analysts do today, in a process per core: flatten each file into one frame, and save that."""
-    paths = sorted(Path(folder).iterdir())
+    paths = sorted(Path(folder).rglob("*.metadata"))
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         print(sum(pool.map(_normalize_file, paths, [f"{target}/{n}.parquet" for n in range(len(paths))])))
 

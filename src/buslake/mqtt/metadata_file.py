@@ -50,18 +50,18 @@ def blocks(stream: BinaryIO, size: int) -> Iterator[bytes]:
 
     Only the start of a line over the length limit is kept, so that such a line cannot fill the memory.
     """
-    block = stream.read(size)
+    buffer = bytearray(size)
     unfinished = bytearray()
-    ends_lines_with_cr = b"\n" not in block and b"\r" in block[:-1]
-    while block:
-        if ends_lines_with_cr:
-            block = block.replace(b"\r", b"\n")
-        if cut := block.rfind(b"\n") + 1:
+    ends_lines_with_cr = None
+    while count := stream.readinto(buffer):  # type: ignore[attr-defined]
+        if ends_lines_with_cr is None:
+            ends_lines_with_cr = buffer.find(b"\n", 0, count) < 0 <= buffer.find(b"\r", 0, count - 1)
+        block = buffer.replace(b"\r", b"\n") if ends_lines_with_cr else buffer
+        if cut := block.rfind(b"\n", 0, count) + 1:
             yield b"".join([unfinished, memoryview(block)[:cut]])
-            unfinished = bytearray(block[cut:])
+            unfinished = block[cut:count]
         elif len(unfinished) <= MAX_LINE_BYTES:
-            unfinished += block
-        block = stream.read(size)
+            unfinished += block[:count]
     if unfinished:
         yield b"".join([unfinished, b"\n"])
 

@@ -9,11 +9,10 @@ import pyarrow as pa
 from buslake.mqtt.ingest.json_kernels import Array
 
 
-def as_arrow(values: Array, valid: Array | None = None) -> pa.Array:
+def as_arrow(values: Array) -> pa.Array:
     kind = pa.from_numpy_dtype(values.dtype)
     content = _bits(values) if kind == pa.bool_() else pa.py_buffer(values)
-    validity = None if valid is None or valid.all() else _bits(valid)
-    return pa.Array.from_buffers(kind, len(values), [validity, content])
+    return pa.Array.from_buffers(kind, len(values), [None, content])
 
 
 def as_strings(texts: list[bytes | None]) -> pa.StringArray:
@@ -26,12 +25,11 @@ def as_strings(texts: list[bytes | None]) -> pa.StringArray:
 def is_valid(column: pa.Array) -> Array:
     if not column.null_count:
         return np.ones(len(column), np.bool_)
-    return is_true(column.is_valid())
+    return _flags(column, 0)
 
 
 def is_true(column: pa.BooleanArray) -> Array:
-    bits = np.unpackbits(np.frombuffer(column.buffers()[1], np.uint8), bitorder="little")
-    return bits[column.offset : column.offset + len(column)].view(np.bool_)
+    return _flags(column, 1)
 
 
 def codes_of(column: pa.DictionaryArray) -> Array:
@@ -46,6 +44,11 @@ def is_among(column: pa.DictionaryArray, wanted: Collection[str | None]) -> Arra
 
 def with_one_dictionary(batches: list[pa.RecordBatch]) -> pa.Table:
     return pa.Table.from_batches(batches).unify_dictionaries()
+
+
+def _flags(column: pa.Array, buffer: int) -> Array:
+    bits = np.unpackbits(np.frombuffer(column.buffers()[buffer], np.uint8), bitorder="little")
+    return bits[column.offset : column.offset + len(column)].view(np.bool_)
 
 
 def _bits(flags: Array) -> pa.Buffer:

@@ -144,35 +144,45 @@ def write_utf8(code: int, out: Array, size: int) -> int:
 
 
 @kernel
-def number_values(text: Array, values: Array, slots: Array, codes: Array, distinct: Array) -> int:
-    """Number one column's distinct values in the order in which they come, and return how many there are.
+def number_values(
+    text: Array, values: Array, slots: Array, codes: Array, present: Array, distinct: Array, counts: Array
+) -> None:
+    """Number each column's distinct values in the order in which they come, and count them.
 
-    `distinct` gets the first span of each, and a null gets the code -1. `slots` is a hash table full of -1,
-    whose length is a power of two. When it is half full it starts afresh, so a value may get a second number.
+    `distinct` gets the first span of each, and `present` is as in `copy_values`. `slots` has an empty hash
+    table for each column, whose length is a power of two.
     """
-    count = used = 0
-    code = -1
-    for row in range(len(values)):
-        start, end = span_at(values, row)
-        first = peek(text, start, end)
-        if (first == 0) | (first == NULL):
-            codes[row] = -1
-            continue
-        if code < 0 or not _is_value(text, start, end, distinct, code):
-            slot = hash_of(text, start, end) & (len(slots) - 1)
-            while slots[slot] >= 0 and not _is_value(text, start, end, distinct, slots[slot]):
-                slot = (slot + 1) & (len(slots) - 1)
-            code = slots[slot]
-            if code < 0:
-                code = slots[slot] = count
-                distinct[code, 0], distinct[code, 1] = start, end
-                count += 1
-                used += 1
-                if 2 * used == len(slots):
-                    used = 0
-                    for slot in range(len(slots)):
-                        slots[slot] = -1
-        codes[row] = code
+    for begin in range(0, values.shape[1], _ROWS_AT_ONCE):
+        for column in range(len(values)):
+            spans, known = values[column], distinct[column]
+            code = -1
+            bits = 0
+            for row in range(begin, min(begin + _ROWS_AT_ONCE, len(spans))):
+                start, end = span_at(spans, row)
+                first = peek(text, start, end)
+                if first != 0 and first != NULL:
+                    bits |= 1 << (row - begin)
+                    if code < 0 or not _is_value(text, start, end, known, code):
+                        code = _number(text, start, end, slots[column], known, counts[column])
+                        counts[column] = max(counts[column], code + 1)
+                codes[column, np.uint64(row)] = max(code, 0)
+            present[column, begin // _ROWS_AT_ONCE] = bits
+
+
+@inlined
+def _number(text: Array, start: int, end: int, slots: Array, known: Array, count: int) -> int:
+    """Return a value's number, which is `count` if it is new. A slot holds a number plus one.
+
+    The table takes no more once it is half full, so a late value gets a new number each time.
+    """
+    slot = hash_of(text, start, end) & (len(slots) - 1)
+    while slots[slot]:
+        if _is_value(text, start, end, known, slots[slot] - 1):
+            return i64(slots[slot]) - 1
+        slot = (slot + 1) & (len(slots) - 1)
+    if 2 * count < len(slots):
+        slots[slot] = count + 1
+    known[count, 0], known[count, 1] = start, end
     return count
 
 

@@ -26,7 +26,7 @@ OTHER_KEYS = 1
 ESCAPED_KEYS = 2
 """One of the other keys has a backslash, so it may be another spelling of a key that was asked for."""
 NOT_PLAIN = 3
-"""It is no object, or not plain JSON. The spans found in it mean nothing."""
+"""It is no object, or not plain JSON. No spans are found in it."""
 
 NAME, LENGTH, FIRST_CHILD, CHILDREN_END, FIRST_SEEN, FOLLOWER = range(6)
 """The columns of the table of keys: where a key's name lies, and which rows its own keys have. The last two
@@ -190,6 +190,7 @@ def find_values(
         parent = root  # whose keys those are
         index = -1  # which of them the current member has
         guess = keys[root, FIRST_SEEN]
+        _clear(values, 0, root, row)
         if peek(text, at, end) != OPEN_OBJECT:
             at = -1
         while at >= 0:  # each round reads a separator, a key if in an object, and the start of a value
@@ -229,8 +230,7 @@ def find_values(
                             keys[previous, FOLLOWER] = index
                         guess = keys[np.uint64(index), FOLLOWER]
                         if values[np.uint64(index), row, 1]:  # of a repeated key, only the last value counts
-                            for child in range(keys[index, FIRST_CHILD], keys[index, CHILDREN_END]):
-                                values[child, row, 0] = values[child, row, 1] = 0
+                            _clear(values, keys[index, FIRST_CHILD], keys[index, CHILDREN_END], row)
                 at = skip_space(text, at, end)
                 if peek(text, at, end) != COLON:
                     break
@@ -259,7 +259,16 @@ def find_values(
                 closer = byte + 2
                 depth += 1
                 after_value = False
-        verdicts[row] = verdict if at == end and depth == 0 else NOT_PLAIN
+        if at != end or depth:
+            verdict = NOT_PLAIN
+            _clear(values, 0, root, row)
+        verdicts[row] = verdict
+
+
+@inlined
+def _clear(values: Array, least: int, beyond: int, row: int) -> None:
+    for key in range(least, beyond):
+        values[np.uint64(key), row, 0] = values[np.uint64(key), row, 1] = 0
 
 
 @kernel

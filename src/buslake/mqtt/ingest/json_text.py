@@ -8,7 +8,6 @@ import pyarrow as pa
 from buslake.kernels import scratch
 from buslake.mqtt.columns import NESTED
 from buslake.mqtt.ingest import column_kernels, json_kernels
-from buslake.mqtt.ingest.arrays import as_arrow
 from buslake.mqtt.ingest.json_kernels import CHILDREN_END, FIRST_CHILD, FOLLOWER, LENGTH, NAME, Array
 from buslake.mqtt.ingest.windows import WIDTH
 from buslake.mqtt.metadata_file import MAX_DEPTH
@@ -54,12 +53,10 @@ class JsonText:
             table[parent, FIRST_CHILD] = count
             table[parent, CHILDREN_END] = count = count + len(group)
         values = scratch(np.int32, len(names), len(objects), 2)
-        values.fill(0)
         verdicts = np.empty(len(objects), np.uint8)
         spelt = np.frombuffer(b"".join([*names, bytes(8)]), np.uint8)
         closers = np.empty(MAX_DEPTH, np.uint8)
         json_kernels.find_values(self.bytes, objects, spelt, table, closers, values, verdicts)
-        values[:, verdicts == json_kernels.NOT_PLAIN] = 0
         return values, verdicts
 
     def strings(self, values: Array, unquote: bool = True) -> list[pa.StringArray]:
@@ -73,16 +70,24 @@ class JsonText:
         column_kernels.measure(self.bytes, values, kinds, sizes)
         return list(zip(kinds.tolist(), self._copy(values, sizes, kinds & NESTED == 0), strict=True))
 
-    def labels(self, values: Array) -> pa.DictionaryArray:
-        """Like `strings`, for one column that has few distinct values."""
-        codes, distinct = np.empty(len(values), np.int32), np.empty_like(values)
-        slots = np.full(_LABEL_SLOTS, -1, np.int32)
-        count = column_kernels.number_values(self.bytes, values, slots, codes, distinct)
-        indices = as_arrow(np.maximum(codes, 0), valid=codes >= 0)
-        (spellings,) = self.strings(distinct[None, :count])
-        if count > 1 and len((merged := spellings.dictionary_encode()).dictionary) < count:
-            indices, spellings = merged.indices.take(indices), merged.dictionary
-        return pa.DictionaryArray.from_arrays(indices, spellings, safe=False)
+    def labels(self, values: Array) -> list[pa.DictionaryArray]:
+        """Like `strings`, for columns that have few distinct values."""
+        count, rows, _ = values.shape
+        slots = np.zeros((count, _LABEL_SLOTS), np.int32)
+        codes, present = scratch(np.int32, count, rows), _bits(count, rows)
+        distinct, counts = scratch(np.int32, count, rows, 2), np.zeros(count, np.int64)
+        column_kernels.number_values(self.bytes, values, slots, codes, present, distinct, counts)
+        is_filled = np.arange(counts.max()) < counts[:, None]
+        spellings = self.strings(distinct[:, : counts.max()] * is_filled[:, :, None])
+        columns = []
+        for number, size in enumerate(counts.tolist()):
+            buffers = [pa.py_buffer(present[number]), pa.py_buffer(codes[number])]
+            indices, names = pa.Array.from_buffers(pa.int32(), rows, buffers), spellings[number][:size]
+            if size > 1 and len(set(names.to_pylist())) < size:
+                merged = names.dictionary_encode()
+                indices, names = merged.indices.take(indices), merged.dictionary
+            columns.append(pa.DictionaryArray.from_arrays(indices, names, safe=False))
+        return columns
 
     def with_unquoted(self, values: Array) -> tuple["JsonText", Array, tuple[Array, int]]:
         """Return this text followed by what some strings stand for, and the spans of those.
@@ -110,6 +115,10 @@ class JsonText:
         count, rows, _ = values.shape
         offsets = scratch(np.int32, count, rows + 1)
         offsets[:, 0] = 0
-        present = np.empty((count, (rows + 63) // 64), np.int64)
+        present = _bits(count, rows)
         column_kernels.copy_values(self.bytes, values, unquote, out, starts, offsets, present)
         return offsets, present
+
+
+def _bits(columns: int, rows: int) -> Array:
+    return np.empty((columns, (rows + 63) // 64), np.int64)

@@ -18,10 +18,11 @@ from buslake.mqtt.ingest.json_text import JsonText
 from buslake.mqtt.ingest.line_fields import DATA, FIELDS, BlockLines, read_lines
 
 LABEL = pa.dictionary(pa.int32(), pa.string())
-_LABELS = ("file", *(name for name in ENVELOPE if name not in TIMES))
-"""The columns with few distinct values. Arrow holds them as dictionaries, and Parquet stores them so."""
+"""The type of a column with few distinct values. In Parquet it is a plain string with a dictionary."""
+_LABELS = [name for name in ENVELOPE if name not in TIMES]
 SCHEMA = pa.schema(
-    column.with_type(LABEL) if column.name in _LABELS else column for column in arrow_schema(MESSAGE_COLUMNS)
+    column.with_type(LABEL) if column.name in ("file", *_LABELS) else column
+    for column in arrow_schema(MESSAGE_COLUMNS)
 )
 _BLOCK_BYTES = 4 << 20
 _BLOCK_LINES = 1 << 15
@@ -49,7 +50,7 @@ def read_blocks(stream: BinaryIO, path: str, helpers: Executor) -> Iterator[Mess
             count, start, is_ascii = find_lines(text.bytes, start, spans)
             ahead.append(helpers.submit(_read_block, text, spans[:count], is_ascii, path, first_line))
             first_line += count
-            while len(ahead) > (2 if len(block) < 2 * _BLOCK_BYTES else 0):
+            while ahead and (ahead[0].done() or len(ahead) > 2 or len(block) > 2 * _BLOCK_BYTES):
                 yield ahead.popleft().result()
     while ahead:
         yield ahead.popleft().result()
@@ -64,7 +65,7 @@ def _read_block(text: JsonText, spans: Array, is_ascii: bool, path: str, first_l
 def _make_columns(lines: BlockLines, path: str) -> tuple[pa.RecordBatch, str]:
     """Return the rows of `mqtt.messages`, and a description of the first unreadable time if there is one."""
     text, fields = lines.text, lines.fields
-    columns = {name: text.labels(fields[at]) for name, at in _POSITIONS.items() if name in _LABELS}
+    columns = dict(zip(_LABELS, text.labels(fields[[_POSITIONS[name] for name in _LABELS]]), strict=True))
     bad_time = ""
     for name, written in zip(TIMES, text.strings(fields[[_POSITIONS[name] for name in TIMES]]), strict=True):
         columns[name] = times = _parse_times(written)

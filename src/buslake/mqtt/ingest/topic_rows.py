@@ -52,7 +52,8 @@ class TypedRowBuilder:
         self._filled = end
         self._spans.append(spans + start)
         self._others.append(messages.select([*SHARED_COLUMNS, "topic"]))
-        self.size += end - start + spans.nbytes + self._others[-1].get_total_buffer_size()
+        envelope = messages.drop_columns(["data", "raw"])  # its columns share their memory
+        self.size += end - start + spans.nbytes + envelope.get_total_buffer_size()
 
     def topics(self) -> Iterator[tuple[str, Array]]:
         """Yield each topic with the positions of its rows, the busiest first. No more rows can be added."""

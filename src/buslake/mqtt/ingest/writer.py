@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import islice
 from typing import Self
@@ -16,6 +16,7 @@ from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
 from buslake.mqtt.columns import TIMES
 from buslake.mqtt.ingest.arrays import with_one_dictionary
+from buslake.mqtt.ingest.helpers import Helpers
 from buslake.mqtt.ingest.json_kernels import Array
 from buslake.mqtt.ingest.message_rows import LABEL, SCHEMA
 from buslake.mqtt.ingest.topic_rows import TypedRowBuilder
@@ -23,9 +24,8 @@ from buslake.mqtt.records import KIND, MESSAGES, TOPICS, TRIALS, TYPED_COLUMNS, 
 
 MAX_TYPED_TOPICS = 500
 """The most typed tables that one batch writes. Topics that contain an id would otherwise each get one."""
-_HELPERS = 2
 _GROUP_BYTES = 16 << 20
-_TYPED_BYTES = 96 << 20
+_TYPED_BYTES = 112 << 20
 _REJECT_BYTES = 32 << 20
 _BYTES_PER_REJECT = 500
 
@@ -37,9 +37,8 @@ class MessageWriter:
     a file must be seen before its column types can be chosen.
     """
 
-    def __init__(self, transaction: Transaction, messages: ArrowWriter, helpers: Executor) -> None:
+    def __init__(self, transaction: Transaction, messages: ArrowWriter, helpers: Helpers) -> None:
         self.helpers = helpers
-        """Threads that share the work, so that one large file uses several cores."""
         self._transaction = transaction
         self._messages = messages
         self._writing: Future[None] | None = None
@@ -58,12 +57,8 @@ class MessageWriter:
     @classmethod
     @contextmanager
     def open(cls, transaction: Transaction) -> Iterator[Self]:
-        with transaction.create(MESSAGES, "part", SCHEMA, _encoding_of(SCHEMA)) as messages:
-            helpers = ThreadPoolExecutor(_HELPERS, thread_name_prefix="buslake-helper")
-            try:
-                yield cls(transaction, messages, helpers)
-            finally:  # after an error too, no helper may go on writing
-                helpers.shutdown(cancel_futures=True)
+        with transaction.create(MESSAGES, "part", SCHEMA, _encoding_of(SCHEMA)) as sink, Helpers() as helpers:
+            yield cls(transaction, sink, helpers)
 
     def add(self, owner: str, rows: pa.RecordBatch) -> None:
         if not rows.num_rows:
@@ -126,10 +121,11 @@ class MessageWriter:
 
         written = self.helpers.map(write, typed)
         for topic, (digest, columns, owners) in zip(typed, written, strict=True):
-            self._transaction.declare(TOPICS, topic_folder(topic), topic)
+            folder = topic_folder(topic)
+            self._transaction.declare(TOPICS, folder, topic)
             self._transaction.declare(TYPED_COLUMNS, digest, columns)
             for owner, _ in owners:
-                self.tables[owner].add(topic_folder(topic))
+                self.tables[owner].add(folder)
 
 
 def _owners_at(positions: Array, parts: list[Part]) -> list[Part]:
