@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Protocol
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
@@ -31,6 +31,7 @@ class LakeFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self._files = files
         self._fetched_whole_bytes = fetched_whole_bytes
         self._size_of: Callable[[str], int] = cache(files.size)
+        self._read = lru_cache(64)(files.read)  # DuckDB opens a file for its footer, and again for its rows
 
     def _key(self, path: str) -> str:
         path = path.removeprefix(f"{self.protocol}://")
@@ -55,5 +56,5 @@ class LakeFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if mode != "rb":
             raise PermissionError("a query cannot write to the lake")
         if (size := self.size(path)) <= self._fetched_whole_bytes:
-            return io.BytesIO(self._files.read(self._key(path)))
+            return io.BytesIO(self._read(self._key(path)))
         return AbstractBufferedFile(self, path, size=size, cache_type="none")
