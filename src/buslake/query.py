@@ -8,7 +8,7 @@ from typing import TypeVar
 import duckdb
 
 from buslake import catalog
-from buslake.errors import BuslakeError, SettingsError
+from buslake.errors import BuslakeError, ConflictError, SettingsError
 from buslake.lake.lake import Lake
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.sql import database, sessions
@@ -52,6 +52,9 @@ def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], 
             everything = True  # the name may be computed; if it is misspelt, DuckDB can now suggest one
         except (duckdb.ParserException, duckdb.BinderException) as error:
             raise SettingsError(str(error)) from None
+        except ConflictError:  # the records of that commit have been replaced
+            if attempts_left <= 0:
+                raise
         except (duckdb.Error, OSError) as error:
             if attempts_left <= 0 or not database.is_overtaken(lake, before, error):
                 raise BuslakeError(database.cause(error)) from None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 
 import duckdb
@@ -12,8 +13,9 @@ from buslake import query
 from buslake.errors import BuslakeError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import files_of
-from tests.lake.tables import TABLE, VALUES, load
+from buslake.lake.log import checkpoints
+from buslake.lake.log.records import InputRecord, files_of
+from tests.lake.tables import INPUTS, TABLE, VALUES, load
 from tests.support import cli, sql
 
 
@@ -189,3 +191,57 @@ def test_no_filter_on_a_newer_column_hides_a_lost_file(lake, tmp_path, sound_wit
             sql(tmp_path, f"select count(*) from can.can1_demo where {column} > 0 or w > 0")
     with pytest.raises(duckdb.Error, match="is missing"):
         sql(tmp_path, "select count(*) from can.can1_demo where w > 0")
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr(checkpoints, "RECENT_BYTES", 1)
+    monkeypatch.setattr(checkpoints, "SHARD_BYTES", 500)
+
+
+def test_the_mapping_follows_inputs_that_come_change_and_go_among_many(lake, tmp_path, small_shards):
+    chance = random.Random(1)
+    for turn in range(8):
+        with lake.transaction("test") as transaction:
+            for number in chance.sample(range(60), 3 if turn else 50):
+                record = InputRecord(turn, "", "loaded") if chance.random() < 0.7 else None
+                path = f"it's é{number}"
+                transaction.put(INPUTS, path, record) if record else transaction.delete(INPUTS, path)
+            transaction.commit()
+        if turn % 3 == 0:
+            lake.log.write_checkpoint(lake.log.head())
+        refresh_mapping(lake)
+        with duckdb.connect(tmp_path / "buslake.duckdb", read_only=True) as reader:
+            listed = reader.sql("select path, size_bytes from meta.sources order by 1").fetchall()
+        assert listed == sorted((path, record.size) for path, record in lake.snapshot().items(INPUTS).items())
+    assert len(list(lake.snapshot().slices(INPUTS))) > 2
+
+
+def test_a_connection_outlives_the_records_of_its_commit(lake, tmp_path, small_shards):
+    for table in (TABLE, "AABBCCDD/CAN1_Lost"):
+        load(lake, table=table, a=[1])
+    lake.log.write_checkpoint(lake.log.head())
+    refresh_mapping(lake)
+    with query.connect(str(tmp_path)) as connection:
+        for table in (TABLE, "AABBCCDD/CAN1_Lost"):
+            load(lake, table=table, b=[2])
+        lake.renew_checkpoints("test")
+        min(tmp_path.glob("*/CAN1_Lost/*/*/*/*")).write_bytes(b"")
+        assert connection.sql(VALUES).fetchall() == [(1,)]
+        with pytest.raises(duckdb.Error, match="is altered"):
+            connection.sql("from can.can1_lost").fetchall()
+
+
+def test_mapping_more_rows_opens_no_file_and_gives_old_clients_the_columns(lake, tmp_path):
+    """DuckDB before 1.5 refuses a view whose stored columns are not those of its query."""
+    load(lake, a=[1])
+    refresh_mapping(lake)
+    load(lake, b=[2])
+    (tmp_path / "AABBCCDD").rename(tmp_path / "away")
+    refresh_mapping(lake)
+    (tmp_path / "away").rename(tmp_path / "AABBCCDD")
+    with duckdb.connect(tmp_path / "buslake.duckdb", read_only=True) as reader:
+        stored = "select column_name, data_type from duckdb_columns() where table_name = 'can1_demo'"
+        columns = reader.sql(stored).fetchall()
+        assert columns == [row[:2] for row in reader.sql("describe from can.can1_demo").fetchall()]
+        assert reader.sql(VALUES).fetchall() == [(1,), (2,)]

@@ -5,10 +5,12 @@ import os
 import re
 import secrets
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import duckdb
-from msgspec import structs
+import msgspec
+import xxhash
 
 from buslake.lake.integrity import Fault, find_faults
 from buslake.lake.lake import Lake
@@ -18,6 +20,7 @@ from buslake.lake.sql.remote_files import CHECKED_WHOLE_BYTES, RemoteFiles
 from buslake.lake.sql.scanner import Scanner
 from buslake.lake.sql.text import Columns, literal, struct_of
 from buslake.scratch import scratch_folder
+from buslake.version import VERSION
 
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -44,14 +47,29 @@ def columns_of(connection: duckdb.DuckDBPyConnection, select: str) -> Columns:
     return {name: kind for name, kind, *_ in connection.execute(f"DESCRIBE {select}").fetchall()}
 
 
-def create_table(connection: duckdb.DuckDBPyConnection, name: str, listing: Listing) -> None:
+def store_rows(
+    connection: duckdb.DuckDBPyConnection, name: str, listing: Listing, held: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Make a table, or update one that holds these versions of its pieces. Returns the versions that it then holds."""
+    shape = f"{VERSION} {struct_of(listing.columns)}"
+    versions = {condition: digest([shape, piece.version]) for condition, piece in listing.pieces.items()}
+    kept = {condition for condition, _ in versions.items() & (held or {}).items()}
     with tempfile.TemporaryDirectory(prefix="buslake-", dir=scratch_folder()) as folder:
-        rows = Path(folder, "rows.jsonl")
-        rows.write_bytes(listing.as_json())
-        options = f"format='newline_delimited', columns={struct_of(listing.columns)}"
-        connection.execute(
-            f"CREATE OR REPLACE TABLE {name} AS FROM read_json({literal(str(rows))}, {options})"
-        )
+        path = Path(folder, "rows.jsonl")
+        with path.open("wb") as file:
+            for rows in (listing.rows, *(p.rows for key, p in listing.pieces.items() if key not in kept)):
+                file.write(msgspec.json.Encoder().encode_lines(rows))
+        source = f"read_json({literal(str(path))}, format='newline_delimited', columns={struct_of(listing.columns)})"
+        if held and kept:
+            deletions = "".join(f"DELETE FROM {name} WHERE {condition};" for condition in held.keys() - kept)
+            connection.execute(f"{deletions} INSERT INTO {name} FROM {source}")
+        else:
+            connection.execute(f"CREATE OR REPLACE TABLE {name} AS FROM {source}")
+    return versions
+
+
+def digest(texts: list[str]) -> str:
+    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode(errors="surrogatepass"))
 
 
 def faults_of(lake: Lake, scanner: Scanner, relation: Relation) -> dict[str, Fault]:
@@ -61,7 +79,7 @@ def faults_of(lake: Lake, scanner: Scanner, relation: Relation) -> dict[str, Fau
         # As in a query, a large file on a network is checked by its size alone.
         key: file
         if lake.store.is_local or file.size <= CHECKED_WHOLE_BYTES
-        else structs.replace(file, digest="")
+        else msgspec.structs.replace(file, digest="")
         for key, file in files.items()
         if key not in scanner.staged
     }

@@ -20,13 +20,20 @@ from typing import TypeVar
 
 import duckdb
 import msgspec
-import xxhash
 from duckdb import DuckDBPyConnection
 
 from buslake.errors import DamagedLakeError
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import DataFile
-from buslake.lake.sql.database import cause, columns_of, create_table, faults_of, is_overtaken, open_database
+from buslake.lake.sql.database import (
+    cause,
+    columns_of,
+    digest,
+    faults_of,
+    is_overtaken,
+    open_database,
+    store_rows,
+)
 from buslake.lake.sql.relations import Describe, Listing, Relation
 from buslake.lake.sql.scanner import Scanner
 from buslake.lake.sql.text import Columns, failing, identifier, literal
@@ -47,6 +54,8 @@ class Held(msgspec.Struct, array_like=True):
     quoted_name: str
     signature: str
     """A digest of all that it was made from, or nothing if it could not be made."""
+    pieces: dict[str, str] = {}
+    """The version of each piece of a table."""
 
 
 class Contents(msgspec.Struct):
@@ -123,7 +132,7 @@ def synchronise(
     changed = False
     for _ in range(_ATTEMPTS * 4):
         scanner = Scanner(lake.store, *lake.snapshot_for_reading())
-        state = _digest([VERSION, lake.store.root, *scanner.staged, scanner.snapshot.id])
+        state = digest([VERSION, lake.store.root, *scanner.staged, scanner.snapshot.id])
         if contents.state == state:
             return scanner, changed
         with suppress(_OvertakenError):
@@ -133,10 +142,6 @@ def synchronise(
             contents.state = state if all(held.signature for held in contents.relations.values()) else ""
             return scanner, changed
     raise OSError(f"{lake.store.root}: files kept being replaced while their views were made")
-
-
-def _digest(texts: list[str]) -> str:
-    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode(errors="surrogatepass"))
 
 
 def _stand_in(columns: Columns) -> str:
@@ -164,7 +169,7 @@ class _Update:
             inputs = [VERSION, lake.store.root, *scanner.staged, *relation.sections]
             inputs += map(scanner.snapshot.version, relation.sections)
             inputs += [self._signatures[name] for name in relation.needs]
-            self._signatures[relation.full_name] = _digest(inputs)
+            self._signatures[relation.full_name] = digest(inputs)
         held = contents.relations
         self.outdated = {name for name in held if held[name].signature != self._signatures.get(name)}
         self.stale = [r for r in relations if r.full_name in self.outdated or r.full_name not in held]
@@ -173,9 +178,11 @@ class _Update:
         if not (self.outdated or self.stale):
             return
         self._contents.state = ""
-        dropped = [self._contents.relations.pop(name) for name in self.outdated]
+        held = self._contents.relations
+        in_pieces = {name for name in self.outdated if held[name].pieces and name in self._signatures}
+        dropped = [held.pop(name) for name in self.outdated - in_pieces]
         schemas = {relation.schema for relation in self.stale}
-        statements = [f"DROP {held.kind} IF EXISTS {held.quoted_name}" for held in dropped]
+        statements = [f"DROP {old.kind} IF EXISTS {old.quoted_name}" for old in dropped]
         statements += [f"CREATE SCHEMA IF NOT EXISTS {identifier(schema)}" for schema in schemas]
         self._connection.execute(";".join(["BEGIN", *statements, "COMMIT"]))
         redirect_views(self._connection, "columns")
@@ -213,11 +220,11 @@ class _Update:
             is_new = file.schema not in self._contents.schemas and key not in self._scanner.staged
             if is_new and (file.schema not in smallest or file.size < smallest[file.schema][1].size):
                 smallest[file.schema] = key, file
-        return [(digest, self._lake.store.url(key)) for digest, (key, _) in smallest.items()]
+        return [(schema, self._lake.store.url(key)) for schema, (key, _) in smallest.items()]
 
     def _learn_schemas(self, connection: DuckDBPyConnection, samples: list[tuple[str, str]]) -> None:
         """Note the schemas that are plain enough. Views over any other, or over a damaged sample, are planned."""
-        digests = {path: digest for digest, path in samples}
+        digests = {path: schema for schema, path in samples}
         paths = ", ".join(literal(glob.escape(path)) for path in digests)
         with suppress(duckdb.Error):
             select = (
@@ -240,16 +247,21 @@ class _Update:
         views = []
         for relation in relations:
             signature = self._signatures[relation.full_name]
+            old = self._contents.relations.pop(relation.full_name, None)
             try:
                 content = relation.build(self._scanner)
                 if isinstance(content, Listing):
-                    create_table(connection, relation.quoted_name, content)
+                    pieces = store_rows(
+                        connection, relation.quoted_name, content, old.pieces if old else None
+                    )
                     self._contents.relations[relation.full_name] = Held(
-                        "TABLE", relation.quoted_name, signature
+                        "TABLE", relation.quoted_name, signature, pieces
                     )
                     continue
                 columns = self._known_columns(relation) or columns_of(connection, content)
             except (duckdb.Error, DamagedLakeError) as error:
+                if old:
+                    connection.execute(f"DROP TABLE IF EXISTS {relation.quoted_name}")
                 content, columns, signature = failing(self._cause(relation, error)), {"error": "VARCHAR"}, ""
             arguments = ", ".join(map(literal, (content, relation.full_name, _stand_in(columns))))
             views.append(

@@ -1,11 +1,15 @@
 """The `meta` tables that describe any lake."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
-from buslake.lake.log.records import FILES, REJECT_COLUMNS, REJECTS, SOURCES, sources_of
+import msgspec
+import xxhash
+
+from buslake.lake.log.records import FILES, REJECT_COLUMNS, REJECTS, SOURCES, InputRecord, sources_of
+from buslake.lake.log.shards import Slice
 from buslake.lake.log.snapshot import Snapshot
-from buslake.lake.sql.relations import Columns, Listing, Relation, Scanner
+from buslake.lake.sql.relations import Columns, Listing, Piece, Relation, Scanner, literal
 
 _SOURCES = {
     "kind": "VARCHAR",
@@ -33,27 +37,33 @@ def relations(snapshot: Snapshot, others: Sequence[Relation], counts: Columns) -
 
 
 def _sources(counts: Columns, scanner: Scanner) -> Listing:
-    rows = (
-        {"kind": kind, "path": path, "size_bytes": s.size, "status": s.status, "note": s.note or None}
-        | s.counts
-        for kind in scanner.snapshot.names(SOURCES)
-        for path, s in scanner.snapshot.items(sources_of(kind)).items()
-    )
-    return Listing(_SOURCES | dict(counts), rows)
+    """A piece per shard, so that a new input does not cost the rows of all the others."""
+    pieces = {}
+    for kind in scanner.snapshot.names(SOURCES):
+        for inputs in scanner.snapshot.slices(sources_of(kind)):
+            condition = f"kind = {literal(kind)} AND path >= {literal(inputs.first)}"
+            condition += "" if inputs.end is None else f" AND path < {literal(inputs.end)}"
+            content = msgspec.msgpack.encode([inputs.shard.file, inputs.shard.recent])
+            version = xxhash.xxh3_64_hexdigest(content + msgspec.json.encode(inputs.changes.by_key))
+            pieces[condition] = Piece(version, _source_rows(kind, inputs))
+    return Listing(_SOURCES | dict(counts), pieces=pieces)
+
+
+def _source_rows(kind: str, inputs: Slice[InputRecord]) -> Iterator[dict[str, object]]:
+    for path, s in inputs.records().by_key.items():
+        row = {"kind": kind, "path": path, "size_bytes": s.size, "status": s.status, "note": s.note or None}
+        yield row | s.counts
 
 
 def _tables(others: Sequence[Relation], scanner: Scanner) -> Listing:
     """A row per relation. One that is computed from other relations has no files of its own to count."""
-    totals: dict[str, tuple[int, int, int]] = {}
+    totals = cache(scanner.totals)
     rows: list[dict[str, object]] = []
     for relation in others:
         folders = relation.folders
-        for folder in set(folders).difference(totals):
-            files = scanner.files(folder).values()
-            totals[folder] = (len(files), sum(f.rows for f in files), sum(f.size for f in files))
         row: dict[str, object] = {"name": relation.full_name.removeprefix("main.")}
         if folders:
-            sums = map(sum, zip(*(totals[folder] for folder in folders), strict=True))
+            sums = map(sum, zip(*map(totals, folders), strict=True))
             row |= dict(zip(("files", "rows", "size_bytes"), sums, strict=True))
             row["folder"] = folders[0] if len(folders) == 1 else None
         rows.append(row)

@@ -1,16 +1,26 @@
 """How a source describes its SQL tables to the catalog."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-
-import msgspec
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from buslake.lake.log.records import FILES
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.sql.scanner import PATH, Scanner
 from buslake.lake.sql.text import Columns, identifier, literal
 
-__all__ = ["PATH", "Columns", "Describe", "Listing", "Relation", "Scanner", "identifier", "literal"]
+__all__ = ["PATH", "Columns", "Describe", "Listing", "Piece", "Relation", "Scanner", "identifier", "literal"]
+
+
+Rows = Iterable[Mapping[str, object]]
+
+
+class Piece(NamedTuple):
+    """The rows of a listing that meet one condition."""
+
+    version: str
+    """It changes whenever they do."""
+    rows: Rows
 
 
 @dataclass(frozen=True)
@@ -18,10 +28,9 @@ class Listing:
     """Rows that come from the lake's records and not from files."""
 
     columns: Columns
-    rows: Iterable[Mapping[str, object]]
-
-    def as_json(self) -> bytes:
-        return msgspec.json.Encoder().encode_lines(self.rows)
+    rows: Rows = ()
+    pieces: Mapping[str, Piece] = field(default_factory=dict)
+    """In place of `rows`, by SQL conditions that exclude each other. The mapping reads only those that changed."""
 
 
 @dataclass(frozen=True)

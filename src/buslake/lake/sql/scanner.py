@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from buslake.lake.integrity import Fault, damage_error
 from buslake.lake.log.records import DataFile, files_of
 from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.log.summaries import Totals, table_totals
 from buslake.lake.sql import pruning
 from buslake.lake.sql.text import Columns, literal, no_rows
 from buslake.storage.base import Store
@@ -18,6 +19,8 @@ PATH = "__buslake_path"
 """The column that holds each row's file, in a scan that asks for it."""
 
 _BETWEEN_PATHS = "|//|"
+_FEW_FILES = 50
+"""Adding up so many records that are at hand is quicker than asking for their summaries."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,12 @@ class Scanner:
                 self._files[table] = self.snapshot.items(files_of(table))
             found |= self._files[table]
         return found
+
+    def totals(self, table: str) -> Totals:
+        files = self._files.get(table)
+        if files is None or len(files) > _FEW_FILES:
+            return table_totals(self.snapshot, table)
+        return Totals(len(files), sum(f.rows for f in files.values()), sum(f.size for f in files.values()))
 
     def scan(self, *tables: str, empty: Columns | None = None) -> str:
         """A SELECT over the tables stored in these folders; `empty` gives its columns if there is no file."""
@@ -82,8 +91,12 @@ class Scanner:
         return " UNION ALL BY NAME ".join(selects)
 
     def _read(self, keys: list[str], with_path: bool) -> str:
-        paths = [glob.escape(self.store.url(key)) for key in keys]
-        listed = literal(paths[0]) if len(paths) == 1 else _list_of(paths)
+        root = self.store.url("")
+        listed = (
+            _list_of([root + key for key in keys], glob.escape)
+            if keys[1:]
+            else literal(glob.escape(root + keys[0]))
+        )
         path = f", filename={literal(PATH)}" if with_path else ""
         return f"read_parquet({listed}, hive_partitioning=false{path})"
 
@@ -117,12 +130,13 @@ class Scanner:
         return self.store.url(key)
 
 
-def _list_of(paths: list[str]) -> str:
+def _list_of(paths: list[str], escape: Callable[[str], str] = str) -> str:
     """DuckDB parses and stores one long string far quicker than a list of paths."""
     start = os.path.commonprefix(paths)  # noqa: RUF071 (any shared text will do)
     rest = "|".join(path[len(start) :] for path in paths)
     if rest.count("|") >= len(paths):  # a path has one of its own
-        return f"[{', '.join(map(literal, paths))}]"
+        return f"[{', '.join(literal(escape(path)) for path in paths)}]"
+    start, rest = escape(start), escape(rest)
     joined = f"{literal(start)} || replace({literal(rest)}, '|', {literal(_BETWEEN_PATHS + start)})"
     return f"string_split({joined}, {literal(_BETWEEN_PATHS)})"
 

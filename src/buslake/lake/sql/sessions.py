@@ -15,12 +15,12 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from buslake.errors import DamagedLakeError
-from buslake.lake.integrity import Fault
+from buslake.errors import ConflictError, DamagedLakeError
+from buslake.lake.integrity import Fault, damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import DataFile
 from buslake.lake.sql import mapping, pruning
-from buslake.lake.sql.database import cause, columns_of, create_table, faults_of, open_database
+from buslake.lake.sql.database import cause, columns_of, faults_of, open_database, store_rows
 from buslake.lake.sql.relations import Describe, Listing, Relation
 from buslake.lake.sql.scanner import Scanner
 from buslake.lake.sql.text import Columns, failing, identifier, literal
@@ -75,7 +75,7 @@ def open_for_query(lake: Lake, describe: Describe, sql: str) -> DuckDBPyConnecti
     def create(relation: Relation, instants: Sequence[int] | None) -> None:
         content = builder.build(relation, instants)
         if isinstance(content, Listing):
-            create_table(connection, relation.quoted_name, content)
+            store_rows(connection, relation.quoted_name, content)
         else:
             connection.execute(
                 f"CREATE OR REPLACE VIEW {relation.quoted_name} WITH (DEFER_BINDING) AS {content}"
@@ -112,7 +112,7 @@ def open_copy(lake: Lake, describe: Describe) -> DuckDBPyConnection:
         scanner, _ = mapping.synchronise(connection, contents, lake, describe)
         ask = _view_source(lake, scanner, describe, dict(contents.schemas))
         connection.create_function("buslake_sql", ask, ["VARCHAR"], "VARCHAR")
-        mapping.redirect_views(connection, "buslake_sql(name)")
+        mapping.redirect_views(connection, "coalesce(nullif(buslake_sql(name), ''), sql)")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -123,7 +123,10 @@ def open_copy(lake: Lake, describe: Describe) -> DuckDBPyConnection:
 def _view_source(
     lake: Lake, scanner: Scanner, describe: Describe, schemas: dict[str, Columns]
 ) -> Callable[[str], str]:
-    """A function from a view's name to its SQL. DuckDB calls it while planning, so it has its own connection."""
+    """A function from a view's name to its SQL, or to nothing if the stored SQL has to do.
+
+    DuckDB calls it while planning, so it has its own connection.
+    """
     builder = _Builder(lake, scanner, cache(lambda: open_database(lake)), schemas)
     relations = cache(lambda: {relation.full_name: relation for relation in describe(scanner.snapshot)})
     lock = threading.Lock()
@@ -133,10 +136,21 @@ def _view_source(
         content = builder.build(relations()[name])
         return content if isinstance(content, str) else failing(f"{name} could not be made; connect again")
 
+    def as_stored(name: str) -> str:
+        """For a connection so old that its commit's records are gone. Its files are checked by the latest."""
+        latest = Scanner(lake.store, *lake.snapshot_for_reading())
+        for relation in describe(latest.snapshot):
+            if relation.full_name == name and lake.store.is_local:
+                for key, fault in faults_of(lake, latest, relation).items():
+                    return failing(str(damage_error(lake.store, key, fault)))
+        return ""
+
     def ask(name: str) -> str:
         with lock:
             try:
                 return select(name)
+            except ConflictError:
+                return as_stored(name)
             except duckdb.Error as error:
                 return failing(cause(error))
 
