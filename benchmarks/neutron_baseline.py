@@ -54,7 +54,7 @@ def consume(address, topic, folder, worker, workers):
     batch, held, total = [], 0, 0
     with pq.ParquetWriter(f"{folder}/{worker}.parquet", SCHEMA, **ENCODING) as writer:
         while unread:
-            for message in consumer.consume(500, 0.1):
+            for message in consumer.consume(100, 0.1):
                 if message.error():
                     unread.discard(message.partition())
                     continue

@@ -72,6 +72,7 @@ class KafkaCluster:
         self._known: dict[str, TopicInfo] | None = None
         self._config: dict[str, Any] = {
             "client.id": "buslake",
+            "reconnect.backoff.ms": 20,  # a new client also waits half of this between its first connections
             **properties,
             "bootstrap.servers": address,
             "allow.auto.create.topics": False,

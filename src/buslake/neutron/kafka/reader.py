@@ -13,7 +13,7 @@ from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import PartitionPosition, TopicState
 from buslake.neutron.schemas.batch import stamp_ns
 
-BATCH_BYTES = 8_000_000
+BATCH_BYTES = 16_000_000
 BATCH_MESSAGES = 50_000
 ENDS_EVERY_S = 1.0
 TRIES_AT_ONE_OFFSET = 10
