@@ -74,8 +74,9 @@ def _of_events(
     if page := event_deltas.encode(levels, lists, refuse_negative=bool(is_unsigned.any())):
         return ColumnChunk(b"", page, nulls, deltas=True, compressible=False)
     values = lists.flatten().to_numpy().astype("<i8")
-    values[np.repeat(is_unsigned, lengths)] &= 0xFFFFFFFF
-    return ColumnChunk(b"", levels + values.tobytes(), nulls)
+    if is_unsigned.any():
+        values[np.repeat(is_unsigned, lengths)] &= 0xFFFFFFFF
+    return ColumnChunk(b"", levels + values.data, nulls)
 
 
 def _of_pulses(column: pa.Array, sizes: Integers) -> ColumnChunk:
