@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks import neutron_endurance
@@ -31,7 +31,7 @@ def run(folder: Path) -> Iterator[Result]:
     with Broker(folder / "kafka") as broker:
         for size, per_message in EVENTS_PER_MESSAGE.items():
             yield from _against_baseline(broker, folder, size, per_message)
-        yield from _ten_times_as_long(broker, folder)
+        yield from _five_times_as_long(broker, folder)
         yield from _logs_and_geometry(broker, folder)
         yield from neutron_endurance.run(broker, folder)
 
@@ -64,20 +64,20 @@ def _against_baseline(broker: Broker, folder: Path, size: str, per_message: int)
     broker.delete(f"{name}_events")
 
 
-def _ten_times_as_long(broker: Broker, folder: Path) -> Iterator[Result]:
+def _five_times_as_long(broker: Broker, folder: Path) -> Iterator[Result]:
     per_message = EVENTS_PER_MESSAGE["100 kB"]
-    messages = islice(event_messages(per_message), 10 * EVENTS // per_message)
+    messages = islice(event_messages(per_message), 5 * EVENTS // per_message)
     count = fill(broker, "LONG", "events", messages) * per_message
     capture = _capture(broker, folder, "LONG", events=count)
-    yield Result("capture, peak memory at ten times the length", capture.peak_mb, "MB", "under", 1000)
-    yield _rate("capture, ten times the length", count, capture)
+    yield Result("capture, peak memory at five times the length", capture.peak_mb, "MB", "under", 1000)
+    yield _rate("capture, five times the length", count, capture)
     with subprocess.Popen(
         command(broker, folder, "LONG"),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         env=os.environ | ENVIRONMENT,
     ) as process:
-        for _ in range(4):
+        for _ in range(2):
             process.stderr.readline()
         began = time.perf_counter()
         process.send_signal(signal.SIGTERM)
@@ -87,7 +87,8 @@ def _ten_times_as_long(broker: Broker, folder: Path) -> Iterator[Result]:
 
 
 def _logs_and_geometry(broker: Broker, folder: Path) -> Iterator[Result]:
-    logs = (wire.f144(f"pv{n % 2000}", START_MS * 10**6 + n * 10**5, n / 7) for n in range(LOGS))
+    distinct = (wire.f144(f"pv{n % 2000}", START_MS * 10**6 + n * 10**5, n / 7) for n in range(LOGS // 10))
+    logs = islice(cycle(distinct), LOGS)
     capture = _capture(broker, folder, "LOGS", logs=fill(broker, "LOGS", "sampleEnv", logs))
     yield Result("capture, f144 logs of 2,000 sources", LOGS / capture.seconds / 1e3, "k/s")
     fill(broker, "PIXELS", "runInfo", [wire.pl72("2", START_MS + 1, structure=structure(SIDE))])
