@@ -1,8 +1,10 @@
 """backlog.json: which logs a run takes, and how they are batched."""
 
+import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -34,23 +36,36 @@ class Backlog(ControlModel):
 
 def select(name: str, backlog: Backlog, logs: Iterable[Entry]) -> list[Entry]:
     """The logs that the entries name, each once, in the order of their first mention."""
-    below: defaultdict[str, list[Entry]] = defaultdict(list)
-    for log in logs:
-        key = _comparable(log.key)
-        for parts in {tuple(key.split("/")), tuple(from_device_on(key))}:
-            for depth in range(len(parts)):
-                below["/".join(parts[: depth + 1])].append(log)
+    paths = [
+        "/".join(part for part in _comparable(text.strip()).split("/") if part not in ("", "."))
+        for text in backlog.files
+    ]
+    below = _below({*paths, *("/".join(from_device_on(path)) for path in paths)}, logs)
     chosen: dict[Entry, None] = {}
     problems = []
-    for index, text in enumerate(backlog.files):
-        path = "/".join(part for part in _comparable(text.strip()).split("/") if part not in ("", "."))
-        found = below.get(path) or below.get("/".join(from_device_on(path)))
+    for index, (text, path) in enumerate(zip(backlog.files, paths, strict=True)):
+        found = below[path] or below["/".join(from_device_on(path))]
         if not found:
             problems.append(f"{name}: files[{index}]: {text!r} matches no log")
         chosen |= dict.fromkeys(found or ())
     if problems:
         raise SettingsError("\n".join(problems[:20]))
     return list(chosen)
+
+
+def _below(paths: set[str], logs: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """The logs at or below each path, which starts at the input folder or at a device's."""
+    below: dict[str, list[Entry]] = {path: [] for path in paths}
+    parents = {path.rpartition("/")[0] for path in paths}
+    for folder, found in groupby(logs, lambda log: _comparable(log.key).rpartition("/")[0]):
+        its_logs = list(found)
+        for parts in {tuple(folder.split("/")), tuple(from_device_on(folder))}:
+            for depth in range(len(parts) if folder else 0):
+                below.get("/".join(parts[: depth + 1]), []).extend(its_logs)
+            parent = "/".join(parts)
+            for log in its_logs if parent in parents else ():
+                below.get(posixpath.join(parent, _comparable(log.key).rpartition("/")[2]), []).append(log)
+    return below
 
 
 def _comparable(path: str) -> str:
