@@ -14,6 +14,7 @@ from tests.can.builders import decode, put, tables_by_sql
 from tests.can.derived.journeys import RULES
 
 
+@pytest.mark.parametrize("decoded", [0], indirect=True)
 def test_events_custom_messages_and_trips_are_the_same_in_small_chunks(decoded, tmp_path, monkeypatch):
     lake, _, logs, _ = decoded
     for name, value in (("BATCH_ROWS", 23), ("CHUNK_ROWS", 40), ("WRITTEN_BYTES", 4000)):

@@ -79,6 +79,15 @@ def test_a_section_behaves_like_a_dictionary_however_it_is_cut(tmp_path, seed):
     assert len(shard_files(tmp_path)) > 5
 
 
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
+def test_on_a_network_each_shard_is_fetched_once(place, monkeypatch):
+    expected, read, reads = put(Lake(place), notes(100)), ShardFiles.read, []
+    monkeypatch.setattr(ShardFiles, "read", lambda files, name: reads.append(name) or read(files, name))
+    snapshot = Lake(place).snapshot()
+    assert snapshot.items(NOTES) == snapshot.items(NOTES) == expected
+    assert sorted(reads) == sorted(snapshot.base.files()) != []
+
+
 def test_one_record_costs_one_shard_and_its_checkpoint_rewrites_at_most_that(tmp_path, monkeypatch):
     put(Lake(str(tmp_path)), notes(100))
     before, read, reads = shard_files(tmp_path), ShardFiles.read, []

@@ -230,7 +230,8 @@ def _scrubbed(lake: Lake, numbers: list[int], pending: dict[str, list[str]]) -> 
                     commit.changes[name][key] = successors[name][key]
                 if outdated:
                     yield number, encoding.encode(commit)
-                for name in pending.get(commit.id, []):
+                forgettings = commit.changes.get(UNSCRUBBED.name, {})
+                for name in (name for key in forgettings for name in pending.get(key, [])):
                     successors[name] = commit.changes.get(name, {}) | successors.get(name, {})
 
 
