@@ -31,7 +31,7 @@ from buslake.errors import BuslakeError
 from buslake.lake.lake import Lake
 from buslake.lake.log.keys import COPIES, commit_key
 from buslake.lake.log.records import all_files
-from tests.can import segments
+from tests.can import segments, writers
 from tests.can.builders import CLEAN_DBC, SPEED_DBC, decode, log, put, speeds
 from tests.can.containers import SECRET, compressed, encrypted
 
@@ -105,6 +105,15 @@ def logs_and_containers(rng, folder):
     decode_all(mutate(rng.choice(seeds()), rng), DBC)
 
 
+@cache
+def other_writers():
+    return [writers.bus_log(writers.FRAMES, form) for form in writers.FORMS.values()]
+
+
+def other_writers_logs(rng, folder):
+    read_log(mutate(rng.choice(other_writers()), rng), "UTC")
+
+
 def dbcs(rng, folder):
     decode_all(seeds()[1], mutate(DBC, rng, text=True))
 
@@ -124,7 +133,7 @@ def commits(rng, folder):
     all_files(snapshot.__class__(snapshot.fold(), snapshot.number))
 
 
-TARGETS = (logs_and_containers, dbcs, commits)
+TARGETS = (logs_and_containers, other_writers_logs, dbcs, commits)
 
 
 def run(target, rounds, folder):

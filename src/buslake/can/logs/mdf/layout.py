@@ -13,7 +13,10 @@ from buslake.errors import BadInputError
 from buslake.kernels import Integers
 
 UNKNOWN, SKIPPED, FRAME, PAYLOAD, SKIPPED_VALUE = range(5)
-"""Kinds of record. The last two have a length of their own, before their bytes."""
+"""Kinds of record. The last two have a length of their own, before their bytes.
+
+A payload of over 64 bytes shows damage.
+"""
 
 KIND, SIZE, TIME_IS_FLOAT, DATA_AT, FIXED_ID, PAYLOADS, IS_PLAIN = range(7)
 """A plain record has an integer time and up to eight bytes of payload, and its bus and kind of id are fixed."""
@@ -128,6 +131,7 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
     groups = channel_groups(blocks, first_group)
     frame_groups = []
     signal_groups = 0
+    value_groups: set[int] = set()
     for group in groups:
         if group.flags & 1:
             continue
@@ -137,10 +141,12 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
                 frame_groups.append((group, parent, channels))
                 break
         else:
-            signal_groups += bool(group.records) and not any(map(OTHER_BUS_EVENT.match, channels))
+            if not any(map(OTHER_BUS_EVENT.match, channels)):
+                signal_groups += bool(group.records)
+                value_groups |= {channel.block.links[5] for channel in channels.values()}
     if not frame_groups:
         return Contents(None, 0, signal_groups, False)
-    layout = _sized_layout(groups, id_bytes)
+    layout = _sized_layout(groups, id_bytes, value_groups)
     for group, parent, channels in frame_groups:
         record = group.record_id if id_bytes else 0
         row = layout.groups[record]
@@ -159,8 +165,8 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
     )
 
 
-def _sized_layout(groups: list[ChannelGroup], id_bytes: int) -> RecordLayout:
-    """A layout in which every record is skipped."""
+def _sized_layout(groups: list[ChannelGroup], id_bytes: int, value_groups: set[int]) -> RecordLayout:
+    """A layout with no frames yet. `value_groups` is where signals, such as texts, keep values of any length."""
     count = 1 + max(group.record_id for group in groups) if id_bytes else 1
     if id_bytes > 8 or (count > 256 and id_bytes == 1):
         raise BadInputError("the header is damaged: its record ids or sizes are impossible")
@@ -171,7 +177,9 @@ def _sized_layout(groups: list[ChannelGroup], id_bytes: int) -> RecordLayout:
         row = rows[group.record_id if id_bytes else 0]
         if row[KIND] or not (id_bytes or group.size):
             raise BadInputError("the header is damaged: its record ids or sizes are impossible")
-        row[KIND] = SKIPPED_VALUE if group.flags & 1 else SKIPPED
+        row[KIND] = SKIPPED
+        if group.flags & 1:
+            row[KIND] = SKIPPED_VALUE if group.block.at in value_groups else PAYLOAD
         row[SIZE] = group.size + group.invalidation_bytes
     return RecordLayout(
         id_bytes, rows, np.zeros((count, 4, 1 << _TABLE_BITS), np.int16), np.zeros((count, 2)), 0

@@ -106,9 +106,8 @@ def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> l
         (id_bytes,) = blocks.fields(group, "<B")
         is_raw = _is_from_logger(data) and data[at : at + 4] == b"##DT"
         is_counted = not (is_raw or recording.can_grow)
-        if (not at and not is_counted) or (
-            is_counted and not any(g.records for g in channel_groups(blocks, first_group))
-        ):
+        has_records = any(g.records for g in channel_groups(blocks, first_group)) if is_counted else at
+        if not has_records:
             empty.append((first_group, id_bytes))  # most groups are, and their channels take long to parse
             continue
         contents = contents_of(blocks, first_group, id_bytes)

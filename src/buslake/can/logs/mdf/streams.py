@@ -113,7 +113,8 @@ def _describe(blocks: MdfBlocks, block: MdfBlock, kind: bytes, to_end: bool) -> 
     if block.kind == kind:
         stored = range(block.start, len(blocks.data) if to_end else block.end)
         return _Block(stored, len(stored))
-    if block.kind in (b"LD", b"DV", b"CG"):  # columns, or payloads in another data group
+    is_column = block.kind in (b"LD", b"DV") and blocks.data[8:12] >= b"4.20"
+    if is_column or (block.kind, kind) == (b"CG", b"SD"):  # the latter are payloads in another data group
         raise UnsupportedError
     if block.kind != b"DZ":
         raise BadInputError(f"the header is damaged: no {kind.decode()} block at byte {block.at:,}")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from asammdf import MDF
+from asammdf.blocks import mdf_v4
 from numpy.typing import NDArray
 
 from buslake.can.columns import unique_columns
@@ -34,9 +35,12 @@ from buslake.errors import BadInputError
 from buslake.kernels import Integers
 from buslake.lake.log.records import safe_name
 
+_OVERHANG_BYTES = 8
+_VIRTUAL = (3, 6)
 _MEMBERS = ("ID", "IDE", "BusChannel", "DataLength", "DLC", "ReceivedDataByteCount", "DataBytes")
 
 logging.getLogger("asammdf").disabled = True  # what it cannot read is reported once, as a reject
+vars(mdf_v4)["print"] = lambda *_, **__: None  # it also dumps a bad channel to stdout, where our results go
 
 
 def read_via_asammdf(data: bytes, recording: Recording, zone: str) -> Recording:
@@ -116,7 +120,17 @@ def _read_tables(mdf: Any, groups: list[int], recording: Recording) -> None:
         raise BadInputError("it holds neither CAN or LIN frames nor signals over time")
 
 
+def _check_places(group: Any, channels: list[int]) -> None:
+    """asammdf pads a channel that overhangs its record a little, but one far outside it can crash the process."""
+    end = 8 * (group.channel_group.samples_byte_nr + _OVERHANG_BYTES)
+    for channel in (group.channels[index] for index in channels):
+        if channel.channel_type not in _VIRTUAL and 8 * channel.byte_offset + channel.bit_count > end:
+            raise BadInputError("the header is damaged: a channel lies outside its record")
+
+
 def _select(mdf: Any, group: int, channels: list[int]) -> list[Any]:
+    if mdf.version >= "4":
+        _check_places(mdf.groups[group], [mdf.masters_db.get(group, channels[0]), *channels])
     signals: list[Any] = mdf.select(
         [(None, group, channel) for channel in channels], raw=True, copy_master=False
     )

@@ -72,20 +72,22 @@ class Walker:
                 (self._count, self._used, found, waiting),
             )
             if reason == _HEAP_IS_FULL:
-                self._grow_heap(len(span) + 64)
+                self._make_room(len(span) + 64)
             elif reason == _STRAYS_ARE_FULL:
                 strays = scratch(np.int64, len(span) // 5 + 1, 2)
             else:
                 break
         walked = kept = self._count - first
         if waiting:
-            self._grow_heap(len(span))
+            self._make_room(len(span))
             strays = strays[np.argsort(strays[:found, 0], kind="stable")]
             kept, self._used = _attach(data, self._rows[first : self._count], self._heap, self._used, strays)
             self._count = first + kept
         return Walk(position, reason == _RAN_OUT, kept, walked - kept)
 
-    def _grow_heap(self, room: int) -> None:
+    def _make_room(self, room: int) -> None:
+        if self._used + room <= self._heap.size:
+            return
         check_size(self._used)
         heap = scratch(np.uint8, self._used + max(room, self._used // 2))
         heap[: self._used] = self._heap[: self._used]
