@@ -2,6 +2,9 @@
 
 import gzip
 
+import pytest
+
+from buslake.errors import SettingsError
 from buslake.storage import open_store
 from tests import servers
 from tests.mqtt.samples import ingest, numbered, replay
@@ -21,5 +24,8 @@ def test_trials_are_ingested_and_replayed_from_a_bucket(tmp_path, port, monkeypa
         file = f"{trials}/día 1/a b.metadata.gz"
         assert ingest(lake, trials).loaded == ingest(lake, file).unchanged == 1
         assert sql(lake, "select file, sum(n) from mqtt.a_b group by file") == [(file, 3)]
+        assert "holds no .metadata" in ingest(lake, f"s3://{servers.BUCKET}/trails").failures[0]
+        with pytest.raises(SettingsError, match="no such bucket"):
+            ingest(lake, f"s3://{servers.BUCKET}x/trials")
         assert replay(file, port).published == 3
         assert replay(None, port, lake=lake, trial="t-1").published == 3

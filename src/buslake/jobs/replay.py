@@ -19,7 +19,7 @@ from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
 from buslake.jobs.summaries.replay import ReplaySummary
 from buslake.mqtt.replay.connection import Broker
-from buslake.mqtt.replay.playlist import Playlist
+from buslake.mqtt.replay.playlist import Playlist, SkippedPastEndError
 from buslake.mqtt.replay.progress import ReplayProgress
 from buslake.mqtt.replay.publisher import Publisher
 from buslake.mqtt.settings import ReplaySettings
@@ -49,7 +49,7 @@ def run(settings: ReplaySettings, runner: Runner) -> ReplaySummary:
             with _showing_progress(runner, summary):
                 runner.call(publish_trial, location, settings, password, summary)
         except (BuslakeError, OSError) as error:
-            if not summary.connections:
+            if not summary.connections or isinstance(error, SkippedPastEndError):
                 raise
             summary.error = str(error)
         except BaseException:  # above all Ctrl-C, or a cancelled flow run

@@ -262,6 +262,17 @@ def test_a_missing_path_is_bad_usage_and_touches_nothing(tmp_path, lake):
     assert not lake.exists()
 
 
+def test_a_folder_that_never_held_a_trial_fails_but_an_emptied_one_does_not(tmp_path, lake):
+    file = numbered(tmp_path / "inbox" / "a.metadata", 2)
+    wrong = write(tmp_path / "in" / "notes.txt", b"no trial").parent
+    summary = ingest(lake, wrong, file.parent)
+    assert (summary.messages, summary.failed) == (2, True)
+    assert summary.failures[0].startswith(f"{wrong}: holds no .metadata")
+    file.unlink()
+    assert not ingest(lake, file.parent).failed
+    assert ingest(lake, wrong).failed
+
+
 def test_runs_side_by_side_load_each_file_once(tmp_path, lake):
     for count in range(1, 6):
         numbered(tmp_path / "in" / f"{count}.metadata", count)

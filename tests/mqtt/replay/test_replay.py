@@ -4,12 +4,15 @@ import gzip
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
+from contextlib import ExitStack
 from uuid import UUID
 
 import pytest
 
+from buslake.errors import SettingsError
 from buslake.mqtt.settings import ReplaySettings
 from tests.mqtt.brokers import Subscriber
 from tests.mqtt.samples import documents, ingest, message, numbered, numbers, replay, write
@@ -176,3 +179,22 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, port):
     os.close(terminal)
     assert b"100%" in shown
     assert b"7 messages" in shown
+
+
+def test_skipping_past_the_end_is_bad_usage(tmp_path, port):
+    file = numbered(tmp_path / "a", 3)
+    assert not replay(file, port, skip=3).failed
+    with pytest.raises(SettingsError, match="skip is 4, but this replay has only 3"):
+        replay(file, port, skip=4)
+
+
+def test_a_process_with_over_a_thousand_open_files_can_replay(tmp_path, port):
+    file = numbered(tmp_path / "a", 3)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with Subscriber(port) as subscriber, ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+        for _ in range(1024):
+            stack.callback(os.close, os.open(file, os.O_RDONLY))
+        assert replay(file, port).published == 3
+        assert numbers(subscriber.wait_for(3)) == [0, 1, 2]

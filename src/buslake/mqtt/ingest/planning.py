@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class TrialFile(NamedTuple):
     @property
     def path(self) -> str:
         """The URL as the lake records it, which must be valid text."""
-        return os.fsencode(self.url).decode(errors="backslashreplace")
+        return _as_text(self.url)
 
 
 class IngestPlan(NamedTuple):
@@ -40,7 +40,7 @@ class IngestPlan(NamedTuple):
     """How many of the unchanged files were set aside earlier, in whole or in part."""
     forgotten: int
     failures: list[str]
-    """The folders and keys that could not be listed."""
+    """The folders and keys that could not be listed, and the locations that never held a trial."""
 
 
 def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
@@ -50,7 +50,13 @@ def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
     passed_over = snapshot.items(PASSED_OVER)
     failures: list[str] = []
     lake_url = lake.store.url("")
-    found = {file.path: file for location in locations for file in _files_at(location, lake_url, failures)}
+    found: dict[str, TrialFile] = {}
+    for location in locations:
+        known_failures = len(failures)
+        files = list(_files_at(location, lake_url, failures))
+        found |= {file.path: file for file in files}
+        if not files and len(failures) == known_failures and not _has_held_trials(location, sources):
+            failures.append(f"{location}: holds no .metadata, .json, .jsonl or .ndjson file; check the path")
     to_read = {file.path: file for file in _needed_again(snapshot)}
     forgotten = 0
     unchanged = 0
@@ -75,6 +81,16 @@ def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
     # A copy comes after the files that are redone, since those decide whether it is still forgotten.
     files = sorted(to_read.values(), key=lambda file: (not file.redo, file.path))
     return IngestPlan(_in_batches(files), unchanged, rejects, forgotten, failures)
+
+
+def _has_held_trials(location: str, paths: Iterable[str]) -> bool:
+    """Tell a folder that was emptied after an ingest from one that is likely the wrong one."""
+    folder = _as_text(open_store(location).url(""))
+    return any(path.startswith(folder) for path in paths)
+
+
+def _as_text(url: str) -> str:
+    return os.fsencode(url).decode(errors="backslashreplace")
 
 
 def _in_batches(files: list[TrialFile]) -> list[list[TrialFile]]:

@@ -201,10 +201,17 @@ class Connection:
 
 def wait_for_readable(connections: Sequence[Connection], timeout_s: float) -> list[Connection]:
     """Return the connections that have something to read. The wait also ends when unsent bytes can go."""
-    sockets = [connection.socket for connection in connections]
-    writing = [each for each in sockets if each.unsent]
-    ready, _, _ = select.select(sockets, writing, [], timeout_s)
-    return [connection for connection in connections if connection.socket in ready]
+    poller = select.poll()  # `select.select` refuses descriptors from 1024 on
+    for connection in connections:
+        poller.register(
+            connection.socket, select.POLLIN | (select.POLLOUT if connection.socket.unsent else 0)
+        )
+    whole_ms, fraction_ms = divmod(timeout_s * 1000, 1)
+    events = poller.poll(whole_ms)
+    if not events and fraction_ms:  # rounded up to milliseconds, the wait would make a paced message late
+        time.sleep(fraction_ms / 1000)
+    ready = {descriptor for descriptor, event in events if event & ~select.POLLOUT}
+    return [connection for connection in connections if connection.socket.fileno() in ready]
 
 
 def _tls_context(settings: ReplaySettings) -> ssl.SSLContext:

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 from paho.mqtt.client import topic_matches_sub
 
-from buslake.errors import BadInputError, BuslakeError
+from buslake.errors import BadInputError, BuslakeError, SettingsError
 from buslake.mqtt import metadata_file
 from buslake.mqtt.metadata_file import Document, part
 from buslake.mqtt.replay.pacing import Timeline
@@ -36,6 +36,10 @@ _FORBIDDEN = re.compile(f"[+#\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef{_NONCH
 _encode = json.JSONEncoder(check_circular=False).encode
 
 logger = logging.getLogger("buslake")
+
+
+class SkippedPastEndError(SettingsError):
+    """It shows only once the file is read, but before anything is published."""
 
 
 class OutgoingMessage(NamedTuple):
@@ -100,7 +104,13 @@ class Playlist:
             lines = self._between(lines)
         paced = settings.paced
         selected = filter(self._keep_or_count, lines)
-        for number, time_us, _, document in islice(selected, progress.published, None):
+        done = sum(1 for _ in islice(selected, progress.published))
+        if done < settings.skip:
+            raise SkippedPastEndError(
+                f"skip is {settings.skip:,}, but this replay has only {done:,}; "
+                "resume with the input and the filters of the stopped replay"
+            )
+        for number, time_us, _, document in selected:
             topic = document.get("topic", NO_TOPIC)
             due_s = timeline.due_s(time_us) if paced else 0.0
             yield OutgoingMessage(number, topic, payload_of(document, progress.replay_id), due_s)
