@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 
 import buslake
 from benchmarks import query_baseline, real_logs
-from benchmarks.harness import BUSLAKE, Result, Timing, timed
+from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result, Timing, timed
 from benchmarks.query_baseline import DEVICES, FLEET, MESSAGE, ONE
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import files_of
@@ -51,7 +52,10 @@ def build_lake(work: Path) -> Path:
                     start_ns = (_START_S + 86_400 * day + 3600 * split + DEVICES.index(device)) * 10**9
                     log = real_logs._stamped(next(bodies), device, day + 1, split + 1, start_ns)
                     (session / f"{split + 1:08d}.MF4").write_bytes(log)
-        timed(*BUSLAKE, "backlog", folder, lake)
+        # Not by `timed`, which would first write the input to the disk.
+        subprocess.run(
+            [*BUSLAKE, "backlog", folder, lake], check=True, capture_output=True, env=os.environ | ENVIRONMENT
+        )
         shutil.rmtree(folder)
     return lake
 

@@ -49,7 +49,9 @@ def _run(options: argparse.Namespace) -> int:
 def answer(lake: str, sql: str, form: str = "table", output: str | None = None) -> None:
     """Print or save a query's result. Nothing is emitted until the whole result is at hand."""
     from buslake import query
+    from buslake.lake.sql.zoned_times import without_zones
 
+    sql = without_zones(sql)
     with whole_or_nothing(output) as result:
         query.run(lake, sql, lambda connection: _save(connection, sql, form, result))
 

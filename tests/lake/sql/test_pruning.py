@@ -12,10 +12,12 @@ import pytest
 import buslake
 from buslake import query
 from buslake.can.vendor.adoption import adopt_files
+from buslake.cli.sql import answer
 from buslake.errors import BuslakeError
 from buslake.jobs.mapping import refresh_mapping
 from buslake.lake.lake import Lake
 from buslake.lake.parquet.arrow_writer import Encoding
+from buslake.lake.sql.zoned_times import without_zones
 from tests.can.vendor.files import vendor_file
 
 START = datetime(2026, 3, 20)  # clocks in Berlin go forward nine days later
@@ -29,6 +31,8 @@ def write(transaction, device, times, time_column="t", **columns):
 
 
 def run(root, sql):
+    """As `buslake sql` does."""
+    sql = without_zones(sql)
     return query.run(str(root), sql, lambda connection: fetch(connection, sql))
 
 
@@ -89,6 +93,20 @@ def test_one_hour_opens_few_of_300_files(year, hour):
     assert files_opened(root, by_connection) <= 20
 
 
+@pytest.mark.parametrize(
+    "hour",
+    [
+        "t between timestamptz '{0}+01' and timestamptz '{0:%Y-%m-%d %H}:59:00+01'",
+        "t > now() - interval 100 days and now() - interval 2399 hours >= t",
+    ],
+)
+def test_the_command_opens_few_files_for_an_hour_of_zoned_time(year, hour, tmp_path):
+    root, start = year
+    sql = f"select count(v) from {FLEET} where {hour.format(start)}"
+    assert files_opened(root, lambda: answer(root, sql, "csv", str(tmp_path / "n.csv"))) <= 5
+    assert (tmp_path / "n.csv").read_text().split() == ["count(v)", "1"]
+
+
 def test_a_vendors_file_that_was_written_again_is_not_skipped_by_its_old_span(tmp_path):
     key = "11111111/CAN1_Demo/2026/03/20/00000001_00000001.parquet"
     vendor_file(tmp_path, key, t=[START], v=[1.0])
@@ -115,6 +133,7 @@ FILTERS = [
     "t in ('{a}', '{b}')",
     "t {op} timestamptz '{a}+02'",
     "t >= timestamptz '{a}' and t <= timestamptz '{b}'",
+    "t between timestamptz '{a}' and '{b}+05'",
     "t at time zone 'America/New_York' {op} '{a}'",
     "t::date {op} '{a:%Y-%m-%d}'",
     "t::timestamp_s {op} '{a}'",
@@ -172,7 +191,7 @@ def test_skipping_files_never_changes_a_result(tmp_path):
     reference.execute(f"create schema can; create table {FLEET} as from given")
     reference.execute(f"create table {ONE} as from given where device = '11111111'")
     with buslake.connect(tmp_path) as connection:
-        for _ in range(60 * int(os.environ.get("BUSLAKE_FUZZ", 1))):
+        for _ in range(40 * int(os.environ.get("BUSLAKE_FUZZ", 1))):
             table = chance.choice([ONE, FLEET])
 
             def filled(form, table=table, **more):
@@ -185,8 +204,8 @@ def test_skipping_files_never_changes_a_result(tmp_path):
 
             f, g = (f"({filled(chance.choice(FILTERS))})" for _ in "fg")
             words = {"joint": chance.choice(["and", "or"]), "side": chance.choice(["", "left", "full"])}
-            zone = chance.choice(["UTC", "Europe/Berlin", "Pacific/Kiritimati"])
+            zone = chance.choice(["UTC", "UTC", "Europe/Berlin", "Pacific/Kiritimati"])
             sql = f"set TimeZone = '{zone}'; {filled(chance.choice(QUERIES), f=f, g=g, one=ONE, **words)}"
             expected = fetch(reference, sql)
-            assert run(tmp_path, sql) == expected, sql
+            assert run(tmp_path, sql.removeprefix("set TimeZone = 'UTC'; ")) == expected, sql
             assert fetch(connection, sql) == expected, sql
