@@ -63,4 +63,5 @@ def test_a_row_group_that_cannot_be_written_fails_its_file_on_any_thread(tmp_pat
         patch.setattr(ArrowWriter, "write", fail_at_the_last)
         assert ingest(lake, file).unfinished == 1
     assert ingest(lake, file).loaded == 1
-    assert sql(lake, "select list(line) from mqtt.messages") == [(list(range(1, 301)),)]
+    (stored,) = lake.glob("mqtt/messages/*.parquet")
+    assert pq.ParquetFile(stored).read()["line"].to_pylist() == list(range(1, 301))
