@@ -2,21 +2,16 @@
 
 import json
 import os
-import signal
-import subprocess
-import sys
 
 import pytest
-from distributed import Client
 
 from buslake import flows
 from buslake.can.settings import BacklogSettings
 from buslake.errors import JobFailedError, SettingsError
-from buslake.lake.lake import Lake
-from tests import servers
 from tests.can.builders import DEVICE, SPEED_DBC, decode, put, speeds, tables_by_listing, tables_by_sql
 from tests.can.rules import DBC, event, heats, trip_rules
-from tests.support import cli, free_port, sql, wait_until
+from tests.cluster import backlog_with_a_killed_worker
+from tests.support import cli, sql, wait_until
 
 
 def find(api, kind, run):
@@ -121,62 +116,12 @@ def test_events_of_new_uploads_reach_prefect(prefect_api, tmp_path):
     assert (sent["payload"]["EventName"], sent["payload"]["SignalValue"]) == ("Hot", 12)
 
 
-def test_a_dask_worker_killed_mid_backlog_changes_no_row(prefect_server, tmp_path):
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
+def test_a_dask_worker_killed_mid_batch_changes_no_row(prefect_server, place, tmp_path):
     logs = {f"{DEVICE}/00000001/{n:08d}.MF4": speeds(range(50 * n, 50 * n + 50), split=n) for n in range(24)}
-    folder, lake = (
-        put(tmp_path / "input", logs | {"a.dbc": SPEED_DBC, "backlog.json": selection(1)}),
-        tmp_path / "lake",
-    )
-    address = f"tcp://127.0.0.1:{(port := free_port())}"
-    dask, quiet = (sys.executable, "-m", "dask"), {"stderr": subprocess.DEVNULL}
-    worker = (
-        *dask,
-        "worker",
-        address,
-        "--host",
-        "127.0.0.1",
-        "--nthreads",
-        1,
-        "--no-nanny",
-        "--no-dashboard",
-    )
-    scheduler = (
-        *dask,
-        "scheduler",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "--dashboard-address",
-        "127.0.0.1:0",
-        "--no-dashboard",
-    )
-    put(tmp_path, {"a.toml": f'dask = "{address}"'})
-    command = (
-        sys.executable,
-        "-m",
-        "buslake",
-        "backlog",
-        folder,
-        lake,
-        "--config",
-        tmp_path / "a.toml",
-        "--json",
-    )
-    with (
-        servers.running(*scheduler, port=port, **quiet),
-        servers.running(*worker, **quiet) as victim,
-        servers.running(*worker, **quiet),
-        Client(address, set_as_default=False) as client,
-    ):
-        client.wait_for_workers(2)
-        with servers.running(
-            *command, env={"PREFECT_API_URL": prefect_server}, stdout=subprocess.PIPE
-        ) as job:
-            wait_until(lambda: Lake(str(lake)).log.head().number > 5 or job.poll() is not None, 120)
-            assert all(client.processing().values()), "both workers should be at work"
-            victim.send_signal(signal.SIGKILL)
-            summary = json.loads(job.communicate(timeout=200)[0])
-    assert (job.returncode, summary["logs_decoded"]) == (0, 24)
+    folder = put(f"{place}/input", logs | {"a.dbc": SPEED_DBC, "backlog.json": selection(1)})
+    lake = f"{place}/lake"
+    summary = backlog_with_a_killed_worker(folder, lake, prefect_server, tmp_path, after_commits=5)
+    assert summary["logs_decoded"] == 24
     decode(folder, tmp_path / "clean")
     assert tables_by_sql(lake) == tables_by_listing(lake) == tables_by_sql(tmp_path / "clean")

@@ -202,8 +202,7 @@ class Transaction:
             if deleted:
                 deleted()
                 self._kept |= {lease}
-            if record.commit.id == self.id:
-                self._log.checkpoint_if_due(record)
+            self._log.checkpoint_if_due()
         except Exception as error:  # the marker stays, so the next step, run or reader finishes this
             logger.info("a commit has landed, but its files are not yet in place: %s", error)
         if lost:

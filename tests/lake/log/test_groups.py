@@ -13,7 +13,7 @@ import pytest
 from buslake.errors import ConflictError, SettingsError
 from buslake.lake import staging
 from buslake.lake.lake import Lake
-from buslake.lake.log import markers
+from buslake.lake.log import checkpoints, commits, markers
 from buslake.lake.log.keys import COMMITS, COPIES, PENDING, STAGING, lease_key
 from buslake.lake.log.records import all_files
 from buslake.lake.log.snapshot import Section
@@ -234,6 +234,18 @@ def test_writers_that_are_killed_and_lose_replies_add_each_input_once_and_lose_n
     assert rows(place) == list(range(17))
     assert (sum(lake.snapshot().items(TOTALS).values()), len(all_files(lake.snapshot()))) == (136, 17)
     assert any(lake.log.recall(number).is_group for number in lake.log.numbers(COMMITS))
+
+
+def test_groups_leave_checkpoints_to_one_writer_and_to_the_end_of_the_job(place, monkeypatch):
+    writers = begin(place, *(adding(**{f"n{value}": [value]}) for value in range(2, 7)))
+    monkeypatch.setattr(checkpoints, "CHECKPOINT_EVERY_COMMITS", 1)
+    monkeypatch.setattr(commits, "_TURN_BYTES", 5 * commits._RECORD_WEIGHT)
+    for writer in writers:
+        commit(writer)
+    lake = Lake(place)
+    assert (lake.log.head().number, lake.log.checkpoints.numbers()) == (7, [5])
+    lake.log.note_progress()
+    assert lake.log.checkpoints.numbers() == [5, 7]
 
 
 def test_a_remote_worker_does_not_read_the_log_anew_for_each_task(place):

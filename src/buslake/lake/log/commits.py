@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -22,8 +21,9 @@ from buslake.storage.base import Store, transfers
 
 _ID_WITHIN_BYTES = 64
 _MOST_AT_ONCE = 64
-_RECENT_RECORDS, _RECENT_BYTES = 128, 16 << 20
-_GROUPS_PER_CHECKPOINT, _LARGE_GROUPS_PER_CHECKPOINT, _LARGE_BYTES = 256, 16, 32 << 20
+_RECENT_RECORDS = 16
+_TURN_BYTES, _RECORD_WEIGHT = 64 << 20, 128 << 10
+"""Groups get a checkpoint every so many bytes, with each record counted as that much larger than it is."""
 
 R = TypeVar("R")
 _Fetch = Callable[[], bytes | None]
@@ -68,6 +68,8 @@ class CommitLog:
         """The newest that was listed when the state was loaded, even if it was damaged."""
         self._recent: dict[int, Record] = {}
         self._pace = _Pace()
+        self._has_turn = False
+        """Whether it falls to this process to write the next checkpoint."""
         self._lock = threading.Lock()
 
     @property
@@ -91,10 +93,8 @@ class CommitLog:
             self._pace.note(head.number - known.number)
             if not is_same_lake():
                 self._head, self._recent = Snapshot(Checkpoint(), 0), {}
-            elif not damage and max(checkpoints(), default=0) <= max(
-                head.base.number, self._newest_checkpoint
-            ):
-                return self._advance(head)
+            elif not damage and (based := self._on_checkpoint(head, max(checkpoints(), default=0))):
+                return self._advance(based)
         head, damage = self.load()
         if damage:
             raise damage
@@ -187,17 +187,22 @@ class CommitLog:
             raise
         if (known := self._head).id == record.commit.parent and known.number == head.number:
             self._advance(self._after(known, [record]))
-        return record if record.commit.id == commit.id else None
+        if record.commit.id != commit.id:
+            return None
+        weight = head.log_bytes + (head.number - head.base.number) * _RECORD_WEIGHT
+        if not record.is_group or weight % _TURN_BYTES + record.size + _RECORD_WEIGHT >= _TURN_BYTES:
+            self._has_turn = True
+        return record
 
-    def checkpoint_if_due(self, written: Record) -> None:
-        """Called by the writer of each record.
+    def checkpoint_if_due(self) -> None:
+        """Called after each commit.
 
-        While groups are being written, every writer would find a checkpoint due at the same moment, and every
-        other would have to load each of them. So they are then left to the writers of certain numbers.
+        Among groups, many writers would find a checkpoint due at the same moment, and all the others would have to
+        load each one. So it is then put off, and left to the one whose record passes a certain length of the log.
         """
-        is_large = self._head.log_bytes > _LARGE_BYTES
-        every = _LARGE_GROUPS_PER_CHECKPOINT if is_large else _GROUPS_PER_CHECKPOINT
-        if not written.is_group or written.number % every == 0:
+        with self._lock:
+            has_turn, self._has_turn = self._has_turn, False
+        if has_turn:
             self._checkpoint_unless_recent()
 
     def write_checkpoint(self, head: Snapshot, keep_older: bool = True) -> None:
@@ -211,6 +216,17 @@ class CommitLog:
     def start(self, request: Callable[[], R]) -> Callable[[], R]:
         """Begin a request to a network in the background. On disk it is made only if its result is wanted."""
         return request if self.store.is_local else transfers().submit(request).result
+
+    def _on_checkpoint(self, head: Snapshot, newest: int) -> Snapshot | None:
+        """The same state, resting on the newest checkpoint. None if that takes more than the records at hand."""
+        if newest <= max(head.base.number, self._newest_checkpoint):
+            return head
+        records = [self._recent.get(number) for number in range(newest, head.number + 1)]
+        if not (records and all(records)):
+            return None
+        last_covered, *later = filter(None, records)
+        base = self.checkpoints.newest_sound([newest])
+        return self._after(base, later) if base.id == last_covered.commit.id else None
 
     def _checkpoint_unless_recent(self) -> None:
         if self.checkpoints.is_due(self._head) and self.checkpoints.is_due(head := self.head()):
@@ -264,14 +280,11 @@ class CommitLog:
             records.append(record)
 
     def _after(self, head: Snapshot, records: list[Record]) -> Snapshot:
-        """Apply some records, and keep the last few for `recall`."""
+        """Apply some records. Those since the checkpoint, and the last few, are kept for `recall`."""
+        oldest = min(head.base.number, head.number + len(records) - _RECENT_RECORDS)
         with self._lock:
-            recent = self._recent | {record.number: record for record in records[-_RECENT_RECORDS:]}
-            numbers = sorted(recent, reverse=True)[:_RECENT_RECORDS]
-            sizes = accumulate(recent[number].size for number in numbers)
-            self._recent = {
-                n: recent[n] for n, size in zip(numbers, sizes, strict=True) if size <= _RECENT_BYTES
-            }
+            recent = (*self._recent.values(), *records)
+            self._recent = {record.number: record for record in recent if record.number > oldest}
         return head.after([record.commit for record in records], sum(record.size for record in records))
 
     def _read(self, number: int) -> Record | None:
