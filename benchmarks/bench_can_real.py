@@ -12,11 +12,11 @@ from benchmarks.real_logs import J1939, OTHER_FIRMWARES, logged_by_python_can, n
 BACKLOGS = [
     ("grown from the real J1939 log", J1939, 2200, noisy, 12),
     ("grown from three other firmwares", OTHER_FIRMWARES, 1300, noisy, 10),
-    ("grown from two finalized logs", real_logs.FINALIZED, 1500, noisy, 5),
-    ("grown from eight short logs", real_logs.SHORT, 450, noisy, 2),
-    ("grown from an MFC (asammdf with heatshrink2)", real_logs.COMPRESSED, 1300, noisy, 5),
-    ("real logs, sorted and compressed by asammdf", J1939 + OTHER_FIRMWARES, 450, saved_by_asammdf, 5),
-    ("real frames, logged by python-can", OTHER_FIRMWARES[:1], 250, logged_by_python_can, 5),
+    ("grown from two finalized logs", real_logs.FINALIZED, 1100, noisy, 5),
+    ("grown from eight short logs", real_logs.SHORT, 320, noisy, 2),
+    ("grown from an MFC (asammdf with heatshrink2)", real_logs.COMPRESSED, 920, noisy, 5),
+    ("real logs, sorted and compressed by asammdf", J1939 + OTHER_FIRMWARES, 320, saved_by_asammdf, 5),
+    ("real frames, logged by python-can", OTHER_FIRMWARES[:1], 170, logged_by_python_can, 5),
 ]
 
 

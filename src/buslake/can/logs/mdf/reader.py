@@ -106,7 +106,10 @@ def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> l
         (id_bytes,) = blocks.fields(group, "<B")
         is_raw = _is_from_logger(data) and data[at : at + 4] == b"##DT"
         is_counted = not (is_raw or recording.can_grow)
-        has_records = any(g.records for g in channel_groups(blocks, first_group)) if is_counted else at
+        if is_counted:
+            has_records = any(g.records for g in channel_groups(blocks, first_group))
+        else:
+            has_records = bool(at and (recording.can_grow or Stream(blocks, at, b"DT").size))
         if not has_records:
             empty.append((first_group, id_bytes))  # most groups are, and their channels take long to parse
             continue
