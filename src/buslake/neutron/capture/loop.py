@@ -138,7 +138,8 @@ class Capture:
     def restore(self) -> None:
         """Read again what a repair found lost. A request to stop leaves the rest for the next capture."""
         with suppress(StoppedError):
-            self._cluster.retry(self.restorer.restore, self.settings.broker_timeout)
+            restore = partial(self.restorer.restore, self._merger.count_update)
+            self._cluster.retry(restore, self.settings.broker_timeout)
         self.outcome.rows_restored = self.restorer.rows_restored
 
     def follow(self, seconds: float, show: Callable[[CaptureStatus], None]) -> None:

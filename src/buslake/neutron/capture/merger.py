@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from buslake.errors import BuslakeError, ConflictError, DamagedLakeError
 from buslake.lake.copying import CopyAbandonedError, abandoning_copies
@@ -16,13 +17,24 @@ from buslake.neutron.rows import day_folder
 
 EVERY_UPDATES = 50
 """A merge deletes files under the queries that are running, so it is not done as often as it could be."""
-REST_FACTOR = 3
-"""After each commit the thread rests this many times as long as it worked."""
+REST_S = 2.0
+BYTES_PER_S = 16 << 20
+"""After a commit the thread rests, and the longer the more it has rewritten."""
 _FILES_PER_COMMIT = 2000
 _OF_RUNS = (tables.RUNS.folder, tables.RUN_STARTS.folder)
 _OF_UPDATES = (*(table.folder for table in (*tables.OF_MESSAGES, tables.UPDATES, tables.GAPS)), REJECTS)
 
 logger = logging.getLogger("buslake.capture")
+
+
+class _Merged(NamedTuple):
+    files: int = 0
+    size: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        """Whether that is enough for one commit."""
+        return self.files >= _FILES_PER_COMMIT or self.size >= 2 * FULL_BYTES
 
 
 class Merger:
@@ -70,19 +82,16 @@ class Merger:
             self._thread.join()
 
     def _merge_all(self) -> None:
-        while True:
-            began = time.monotonic()
-            if not self._try_merge():
-                return
+        while (merged := self._try_merge()).files:
             try:
                 if not self._ending.is_set():  # or else the job is about to do that
                     self._remap()
             except (BuslakeError, OSError) as error:
                 logger.warning("the mapping is out of date after a merge: %s", error)
-            if self._ending.wait(REST_FACTOR * (time.monotonic() - began)):
+            if self._ending.wait(max(merged.size / BYTES_PER_S, REST_S)) or not merged.is_full:
                 return
 
-    def _try_merge(self) -> bool:
+    def _try_merge(self) -> _Merged:
         try:
             with abandoning_copies(lambda: self._is_closed or self._stop.is_set()):
                 return self._merge()
@@ -90,11 +99,11 @@ class Merger:
             pass
         except Exception as error:
             logger.warning("small files could not be merged: %s", error)
-        return False
+        return _Merged()
 
-    def _merge(self) -> bool:
-        """Merge as many groups as make one commit, the lightest first. Returns whether there were any."""
-        files = size = 0
+    def _merge(self) -> _Merged:
+        """Merge as many groups as make one commit, the lightest first."""
+        merged = _Merged()
         with self._lake.transaction("capture") as transaction:
             for table, group in sorted(self._groups(transaction.snapshot), key=lambda due: _size(due[1])):
                 try:
@@ -104,13 +113,12 @@ class Merger:
                     self.damage.append(str(error))
                     self._passed_over.update(group)
                     continue
-                files += len(group)
-                size += _size(group)
-                if files >= _FILES_PER_COMMIT or size >= 2 * FULL_BYTES:
+                merged = _Merged(merged.files + len(group), merged.size + _size(group))
+                if merged.is_full:
                     break
             transaction.commit()
-        self.files_merged += files
-        return files > 0
+        self.files_merged += merged.files
+        return merged
 
     def _groups(self, snapshot: Snapshot) -> Iterator[tuple[str, dict[str, DataFile]]]:
         today = day_folder(time.time_ns())

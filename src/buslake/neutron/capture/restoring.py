@@ -1,6 +1,6 @@
 """Reading again what a repair found lost, as far as Kafka still holds it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -55,12 +55,13 @@ class Restorer:
         lost_updates = known.items(lost_updates_of(self._stream.key))
         return bool(lost_updates or known.items(lost_starts_of(self._runs.instrument)))
 
-    def restore(self) -> None:
+    def restore(self, after_each: Callable[[], None]) -> None:
         snapshot = self._lake.log.head()
         for number in snapshot.items(lost_updates_of(self._stream.key)):
             with self._lake.transaction("capture") as transaction:
                 if lost := transaction.get(lost_updates_of(self._stream.key), number):
                     self._restore_update(transaction, int(number), lost)
+            after_each()
         if run_ids := set(snapshot.items(lost_starts_of(self._runs.instrument))):
             self._restore_starts(run_ids)
 
