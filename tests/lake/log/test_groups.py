@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from buslake.errors import ConflictError, SettingsError
@@ -76,9 +78,11 @@ def leave_offer(transaction):
 
 
 def rows(place):
-    found = [value for (value,) in sql(place, VALUES)]
-    assert verify(Lake(place))[1:] == ([], [], [])
-    return found
+    """The values in the lake's files, which must be all that a listing finds."""
+    lake = Lake(place)
+    files = [pq.ParquetFile(pa.BufferReader(lake.store.read(key))) for key in all_files(lake.snapshot())]
+    assert verify(lake)[1:] == ([], [], [])
+    return sorted(value for file in files for value in file.read()["v"].to_pylist())
 
 
 def test_one_record_and_its_copy_hold_the_commits_of_all_who_wait(place):
@@ -87,7 +91,7 @@ def test_one_record_and_its_copy_hold_the_commits_of_all_who_wait(place):
     lake = Lake(place)
     assert lake.log.numbers(COMMITS) == lake.log.numbers(COPIES) == [1, 2, 3]
     assert [*lake.store.walk(PENDING), *lake.store.walk(STAGING)] == []
-    assert rows(place) == [1, 2, 3, 4]
+    assert [value for (value,) in sql(place, VALUES)] == rows(place) == [1, 2, 3, 4]
 
 
 def test_of_two_offers_for_one_input_one_is_taken_and_the_other_conflicts(place):
