@@ -16,7 +16,7 @@ from tests import servers
 
 def _scaling(work: Path) -> Iterator[Result]:
     def run(workers: int) -> Outcome:
-        return simulate(work / f"simulated-{workers}", workers, batches=6 if workers == 64 else 2)
+        return simulate(work / f"simulated-{workers}", workers, duration_s=7 if workers == 64 else 2.8)
 
     outcomes = {1: run(1)}
     with ThreadPoolExecutor() as pool:  # both mostly wait

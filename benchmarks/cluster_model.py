@@ -15,7 +15,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from statistics import mean
 from typing import Any, NamedTuple
 
 import obstore.store
@@ -113,29 +112,35 @@ def _record_logs(transaction: Transaction, device: str, name: str) -> list[str]:
     return owners
 
 
-def _work(folder: Path, worker: int, batches: int, start: Any) -> tuple[float, float, int]:
-    """Returns the simulated seconds, the CPU seconds and the requests of all but the first and the last batch.
+class _Totals(NamedTuple):
+    batches: int
+    seconds: float
+    cpu_s: float
+    requests: int
 
-    Those two are left out because not all workers are busy during them.
-    """
+
+def _work(folder: Path, worker: int, duration_s: float, start: Any) -> _Totals:
+    """Run batches for a while. The first and the last are not counted, since not all workers are busy then."""
     lake, client = _open(folder, 0)
     lake.log.head()
     client.delay_s = REQUEST_S * SLOW_MOTION
     start.wait()
+    end = time.monotonic() + duration_s * SLOW_MOTION
     time.sleep(
         2 * WORK_S * SLOW_MOTION * worker / start.parties
     )  # or all would want the cores at one instant
-    marks = []
-    for number in range(batches + 2):
-        marks.append((time.monotonic(), time.process_time(), client.requests.total()))
+    marks: list[_Totals] = []
+    while time.monotonic() < end or len(marks) < 3:
+        number = len(marks)
+        marks.append(_Totals(number, time.monotonic(), time.process_time(), client.requests.total()))
         with_retries(
             "a batch", partial(_batch, lake, worker + number, f"{worker}_{number}", WORK_S * SLOW_MOTION)
         )
-        if (worker, number) == (63, 1):
+        if (start.parties, worker, number) == (64, 0, 1):
             # 64 workers need a checkpoint about every twelfth batch, and each has to load it. This run is shorter.
             lake.log.write_checkpoint(lake.log.head())
-    wall_s, cpu_s, requests = (last - first for first, last in zip(marks[1], marks[-1], strict=True))
-    return wall_s / SLOW_MOTION + cpu_s * (1 - 1 / SLOW_MOTION), cpu_s, int(requests)
+    spent = _Totals(*(last - first for first, last in zip(marks[1], marks[-1], strict=True)))
+    return spent._replace(seconds=spent.seconds / SLOW_MOTION + spent.cpu_s * (1 - 1 / SLOW_MOTION))
 
 
 def _create(folder: Path) -> None:
@@ -144,23 +149,24 @@ def _create(folder: Path) -> None:
         _batch(lake, number, f"earlier_{number}", 0)
 
 
-def simulate(folder: Path, workers: int, batches: int) -> Outcome:
-    """Time that many batches of each worker, and check that the lake holds each batch once."""
+def simulate(folder: Path, workers: int, duration_s: float) -> Outcome:
+    """Run for so many simulated seconds, and check that the lake holds each batch once."""
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload([__name__])
     with processes.Manager() as manager, ProcessPoolExecutor(workers, processes) as pool:
         pool.submit(_create, folder).result()
         start = manager.Barrier(workers)
-        runs = [pool.submit(_work, folder, worker, batches, start) for worker in range(workers)]
-        seconds, cpu_s, requests = zip(*(run.result() for run in runs), strict=True)
-    timed, done, head = workers * batches, workers * (batches + 2), Lake(str(folder)).log.head()
+        runs = [pool.submit(_work, folder, worker, duration_s, start) for worker in range(workers)]
+        totals = [run.result() for run in runs]
+    timed, head = sum(total.batches for total in totals), Lake(str(folder)).log.head()
+    done = timed + 2 * workers
     files, listed = all_files(head), {str(path.relative_to(folder)) for path in folder.rglob("*.parquet")}
     stored = done + _EARLIER_BATCHES
     if (len(head.items(_INPUTS)), len(files)) != (stored * LOGS, stored * FILES) or files.keys() != listed:
         raise RuntimeError("the simulated workers lost or doubled a batch")
     return Outcome(
-        timed / mean(seconds),
-        1000 * sum(cpu_s) / timed,
-        sum(requests) / timed,
+        sum(total.batches / total.seconds for total in totals),
+        1000 * sum(total.cpu_s for total in totals) / timed,
+        sum(total.requests for total in totals) / timed,
         done / (head.number - _EARLIER_BATCHES),
     )
