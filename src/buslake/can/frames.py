@@ -50,6 +50,8 @@ class Recording:
     zone: str = ""
     """The time zone that turned the written start into UTC, if it needed one."""
     frames: Frames = NO_FRAMES
+    invalid_frames: int = 0
+    """Frames that were left out, because the file marks them as invalid or padding may have filled them up."""
     tables: dict[str, pa.Table] = field(default_factory=dict)
     """Signals that were decoded before they were logged, by channel group."""
     device: str | None = None

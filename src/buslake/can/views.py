@@ -9,7 +9,7 @@ from buslake.lake.log.records import FILES, safe_name
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.sql.relations import PATH, Listing, Relation, Scanner
 
-SOURCE_COLUMNS = {"device": "VARCHAR", "digest": "VARCHAR"} | dict.fromkeys(
+SOURCE_COLUMNS = {"device": "VARCHAR", "digest": "VARCHAR", "stale": "BOOLEAN"} | dict.fromkeys(
     ("session", "split", *COUNTS), "BIGINT"
 )
 
@@ -19,6 +19,7 @@ _SIGNALS = {
     "identifier": "VARCHAR",
     "message": "VARCHAR",
     "message_full_name": "VARCHAR",
+    "table_name": "VARCHAR",
     "signal": "VARCHAR",
     "original_name": "VARCHAR",
     "full_name": "VARCHAR",
