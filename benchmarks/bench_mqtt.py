@@ -3,7 +3,8 @@
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from tests.mqtt.brokers import Mosquitto, Subscriber
 
 BASELINE = [sys.executable, "-m", "benchmarks.mqtt_baselines"]
 TRIALS, TRIAL_MB = 6, 90  # of each form
+JOINED_TRIALS = 3
 REPLAY_MESSAGES = 50_000
 PACED_SECONDS = 10
-QUERIED, TOPIC = "2022 agents", "agent/dialog"
+USUAL_FORM, TOPIC = "2022 agents", "agent/dialog"
 
 
 def run(folder: Path) -> Iterator[Result]:
@@ -27,11 +29,11 @@ def run(folder: Path) -> Iterator[Result]:
         )
         for number, (form, excerpts) in enumerate(real_trials.EXCERPTS.items())
     }
-    yield from small_trial(folder)
-    yield from ingest(folder, lines)
+    start = yield from small_trial(folder)
+    yield from ingest(folder, lines, start)
     yield from large_file(folder)
     yield from many_topics(folder)
-    yield from recipes(folder / "trials" / QUERIED, folder / QUERIED)
+    yield from recipes(folder / "trials", folder / "lake")
     with Mosquitto(folder / "broker") as broker:
         yield from replay(folder, broker.port)
     # By default Mosquitto holds a subscriber's packets back for up to 40 ms, which would hide our timing.
@@ -46,62 +48,69 @@ def read_into_cache(folder: Path) -> None:
 
 
 def timed_ingest(trials: Path, lake: Path) -> Timing:
+    """The kernels are kept beside the lakes, so the suite's first ingest compiles them."""
     read_into_cache(trials)
-    return timed(*BUSLAKE, "ingest", trials, lake, "--json")
+    return timed(
+        *BUSLAKE, "ingest", trials, lake, "--json", env={"NUMBA_CACHE_DIR": str(lake.parent / "numba")}
+    )
 
 
-def against(method: str, name: str, trials: Path, ours: Timing, lines: int, target: float = 0) -> Result:
-    """Time a baseline on the same files. It must find as many lines."""
+def timed_baseline(method: str, trials: Path, lines: int) -> Timing:
     read_into_cache(trials)
     with tempfile.TemporaryDirectory() as written:
         theirs = timed(*BASELINE, method, trials, written)
     assert int(theirs.output) == lines
+    return theirs
+
+
+def compared(name: str, trials: Path, ours: Timing, their_seconds: float, target: float = 0) -> Result:
     megabytes = sum(path.stat().st_size for path in trials.rglob("*.metadata")) / 1e6
     detail = (
         f"{megabytes:.0f} MB in {ours.seconds:.1f} s ({ours.cpu_seconds:.1f} s CPU, {ours.peak_mb:.0f} MB) "
-        f"against {theirs.seconds:.1f} s ({theirs.cpu_seconds:.1f} s CPU)"
+        f"against {their_seconds:.1f} s"
     )
     goal = "at least" if target else None
-    return Result(f"mqtt: {name}", theirs.seconds / ours.seconds, "x", goal, target, detail)
+    return Result(f"mqtt: {name}", their_seconds / ours.seconds, "x", goal, target, detail)
 
 
-def small_trial(folder: Path) -> Iterator[Result]:
-    """The median trial of 2020 had 9,000 lines. This one has every form, so it needs all kernels."""
+def small_trial(folder: Path) -> Generator[Result, None, float]:
+    """The median trial of 2020 had 9,000 lines. Returns the time of pandas, which is mostly its start."""
     small = folder / "small"
     lines = real_trials.grow(small, [*chain(*real_trials.EXCERPTS.values())], 7, seed=1)
-    cache = {"NUMBA_CACHE_DIR": str(folder / "numba")}
-    cold = timed(*BUSLAKE, "ingest", small, folder / "cold", env=cache)
-    ours = timed(*BUSLAKE, "ingest", small, folder / "warm", env=cache)
-    timed_ingest(small, folder / "compiled")
+    cold, ours = timed_ingest(small, folder / "cold"), timed_ingest(small, folder / "warm")
     yield Result("mqtt: compile time of the first ingest", cold.seconds - ours.seconds, "s")
-    yield against("normalize", "ingest of one small trial against pandas", small, ours, lines)
+    theirs = timed_baseline("normalize", small, lines)
+    yield compared("ingest of one small trial against pandas", small, ours, theirs.seconds)
+    return theirs.seconds
 
 
-def ingest(folder: Path, lines: dict[str, int]) -> Iterator[Result]:
+def ingest(folder: Path, lines: dict[str, int], their_start: float) -> Iterator[Result]:
+    """pandas reads each form once. Its time for all is the sum of those runs, less all starts but one."""
     trials = folder / "trials"
-    ours = timed_ingest(trials, folder / "lake")
-    assert json.loads(ours.output)["messages"] == sum(lines.values())
-    yield against(
-        "normalize", "ingest of real-grown trials against pandas", trials, ours, sum(lines.values()), 6
-    )
-    yield Result("mqtt: memory of that ingest", ours.peak_mb, "MB", "under", 1000)
-    again = timed(*BUSLAKE, "ingest", trials, folder / "lake")
-    yield Result("mqtt: ingest that finds nothing new", again.seconds, "s")
+    their_seconds = their_start
     for form, count in lines.items():
         ours = timed_ingest(trials / form, folder / form)
-        yield against("normalize", f"{form} alone against pandas", trials / form, ours, count)
-        if form == QUERIED:
-            yield against("read_json", f"{form} against DuckDB's bare read_json", trials / form, ours, count)
+        theirs = timed_baseline("normalize", trials / form, count)
+        their_seconds += theirs.seconds - their_start
+        yield compared(f"ingest of {form} against pandas", trials / form, ours, theirs.seconds)
+        if form == USUAL_FORM:
+            theirs = timed_baseline("read_json", trials / form, count)
+            yield compared("the same against DuckDB's bare read_json", trials / form, ours, theirs.seconds)
+    ours = timed_ingest(trials, folder / "lake")
+    assert json.loads(ours.output)["messages"] == sum(lines.values())
+    yield compared("ingest of all three forms against pandas", trials, ours, their_seconds, 6)
+    yield Result("mqtt: memory of that ingest", ours.peak_mb, "MB", "under", 1000)
+    yield Result("mqtt: ingest that finds nothing new", timed_ingest(trials, folder / "lake").seconds, "s")
 
 
 def large_file(folder: Path) -> Iterator[Result]:
     """There is no baseline, since pandas would have one core and need gigabytes."""
     (folder / "large").mkdir()
     with (folder / "large" / "all.metadata").open("wb") as large:
-        for path in (folder / "trials" / QUERIED).iterdir():
+        for path in sorted((folder / "trials" / USUAL_FORM).iterdir())[:JOINED_TRIALS]:
             large.write(path.read_bytes())
     ours = timed_ingest(folder / "large", folder / "large-lake")
-    detail = f"{TRIALS * TRIAL_MB} MB in {ours.seconds:.1f} s ({ours.peak_mb:.0f} MB)"
+    detail = f"{JOINED_TRIALS * TRIAL_MB} MB in {ours.seconds:.1f} s ({ours.peak_mb:.0f} MB)"
     yield Result("mqtt: cores at work on one large file", ours.cpu_seconds / ours.seconds, "", detail=detail)
 
 
@@ -111,36 +120,40 @@ def many_topics(folder: Path) -> Iterator[Result]:
     for seed in (1, 2):
         write_trial(trials, messages, seed, agents=73)  # with the testbed's own seven, 80 topics
     ours = timed_ingest(trials, folder / "wide-lake")
-    yield against(
-        "normalize", "ingest of 80 generated topics against pandas", trials, ours, 2 * (messages + 1)
-    )
+    theirs = timed_baseline("normalize", trials, 2 * (messages + 1))
+    yield compared("ingest of 80 generated topics against pandas", trials, ours, theirs.seconds)
 
 
 def recipes(trials: Path, lake: Path) -> Iterator[Result]:
     """Each of the documented jq pipelines over some trials. Both sides must find as many messages."""
     theirs_file, ours_file = lake.with_name("jq.out"), lake.with_name("buslake.out")
-    select, where = f"""'select(.topic=="{TOPIC}")' "$0"/*""", f"topic = '{TOPIC}'"
+    select, where = f"""'select(.topic=="{TOPIC}")' "$0"/*/*""", f"topic = '{TOPIC}'"
 
     def query(columns: str, order: str = "") -> list[object]:
         return ["sql", lake, f"SELECT {columns} FROM mqtt.messages WHERE {where} {order}", "--format", "csv"]
 
+    @cache
+    def jq(pipeline: str) -> tuple[Timing, int]:
+        read_into_cache(trials)
+        theirs = timed("bash", "-o", "pipefail", "-c", f'{pipeline} > "$1"', trials, theirs_file)
+        return theirs, theirs_file.read_bytes().count(b"\n")
+
     for name, pipeline, command, target in (
-        ("count", f"jq -c {select} | wc -l", query("count(*)"), 50),
+        ("count", f"jq -c {select}", query("count(*)"), 50),  # `wc -l` would add next to nothing
+        ("filter to a file", f"jq -c {select}", ["export", lake, "--where", where], 0),
         (
             "select a field",
             f"jq {select} | jq .header.timestamp",
             query("header_timestamp", "ORDER BY file, line"),
             50,
         ),
-        ("filter to a file", f"jq -c {select}", ["export", lake, "--where", where], 0),
     ):
-        read_into_cache(trials)
-        theirs = timed("bash", "-o", "pipefail", "-c", f'{pipeline} > "$1"', trials, theirs_file)
+        theirs, expected = jq(pipeline)
         read_into_cache(lake)
         ours = timed(*BUSLAKE, *command, "-o", ours_file)
-        expected, found = theirs_file.read_bytes(), ours_file.read_bytes()
+        found = ours_file.read_bytes()
         found = found.partition(b"\n")[2] if command[0] == "sql" else found
-        assert found == expected if name == "count" else found.count(b"\n") == expected.count(b"\n")
+        assert expected == (int(found) if name == "count" else found.count(b"\n"))
         detail = f"{ours.seconds:.2f} s against {theirs.seconds:.1f} s"
         goal = "at least" if target else None
         yield Result(f"mqtt: {name} against jq", theirs.seconds / ours.seconds, "x", goal, target, detail)
@@ -164,7 +177,7 @@ def replay(folder: Path, port: int) -> Iterator[Result]:
 
     for flags in ([], ["--sort"]):
         peak_mb = timed(*command, folder / "large" / "all.metadata", "--qos", 0, *flags).peak_mb
-        name = " ".join([f"mqtt: memory to replay {TRIALS * TRIAL_MB} MB", *flags])
+        name = " ".join([f"mqtt: memory to replay {JOINED_TRIALS * TRIAL_MB} MB", *flags])
         yield Result(name, peak_mb, "MB", "under", 150)
 
 

@@ -270,7 +270,7 @@ def _check_and_digest(stored: BinaryIO, file: TrialFile) -> str | None:
         raise BadInputError("the file is empty")
     digest = xxhash.xxh3_128()
     with metadata_file.unpacked(stored) as stream:
-        while piece := stream.read(1 << 20):
+        while piece := stream.read(1 << 18):
             digest.update(piece)
     return digest.hexdigest()
 

@@ -26,6 +26,7 @@ MAX_TYPED_TOPICS = 500
 """The most typed tables that one batch writes. Topics that contain an id would otherwise each get one."""
 _GROUP_BYTES = 16 << 20
 _TYPED_BYTES = 112 << 20
+_HUGE_BLOCK_BYTES = 24 << 20
 _REJECT_BYTES = 32 << 20
 _BYTES_PER_REJECT = 500
 
@@ -72,7 +73,8 @@ class MessageWriter:
             self._untyped = self._untyped or TypedRowBuilder(_TYPED_BYTES + _GROUP_BYTES)
             self._untyped.add(rows)
             self._untyped_parts.append((owner, rows.num_rows))
-            if self._untyped.size > _TYPED_BYTES:
+            has_huge_line = rows.get_total_buffer_size() > _HUGE_BLOCK_BYTES  # writing copies it many times
+            if self._untyped.size > _TYPED_BYTES or has_huge_line:
                 self._write_typed()
 
     def reject(self, owner: str, rejects: list[Reject]) -> None:
