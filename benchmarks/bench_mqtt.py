@@ -16,7 +16,7 @@ from tests.mqtt.brokers import Mosquitto, Subscriber
 BASELINE = [sys.executable, "-m", "benchmarks.mqtt_baselines"]
 TRIALS, TRIAL_MB = 6, 90  # of each form
 JOINED_TRIALS = 3
-REPLAY_MESSAGES = 50_000
+REPLAY_MESSAGES = 100_000
 PACED_SECONDS = 10
 USUAL_FORM, TOPIC = "2022 agents", "agent/dialog"
 
