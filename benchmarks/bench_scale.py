@@ -38,7 +38,10 @@ def _many_inputs(work: Path) -> Iterator[Result]:
         (timed(sys.executable, "-c", _LIST, fleet.folder) for _ in range(2)), key=lambda t: t.seconds
     )
     yield Result(
-        "400,000 inputs: listing the folder", listing.seconds, "s", detail=f"{listing.peak_mb:.0f} MB"
+        "400,000 inputs: listing the folder",
+        listing.seconds,
+        "s",
+        detail=f"{listing.peak_mb:.0f} MB; a log has {fleet.tables} tables",
     )
 
     def beyond_listing(name: str, new_logs: int) -> Iterator[Result]:

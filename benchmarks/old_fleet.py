@@ -44,6 +44,7 @@ class Fleet:
             for table in first.names(f"{FILES}BE4C0000/")
             if table != LISTS
         }
+        self.tables = len(self._files)
         self._originals = {device: shutil.copyfile(path, work / device) for device in self.uploaded}
 
     def upload(self, device: str) -> Path:
