@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result
+from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result, timed
 from benchmarks.neutron_data import PARTITIONS, event_messages, fill
 from buslake import query
 from buslake.lake.lake import Lake
@@ -34,11 +34,12 @@ class _Watched:
 
     def __init__(self, broker: Broker, lake: Path, api: str) -> None:
         flags = f"--instrument LIVE --address {broker.address} --from earliest --update-every 0.002 --json"
+        self._command = [*BUSLAKE, "capture", str(lake), *flags.split()]
         self.lake = Lake(str(lake))
         self._errors = lake.with_suffix(".log")
         with self._errors.open("w") as errors:
             self.process = subprocess.Popen(
-                [*BUSLAKE, "capture", str(lake), *flags.split()],
+                self._command,
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 env=os.environ
@@ -61,7 +62,9 @@ class _Watched:
     def results(self, name: str) -> Iterator[Result]:
         summary = json.loads(self.process.communicate()[0])
         sql = "SELECT count(*) FROM neutron.events WHERE run_name = '1'"
-        assert query.run(self.lake.store.root, sql, lambda db: db.sql(sql).fetchone()) == (summary["events"],)
+        assert query.run(self.lake.store.root, sql, lambda db: db.sql(sql).fetchall()) == [
+            (summary["events"],)
+        ]
         # Merges and mappings come and go, so the lowest sample counts. Allocators settle as merges reach full size.
         fifths = [
             min(kb for commits, kb in self._resident_kb if 5 * commits // COMMITS == fifth and commits > 100)
@@ -70,9 +73,12 @@ class _Watched:
         growth = (fifths[4] - fifths[2]) / (2 * COMMITS / 5)
         detail = f"by fifths of {COMMITS:,} commits: {', '.join(f'{kb / 1024:.0f}' for kb in fifths)} MB"
         yield Result(f"capture by the {name}, growth", growth, "kB/commit", "under", 10, detail)
+        timed(*self._command, "--until-caught-up")  # it merges what the stopped capture has left
         files = len(all_files(self.lake.log.head(), [EVENTS.folder, UPDATES.folder]))
         detail = f"at most {self.most_files} while it ran, of {2 * self.commits:,} written"
-        yield Result("  files behind neutron.events", files, "files", "under", 100, detail)
+        yield Result(
+            "  files behind neutron.events, after the next capture", files, "files", "under", 100, detail
+        )
 
 
 def run(broker: Broker, folder: Path) -> Iterator[Result]:
