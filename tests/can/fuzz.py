@@ -21,7 +21,7 @@ from buslake import catalog
 from buslake.can.databases.dbc import read_dbc
 from buslake.can.decode.multiplexing import BatchFrames, branches
 from buslake.can.decode.routing import Router
-from buslake.can.decode.signals import SignalDecoder, schema_of
+from buslake.can.decode.signals import SignalDecoder
 from buslake.can.decode.sorting import sort_frames
 from buslake.can.frames import fill_payloads
 from buslake.can.identifiers import LIN
@@ -97,7 +97,6 @@ def decode_all(data, dbc):
             destination.message, BatchFrames(frames, np.array([len(frames)])), ordered.heap
         ):
             if signals:
-                schema_of(signals)
                 SignalDecoder(signals, True).decode(rows.frames, rows.ends, ordered.heap)
 
 

@@ -90,6 +90,8 @@ def test_awkward_dbcs_load_with_every_signal(shared):
                 read_dbc(path.name, data)
             continue
         ours = read_dbc(path.name, data)
+        for message in ours.messages:
+            message.signals = [signal for signal in message.signals if not signal.is_in_identifier]
         blocks = [
             block for block in re.split(rb"(?m)^ *BO_ ", data) if b"VECTOR__INDEPENDENT_SIG_MSG:" not in block
         ]
@@ -190,11 +192,7 @@ def test_real_iso_tp_replies_are_reassembled(shared, folder, lake, name, identif
                 size, payload = open_.pop(sender)
                 expected.append((time, payload[:size][:64]))
     tables = sql(lake, "select name from meta.tables where name like 'can.%'")
-    rows = [
-        row
-        for (table,) in tables
-        for row in sql(lake, f"select * exclude (device, date_created) from {table}")
-    ]
+    rows = [row for (table,) in tables for row in sql(lake, f"select t, columns('^B[0-9]+$') from {table}")]
     assert (
         sorted((t, bytes(int(v) for v in values if v is not None)) for t, *values in rows)
         == sorted(expected)

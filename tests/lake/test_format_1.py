@@ -48,7 +48,7 @@ def test_its_rows_are_all_there(lake):
 
 def test_it_still_knows_its_inputs(lake, tmp_path):
     summary = decode(put(tmp_path / "logs", INPUT | {"2.MF4": speeds([3, 4], split=2)}), lake)
-    assert (summary.duplicates, summary.logs_decoded) == (1, 1)
+    assert (summary.duplicates, summary.logs_decoded) == (0, 2)  # its decoder is an older one
     assert sql(lake, "select Kph from can.can1_speed order by t") == [(1,), (2,), (3,), (4,)]
     assert sql(lake, "select count(*) from tbl_aggregations_events") == [(1,)]
     ingest.run(IngestSettings(paths=[write_trial(tmp_path / "trials", 12, agents=1)], lake=lake), Runner())

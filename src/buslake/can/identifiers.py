@@ -18,11 +18,15 @@ def identifier_of(key: int) -> int:
     return key & (EXTENDED | ID_MASK)
 
 
+def is_addressed(identifier: int) -> bool:
+    """Whether a J1939 identifier names a receiver, which those of the format PDU1 do."""
+    return (identifier >> 16) & 0xFF < 0xF0
+
+
 def pgn(identifier: int) -> int:
     """The J1939 parameter group of a 29-bit identifier, without any destination address."""
     number = (identifier >> 8) & 0x3FFFF
-    is_broadcast = ((number >> 8) & 0xFF) >= 0xF0
-    return number if is_broadcast else number & 0x3FF00
+    return number & 0x3FF00 if is_addressed(identifier) else number
 
 
 def bus_name(bus: int) -> str:

@@ -1,6 +1,7 @@
 """What the lake remembers about CAN logs and their tables."""
 
 import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import msgspec
@@ -9,7 +10,7 @@ from buslake.lake.log.records import FILES, sources_of
 from buslake.lake.log.snapshot import Section, Snapshot
 
 KIND = "can"
-DECODER_VERSION = 1
+DECODER_VERSION = 2
 """Raise it with any change that gives other rows for the same log, and every log is decoded again."""
 INPUTS = sources_of(KIND)
 LISTS = "messages"
@@ -27,6 +28,8 @@ COUNTS = (
     "decoded",
     "unknown",
     "ignored",
+    "other_segments",
+    "invalid",
     "too_short",
     "out_of_range",
     "transfers",
@@ -50,9 +53,10 @@ class DbcDecoding(msgspec.Struct, frozen=True):
     digest: str = msgspec.field(name="effect")
     """Covers all that the DBC does with the log's frames, so it changes when their rows would."""
     tables: list[str]
+    """Its shares of tables."""
 
 
-class Decoding(msgspec.Struct, frozen=True):
+class Decoding(msgspec.Struct, frozen=True, omit_defaults=True):
     """The frame keys of a log, and how each DBC decoded them.
 
     It tells whether a changed DBC affects the log, without reading the log again.
@@ -60,10 +64,12 @@ class Decoding(msgspec.Struct, frozen=True):
 
     keys: list[int]
     by_dbc: dict[str, DbcDecoding] = msgspec.field(name="uses")
+    is_stale: bool = False
+    """Whether earlier rows were kept, because their message has lost a signal to a line that cannot be read."""
 
     def tables(self) -> list[str]:
         """The tables that any of the DBCs wrote."""
-        return [table for dbc in self.by_dbc.values() for table in dbc.tables]
+        return [split_share(share)[0] for dbc in self.by_dbc.values() for share in dbc.tables]
 
 
 class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -127,13 +133,29 @@ class LogCheck(msgspec.Struct, frozen=True):
     """A digest of all that the answer depends on."""
     outdated: tuple[str, str] | None
     """The least and the greatest path of their files."""
+    stale: int
+
+
+class TableRecord(msgspec.Struct, frozen=True):
+    """A message's tables on one bus."""
+
+    name: str
+    """Without the bus, any multiplexor's branch and the sender."""
+    message: str
+    identifiers: list[int]
+    """In the order in which they came."""
+    units: dict[str, str]
+    """By column, in lower case."""
 
 
 DECODINGS = Section("can/profiles", Decoding)
 """Each decoding under its digest, since the logs of a fleet share a few."""
 SIGNALS = Section("can/signals", list[dict[str, Any]])
 """The rows of `meta.signals`, by DBC."""
-
+TABLES = Section("can/tables", TableRecord)
+"""Under the bus, such as CAN1 or CAN for any other, an underscore, and the name in lower case."""
+DEVICES = Section("can/devices", str)
+"""The lake folder of each device that a path names by other text than an id."""
 
 ADOPTION = Section("can/adoption", str)
 """Under KIND, the latest commit that took over files which the vendor's tool wrote."""
@@ -186,6 +208,17 @@ def split_transfers_of(device: str) -> Section[SplitTransfers]:
 
 def split_transfers_owner(log_id: str) -> str:
     return f"{log_id}+"
+
+
+def split_share(share: str) -> tuple[str, str]:
+    """A table and a tag, or an owner and a tag. The rows of each later identifier in a table have a tag."""
+    name, mark, identifier = share.partition("@")
+    return name, mark + identifier
+
+
+def with_tags(owners: Collection[str], found: Iterable[str]) -> set[str]:
+    """Those of some owners of rows that are, but for their tags, among `owners`."""
+    return {owner for owner in found if split_share(owner)[0] in owners}
 
 
 def trips_owner(device: str, day: int) -> str:

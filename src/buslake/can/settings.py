@@ -28,6 +28,10 @@ class DecodeSettings(TripSettings):
         default=defaults.TIMEZONE,
         description="The zone of logs whose start time is flagged as local, such as Europe/Berlin.",
     )
+    dbc_encoding: str | dict[str, str] = Field(
+        default="",
+        description="The encoding of the DBCs, such as gbk, or of some by file name. UTF-8 and cp1252 need none.",
+    )
     functions: dict[str, Annotated[str, Field(pattern=r"^[\w.]+[:.]\w+$")]] = Field(
         default={},
         description="Your own functions for custom-messages.json: name to package.module:function.",

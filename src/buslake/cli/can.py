@@ -34,6 +34,7 @@ def register(commands: Commands) -> None:
         choices=["keep", "null"],
         help=f"values outside their DBC range; default: {defaults.OUT_OF_RANGE}",
     )
+    backlog.add_argument("--dbc-encoding", metavar="NAME", help="such as gbk; UTF-8 and cp1252 need none")
     backlog.add_argument(
         "--timezone",
         metavar="ZONE",

@@ -28,6 +28,7 @@ def decode_batches(plan: DecodePlan, runner: Runner) -> BatchFindings:
     for batch, found in runner.map(decode_batch, plan.batches, at_once, findings.failures):
         if found is not None:
             findings.unknown += found.unknown
+            findings.out_of_range += found.out_of_range
             findings.failures.extend(found.failures)
         logs_done += len(batch.logs)
         bytes_done += sum(log.size for log in batch.logs)

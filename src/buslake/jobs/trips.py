@@ -5,6 +5,7 @@ from typing import NamedTuple
 from buslake.can.backlog.derive import device_transaction
 from buslake.can.days import day_folder
 from buslake.can.derived.trips import compute_trips, period
+from buslake.can.inputs.devices import DeviceFolders
 from buslake.can.inputs.folder import InputFolder
 from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import TRIPS_FILE, Rules, Trips
@@ -43,6 +44,7 @@ class DeviceTrips(NamedTuple):
 def plan_trips(settings: TripSettings, lake: Lake) -> tuple[Trips, list[str]]:
     """Check aggregations.json against the lake."""
     folder = InputFolder.open(settings.input)
+    folder.devices = DeviceFolders.of(lake.snapshot())
     if not (trips := folder.control(TRIPS_FILE, Trips)):
         raise SettingsError(f"{settings.input} has no {TRIPS_FILE}")
     return trips, folder.notices + check_names(

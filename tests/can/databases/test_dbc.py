@@ -52,7 +52,7 @@ def test_a_lone_special_character_is_read_in_either_encoding(unit, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "lines"),
     [
-        ("8|8@1+", "8|8@2+", [9, 12]),
+        ("8|8@1+", "8|8@4+", [9, 12]),
         ("(0.5,0)", "(0,5,0)", [9, 12]),
         ("BO_ 200 Later: 8", "BO_ x Later: 8", [13, 14]),
         ("BO_ 200", "B0_ 200", [13]),
@@ -98,3 +98,38 @@ def test_mux_tp_is_named_as_unsupported():
 def test_a_file_without_messages_is_a_settings_error(data):
     with pytest.raises(SettingsError, match=r"a\.dbc: defines no message"):
         content(data)
+
+
+@pytest.mark.parametrize(
+    ("mark", "bits", "is_big"), [(2, 32, True), (3, 64, True), (5, 32, False), (6, 64, False)]
+)
+def test_savvycans_marks_for_floats_are_understood(mark, bits, is_big):
+    database = read_dbc("a.dbc", f'BO_ 1 M: 9 X\n SG_ F : 7|{bits}@{mark}- (1,0) [0|0] "" X\n'.encode())
+    assert [(s.is_float, s.big_endian) for s in database.messages[0].signals] == [(True, is_big)]
+
+
+def test_a_line_break_inside_a_unit_costs_no_signal():
+    assert content(CLEAN_DBC.replace('"°C"', '"°C\r\n"')) == content(CLEAN_DBC)
+
+
+def test_a_line_that_names_a_29_bit_message_without_bit_31_finds_it():
+    database = read_dbc(
+        "a.dbc", b'BO_ 2147483653 M: 8 X\n SG_ F : 0|32@1- (1,0) [0|0] "" X\nSIG_VALTYPE_ 5 F : 1;'
+    )
+    assert (database.messages[0].signals[0].is_float, database.warnings) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("default", "marks", "by_pgn"),
+    [
+        ("J1939PG", {1: 1}, [False, True]),
+        ("ExtendedCAN", {2: 3}, [False, True]),
+        ("ExtendedCAN", {}, [True, True]),
+    ],
+)
+def test_a_plain_extended_message_in_a_j1939_file_matches_by_identifier(default, marks, by_pgn):
+    text = "".join(f"BO_ {2**31 + (n << 16)} M{n}: 8 X\n" for n in (1, 2)) + 'BA_ "ProtocolType" "J1939";\n'
+    text += 'BA_DEF_ BO_ "VFrameFormat" ENUM "StandardCAN","ExtendedCAN","reserved","J1939PG";\n'
+    text += f'BA_DEF_DEF_ "VFrameFormat" "{default}";\n'
+    text += "".join(f'BA_ "VFrameFormat" BO_ {2**31 + (n << 16)} {mark};\n' for n, mark in marks.items())
+    assert [message.by_pgn for message in read_dbc("a.dbc", text.encode()).messages] == by_pgn

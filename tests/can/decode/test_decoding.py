@@ -192,7 +192,7 @@ def test_j1939_matches_by_pgn_with_a_table_per_sender(folder, lake):
         "can1_any_s00": [(0,), (1,), (None,)],
         "can1_any_s21": [(2,)],
         "can1_own_s03": [(3,)],
-        "can1_ask_s05": [(4,), (5,)],
+        "can1_ask_s05": [(4, 0), (5, 255)],
         "can1_short": [(8,)],
     }
     assert summary.unknown_identifiers == {"CAN1": {"008": 1}}
@@ -200,14 +200,14 @@ def test_j1939_matches_by_pgn_with_a_table_per_sender(folder, lake):
 
 def test_out_of_range_values_are_kept_and_counted_unless_nulls_are_asked_for(folder, lake):
     dbc = "BO_ 1 M: 8 X\n" + signal("Load", 0, "(0.39216,0) [0|100]") + signal("Low", 0, "(1,0) [0|10]")
-    put(folder, {"a.dbc": dbc, "a.MF4": log([(0, 1, [10]), (1, 1, [255]), (2, 1, [])])})
+    put(folder, {"a.dbc": dbc, "a.MF4": log([(0, 1, [10]), (1, 1, [253]), (2, 1, [])])})
     counts = decode(folder, lake).counts
     assert (counts["out_of_range"], counts["too_short"]) == (1, 1)
-    assert sql(lake, "select Low from can.can1_m order by t") == [(10,), (255,), (None,)]
+    assert sql(lake, "select Low from can.can1_m order by t") == [(10,), (253,), (None,)]
     decode(folder, lake, out_of_range="null")
     assert sql(lake, "select round(Load), Low from can.can1_m order by t") == [
         (4, 10),
-        (100, None),
+        (99, None),
         (None, None),
     ]
 
@@ -231,11 +231,7 @@ def test_colliding_names_are_told_apart_and_recorded(folder, lake):
     decode(put(folder, {"a.dbc": dbc, "a.MF4": log(frames)}), lake)
     assert sql(lake, "select t, t_2, Speed, speed_3, speed_2 from can.can1_m") == [(at(0), 0, 7, 8, 9)]
     found = tables(lake)
-    assert (found["can1_twin"], found["can1_odd_004"], found["can1_odd_00000004"]) == (
-        [(1,), (2,)],
-        [(3,)],
-        [(7,)],
-    )
+    assert (found["can1_twin"], found["can1_odd"]) == ([(1,), (2,)], [(3,), (7,)])
     described = sql(
         lake, "select original_name, full_name, comment, labels from meta.signals where signal = 't_2'"
     )

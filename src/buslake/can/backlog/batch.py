@@ -12,8 +12,9 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import replace
 
+from buslake.can.backlog.clocks import clock_notices
 from buslake.can.backlog.diagnosis import BatchFindings
-from buslake.can.backlog.duplicates import Fingerprint, fingerprint_of, recognise
+from buslake.can.backlog.duplicates import Fingerprint, differs_only_in_start, fingerprint_of, recognise
 from buslake.can.backlog.feeding import decoder_pool, read_logs
 from buslake.can.backlog.planning import (
     BATCH_BYTES,
@@ -24,11 +25,13 @@ from buslake.can.backlog.planning import (
     router_of,
 )
 from buslake.can.backlog.replacement import NO_DBC, replace_rows
-from buslake.can.days import check_days, day_folder, write_by_day
+from buslake.can.backlog.signal_groups import write_groups
+from buslake.can.days import check_days, day_folder
 from buslake.can.decode.sorting import sort_frames
 from buslake.can.decode.writer import LogOutput, write_tables
 from buslake.can.frames import TIME, Recording
-from buslake.can.inputs.folder import device_name, device_of, parse_control
+from buslake.can.inputs.devices import device_name
+from buslake.can.inputs.folder import parse_control
 from buslake.can.logs.containers import PasswordError, unwrap
 from buslake.can.logs.formats import read_log
 from buslake.can.records import (
@@ -40,6 +43,7 @@ from buslake.can.records import (
     LogRecord,
     locations_of,
     logs_of,
+    split_share,
     unannounced_of,
 )
 from buslake.errors import BadInputError
@@ -79,6 +83,7 @@ def decode_batch(batch: LogBatch) -> BatchFindings:
                 decoder_pool(context.workers).submit(decode, decoder).result()
                 transaction.commit()
             findings.unknown += decoder.unknown
+            findings.out_of_range += decoder.out_of_range
             errors |= decoder.unread
         return errors
 
@@ -177,6 +182,7 @@ class _BatchDecoder:
         self._rejects: list[tuple[str, Reject]] = []
         self.held_bytes = 0
         self.unknown: Counter[int] = Counter()
+        self.out_of_range: Counter[str] = Counter()
         self.unread: dict[Entry, Exception] = {}
 
     def add(self, entry: Entry, path: str, read: Callable[[], bytes]) -> None:
@@ -201,7 +207,7 @@ class _BatchDecoder:
         """Write the rows of all held logs, and the rejects."""
         transaction = self._transaction
         for device, held in self._held.items():
-            write_tables(transaction, device, [log.output for log in held.values()])
+            self.out_of_range += write_tables(transaction, device, [log.output for log in held.values()])
             for log in held.values():
                 self._finish(device, log)
         write_rejects(transaction, KIND, self._rejects)
@@ -213,14 +219,35 @@ class _BatchDecoder:
         recording = read_log(data, self._context.zone)
         trusted = memoryview(data)[: recording.trusted_bytes]
         fingerprint = fingerprint_of(trusted, recording)
-        device = device_name(recording.device) if recording.device else device_of(self._context.root, key)
+        device = (
+            device_name(recording.device)
+            if recording.device
+            else self._context.devices.at(self._context.root, key)
+        )
         locations = locations_of(fingerprint.content)
         location = self._transaction.get(locations, fingerprint.content) or (device, fingerprint.start_digest)
         self._transaction.put(locations, fingerprint.content, location)
         device, start_digest = location
         candidates = self._transaction.get(logs_of(device), start_digest) or []
         known, succeeds = recognise(trusted, recording, fingerprint, path, candidates, self._reread)
+        if not known and (known := self._under_other_start(path, device, recording)):
+            succeeds = True
         return _LogFile(key, path, recording, fingerprint, device, start_digest, known, succeeds)
+
+    def _under_other_start(self, path: str, device: str, recording: Recording) -> LogRecord | None:
+        """Find the log that was at this path, if only its start time has been mended."""
+        source = self._transaction.get(INPUTS, path)
+        for log in self._group_of(device, str(source.counts.get("digest", "")))[1] if source else ():
+            if log.path == path and differs_only_in_start(recording, log):
+                return log
+        return None
+
+    def _group_of(self, device: str, content: str) -> tuple[str, list[LogRecord]]:
+        """The start digest under which a content is recorded, and the device's logs that have it."""
+        location = self._transaction.get(locations_of(content), content) if content else None
+        return (
+            (location[1], self._transaction.get(logs_of(device), location[1]) or []) if location else ("", [])
+        )
 
     def _add(self, file: _LogFile, source: InputRecord) -> InputRecord:
         """Do what a file calls for, and return its row of `meta.sources`."""
@@ -282,15 +309,21 @@ class _BatchDecoder:
         )
         log = self._with_history(log, file)
         output = LogOutput(log.id, log.stem, router, frames)
+        frames.counts.update(frames=recording.invalid_frames, invalid=recording.invalid_frames)
         self._held[file.device][log.id] = _HeldLog(file.start_digest, log, output, recording.tables)
         self.held_bytes += recording.frames.rows.nbytes + recording.frames.heap.nbytes
         self.held_bytes += sum(table.nbytes for table in recording.tables.values())
+        start_digest, group = self._group_of(file.device, file.known.content if file.known else "")
+        if group and start_digest != file.start_digest:  # its start time was mended
+            self._transaction.put(logs_of(file.device), start_digest, [o for o in group if o.id != log.id])
         self._record(file.device, file.start_digest, log)
         if file.known and file.known.path != log.path:
             self._turn_into_duplicate(file.known.path, log)
         if self._context.announce:
             self._queue_events(file.device, log, file.known)
-        return replace(source, note="; ".join(recording.notices))
+        return replace(
+            source, note="; ".join([*recording.notices, *frames.notices, *clock_notices(recording, span)])
+        )
 
     def _with_history(self, log: LogRecord, file: _LogFile) -> LogRecord:
         """Carry over what stays forgotten of the log's earlier rows, unless it is redone."""
@@ -351,14 +384,13 @@ class _BatchDecoder:
         """Write a log's already decoded signals, drop the rows that it replaces, and record its counts."""
         transaction = self._transaction
         log, output = held.log, held.output
-        for name, table in held.tables.items():
-            write_by_day(transaction, f"{device}/{name}", log.stem, table, log.id)
+        for name, rows in write_groups(transaction, device, log.stem, log.id, held.tables).items():
             output.tables[NO_DBC].add(name)
-            output.log.counts["rows"] += table.num_rows
-        for table in set().union(*output.tables.values()):
+            output.log.counts["rows"] += rows
+        for table, tag in map(split_share, set().union(*output.tables.values())):
             if days := [day for name, day in log.forgotten_until.items() if name in (ALL_TABLES, table)]:
                 transaction.withhold(
-                    f"{device}/{table}", Rows([log.id], days=DaysBetween("", day_folder(max(days))))
+                    f"{device}/{table}", Rows([log.id + tag], days=DaysBetween("", day_folder(max(days))))
                 )
         decoding = replace_rows(transaction, self._context.dbcs, device, output, log.decoding, log.span)
         self._record(device, held.start_digest, replace(log, decoding=decoding))

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
+from msgspec.structs import replace
+
 from buslake.can.backlog.planning import DecodeContext, DecodePlan, check_basis, is_outdated
 from buslake.can.backlog.split_transfers import join_transfers
 from buslake.can.derived.custom_messages import compute_custom
@@ -19,6 +21,7 @@ from buslake.can.inputs.rules import Rules
 from buslake.can.records import (
     ADOPTION,
     CHECKS,
+    DECODINGS,
     DERIVED_FROM,
     INPUTS,
     LOGS,
@@ -95,7 +98,7 @@ def derive_device(work: DeviceWork) -> Counter[str]:
             written["event"] = compute_events(transaction, tables, rules.events)
         written["trip"] = compute_trips(transaction, tables, rules.trips) if rules.trips else 0
         transaction.put(DERIVED_FROM, work.device, state)
-        transaction.put(CHECKS, work.device, _check(work, transaction.snapshot))
+        transaction.put(CHECKS, work.device, _check(work, transaction))
     return written
 
 
@@ -121,15 +124,24 @@ def device_transaction(lake: Lake, job: str, device: str) -> Iterator[tuple[Tran
         transaction.commit()
 
 
-def _check(work: DeviceWork, snapshot: Snapshot) -> LogCheck:
-    """Note the logs that are still outdated, because their files are gone or were not selected."""
-    outdated = {
-        log.id
-        for log in all_logs(snapshot, work.device).values()
-        if is_outdated(work.context, snapshot, work.device, log, log.decoding)
+def _check(work: DeviceWork, transaction: Transaction) -> LogCheck:
+    """Note the logs that are still outdated, since their files could not be read, and mark those inputs as stale."""
+    snapshot = transaction.snapshot
+    logs = [log for log in all_logs(snapshot, work.device).values() if not log.is_forgotten]
+    outdated = {log.id for log in logs if is_outdated(work.context, snapshot, work.device, log, log.decoding)}
+    held_back = {
+        key
+        for key in {log.decoding for log in logs}
+        if getattr(snapshot.get(DECODINGS, key), "is_stale", False)
     }
+    own = [log for log in logs if log.path in work.logs]
+    stale = {log.path for log in own if (log.id in outdated and not log.is_lost) or log.decoding in held_back}
+    earlier = snapshot.get(CHECKS, work.device)
+    for path in work.logs if earlier and earlier.stale else stale:
+        if (source := snapshot.get(INPUTS, path)) and source.stale != (path in stale):
+            transaction.put(INPUTS, path, replace(source, stale=path in stale))
     paths = [path for path, owner in work.logs.items() if owner in outdated]
-    return LogCheck(work.basis, (min(paths), max(paths)) if paths else None)
+    return LogCheck(work.basis, (min(paths), max(paths)) if paths else None, len(stale))
 
 
 def _state(context: DecodeContext, rules: Rules, device: str, snapshot: Snapshot) -> str:

@@ -18,6 +18,8 @@ class BatchFindings:
     batch: str = ""
     unknown: Counter[int] = field(default_factory=Counter)
     """Frames that no DBC knows, by key."""
+    out_of_range: Counter[str] = field(default_factory=Counter)
+    """Values, by `Message.Signal`."""
     failures: list[str] = field(default_factory=list)
     """Logs that could not be fetched. The next run tries them again."""
 

@@ -39,7 +39,7 @@ def fingerprint_of(trusted: memoryview, recording: Recording) -> Fingerprint:
     digest.update(trusted[start:])
     rows, heap = recording.frames
     start_us = recording.start_ns // 1000  # times are taken from the start, so that no time zone matters
-    header = (recording.device, recording.written_start_ns, recording.session, recording.split)
+    header = _header(recording, recording.written_start_ns)
     first_frame = [(frame[TIME] - start_us, frame[HEAD]) for frame in rows[:1].tolist()]
     all_frames = _checksum(rows, heap, start_us) if len(rows) else digest.hexdigest()
     return Fingerprint(
@@ -48,6 +48,20 @@ def fingerprint_of(trusted: memoryview, recording: Recording) -> Fingerprint:
         digest=digest.hexdigest(),
         prefix_digests=prefix_digests,
     )
+
+
+def differs_only_in_start(recording: Recording, log: LogRecord) -> bool:
+    """Tell whether a file holds a known log's frames under another start time."""
+    rows, heap = recording.frames
+    if not len(rows) or not log.span:
+        return False
+    written_ns = recording.written_start_ns + 1000 * (log.span[0] - int(rows[:, TIME].min()))
+    frames = _checksum(rows, heap, recording.start_ns // 1000)
+    return log.content == xxhash.xxh3_64_hexdigest(repr((_header(recording, written_ns), frames)).encode())
+
+
+def _header(recording: Recording, written_start_ns: int) -> tuple[object, ...]:
+    return recording.device, written_start_ns, recording.session, recording.split
 
 
 @kernel

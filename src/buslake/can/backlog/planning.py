@@ -2,25 +2,29 @@
 
 import secrets
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from typing import Any
 
 import xxhash
 
-from buslake.can.decode.routing import Router, scope
+from buslake.can.decode.routing import Router
 from buslake.can.inputs import backlog_file
 from buslake.can.inputs.dbc_set import DatabaseSet, signal_rows
-from buslake.can.inputs.folder import InputFolder, device_of, parse_control
+from buslake.can.inputs.devices import DeviceFolders
+from buslake.can.inputs.folder import InputFolder, parse_control
 from buslake.can.inputs.name_check import check_names
 from buslake.can.inputs.rules import Rules
 from buslake.can.logs.formats import FIRST_BYTES, needs_database
 from buslake.can.records import (
     CHECKS,
     DECODER_VERSION,
+    DEVICES,
     INPUTS,
     LOGS,
     NAMES,
     SIGNALS,
+    TABLES,
     WATCHED,
     LogRecord,
     all_logs,
@@ -55,6 +59,7 @@ class DecodeContext:
     lake: Lake
     root: str
     dbcs: DatabaseSet
+    devices: DeviceFolders
     zone: str
     workers: int
     passwords: Entry | None
@@ -139,19 +144,22 @@ def _plan(
     announce: bool,
     redo: str | None,
 ) -> DecodePlan:
-    dbcs = DatabaseSet.load(folder, settings.out_of_range == "null")
+    snapshot = lake.snapshot()
+    folder.devices = DeviceFolders.of(snapshot)
+    folder.notices += folder.devices.admit(snapshot, folder.store.root, (log.key for log in folder.logs))
+    dbcs = DatabaseSet.load(folder, settings, snapshot)
     folder.control(PASSWORDS, dict[str, str])
     if "routing.json" in folder.others:
         folder.notices.append(
             "routing.json is unsupported and was not applied: all devices go to this one lake"
         )
-    snapshot = lake.snapshot()
     rules = Rules.load(folder, settings.functions)
     folder.notices += check_names(rules, dbcs, lake, snapshot)
     context = DecodeContext(
         lake,
         folder.store.root,
         dbcs,
+        folder.devices,
         settings.timezone,
         settings.pool_size,
         folder.others.get(PASSWORDS),
@@ -159,6 +167,8 @@ def _plan(
         redo,
     )
     pending, left_out = _pending(context, snapshot, folder, logs)
+    unselected = _outdated_beyond(context, snapshot, folder, logs, pending)
+    pending |= unselected
     if pending and not dbcs.databases and _needs_database(folder, next(iter(pending))):
         raise SettingsError(
             f"{settings.input} holds no DBC file; put one such as can1-engine.dbc in its root"
@@ -173,7 +183,7 @@ def _plan(
         context,
         rules,
         [LogBatch(context, {log: pending[log] for log in batch}) for batch in batches],
-        len(logs),
+        len(logs) + len(unselected),
         left_out["rejected"] + left_out["partial"],
         left_out["forgotten"],
         folder.unlisted,
@@ -202,7 +212,11 @@ def _selection(
 
 
 def _pending(
-    context: DecodeContext, snapshot: Snapshot, folder: InputFolder, entries: list[Entry]
+    context: DecodeContext,
+    snapshot: Snapshot,
+    folder: InputFolder,
+    entries: list[Entry],
+    only_outdated: bool = False,
 ) -> tuple[dict[Entry, InputRecord | None], Counter[str]]:
     """Find the logs to read, with what the lake knows of them, and count the others by their status."""
     logs = cache(partial(all_logs, snapshot))
@@ -244,7 +258,9 @@ def _pending(
     for entry, source in sorted(
         known.items(), key=lambda pair: bool(pair[1] and pair[1].status == "duplicate")
     ):
-        if not source or not source.matches(entry):
+        if only_outdated and not (source and source.status not in ("rejected", "forgotten")):
+            continue
+        if not source or not (only_outdated or source.matches(entry)):
             pending.add(entry)
         elif source.status in ("rejected", "forgotten"):
             if context.redoes(entry.key) or (source.status == "rejected" and source.settings not in passing):
@@ -256,6 +272,22 @@ def _pending(
             left_out[source.status] += 1
     chosen = known if entries is in_order else entries
     return {entry: known[entry] for entry in chosen if entry in pending}, left_out
+
+
+def _outdated_beyond(
+    context: DecodeContext,
+    snapshot: Snapshot,
+    folder: InputFolder,
+    selected: list[Entry],
+    pending: dict[Entry, InputRecord | None],
+) -> dict[Entry, InputRecord | None]:
+    """Find the known logs that were not selected, but that a changed DBC or decoder affects."""
+    if len(selected) == len(folder.logs):
+        return {}
+    others = sorted(set(folder.logs).difference(selected))
+    found, _ = _pending(replace(context, redo=None), snapshot, folder, others, only_outdated=True)
+    taken = {source.owner for source in pending.values() if source}
+    return {entry: source for entry, source in found.items() if source and source.owner not in taken}
 
 
 def check_basis(context: DecodeContext, snapshot: Snapshot, device: str) -> str:
@@ -278,7 +310,9 @@ def router_of(context: DecodeContext, path: str, device: str) -> Router:
 
     dbc-groups.json is searched for its folder first, as the vendor does, then for its header's device.
     """
-    return context.dbcs.router(device_of(context.root, path.removeprefix(f"{context.root}/")), device)
+    return context.dbcs.router(
+        context.devices.at(context.root, path.removeprefix(f"{context.root}/")), device
+    )
 
 
 def _needs_database(folder: InputFolder, entry: Entry) -> bool:
@@ -289,16 +323,30 @@ def _needs_database(folder: InputFolder, entry: Entry) -> bool:
 
 
 def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet, is_redo: bool) -> None:
-    """Record the rows of `meta.signals` and the names of the devices."""
+    """Record the rows of `meta.signals`, and the names of the tables and the devices."""
     with lake.transaction("backlog") as transaction:
-        defined = {(scope(d), message.name) for d in dbcs.databases.values() for message in d.messages}
+        described = {name: signal_rows(database, dbcs.tables) for name, database in dbcs.databases.items()}
+        defined = {_table_of(row) for rows in described.values() for row in rows}
         for name, rows in transaction.snapshot.items(SIGNALS).items():
-            if not dbcs.is_present(name) and all((row["bus"], row["message"]) in defined for row in rows):
+            if (
+                name not in described
+                and not dbcs.is_present(name)
+                and defined.issuperset(map(_table_of, rows))
+            ):
                 transaction.delete(SIGNALS, name)  # it lives on under another name
-        for name, database in dbcs.databases.items():
-            transaction.declare(SIGNALS, name, signal_rows(database))
+        for name, rows in described.items():
+            transaction.declare(SIGNALS, name, rows)
+        for bus, records in dbcs.tables.items():
+            for record in records:
+                transaction.declare(TABLES, f"{bus}_{record.name.lower()}", record)
+        for text, device in folder.devices.by_text.items():
+            transaction.declare(DEVICES, text, device)
         for device, name in device_names(folder).items():
             is_known = transaction.snapshot.get(NAMES, device) is not None
             if is_known or is_redo or not is_forgotten(transaction.snapshot, device):
                 transaction.declare(NAMES, device, name)
         transaction.commit()
+
+
+def _table_of(row: dict[str, Any]) -> tuple[str, str, str]:
+    return row["bus"], row["identifier"], row.get("table_name") or row["message"]

@@ -1,12 +1,20 @@
-"""Putting decoded frames in the lake in place of an earlier decoding of the same frames."""
+"""Putting decoded frames in the lake in place of an earlier decoding of the same frames.
+
+Rows go only where they have a successor, or where the DBC that made them has been edited to say otherwise.
+"""
+
+from collections.abc import Iterable
 
 import msgspec
 import xxhash
 
+from buslake.can.decode.routing import Router
 from buslake.can.decode.writer import LogOutput
 from buslake.can.inputs.dbc_set import DatabaseSet
-from buslake.can.records import ADOPTION, DECODINGS, KIND, DbcDecoding, Decoding
+from buslake.can.records import ADOPTION, DECODINGS, KIND, DbcDecoding, Decoding, split_share
 from buslake.can.vendor_rows import supersede
+from buslake.lake.log.records import safe_name
+from buslake.lake.parquet.selection import Rows
 from buslake.lake.transaction import Transaction
 
 NO_DBC = ""
@@ -23,31 +31,39 @@ def replace_rows(
 ) -> str:
     """Drop the rows that `output` succeeds, record its decoding, and return that record's key.
 
-    `earlier` is the key of the decoding that it replaces. Adopted rows go where they lie within `span`,
-    the first and last time of the log, in a table that the log writes.
+    `earlier` is the key of the decoding that it replaces, and `span` the first and last time of the log.
     """
-    digests = output.router.digests(output.log.keys)
-    by_dbc = {
-        name: DbcDecoding(digests.get(name, ""), sorted(output.tables[name]))
-        for name in sorted({*digests, *output.tables})
-    }
-    written = {table for dbc in by_dbc.values() for table in dbc.tables}
-    before = transaction.snapshot.get(DECODINGS, earlier) if earlier else None
-    if before:
-        for name, dbc in before.by_dbc.items():
-            kept = []
-            if _is_missing(dbcs, name):
-                # Its rows have no successor and stay, unless a renamed DBC now writes the same table.
-                kept = [table for table in dbc.tables if table not in written]
-            transaction.drop(
-                [output.owner], (f"{device}/{table}" for table in dbc.tables if table not in kept)
-            )
-            if kept:  # they are decoded again when the DBC is back, since the log may have grown by then
-                by_dbc[name] = DbcDecoding(digests.get(name, ""), sorted({*kept, *output.tables[name]}))
-    if span and transaction.get(ADOPTION, KIND):
-        for table in written:
+    before = (transaction.snapshot.get(DECODINGS, earlier) if earlier else None) or Decoding([], {})
+    router, shares = output.router, output.tables
+    spared = _mutilated(router, (share for dbc in before.by_dbc.values() for share in dbc.tables))
+    has_adopted = bool(span and transaction.get(ADOPTION, KIND))  # the vendor's rows have that signal too
+    withheld = _mutilated(router, set().union(*shares.values())) if spared or has_adopted else set()
+    for share in withheld:
+        table, tag = split_share(share)
+        transaction.withhold(f"{device}/{table}", Rows([output.owner + tag]))
+    for own in shares.values():
+        own -= withheld
+    written = set().union(*shares.values())
+    for name, dbc in before.by_dbc.items():
+        # A missing DBC's rows are decoded again when it is back, since the log may have grown by then.
+        kept = (
+            set(dbc.tables) - written
+            if _is_missing(dbcs, name)
+            else _in_former_unit(router, dbc.tables, written | withheld)
+        )
+        kept |= spared.intersection(dbc.tables)
+        for table, tag in map(split_share, set(dbc.tables) - kept):
+            transaction.drop([output.owner + tag], [f"{device}/{table}"])
+        if kept:
+            shares[name] |= kept
+    if span and has_adopted:
+        for table in {split_share(share)[0] for share in written}:
             supersede(transaction, f"{device}/{table}", *span)
-    decoding = Decoding(output.log.keys, by_dbc)
+    digests = router.digests(output.log.keys)
+    by_dbc = {
+        name: DbcDecoding(digests.get(name, ""), sorted(shares[name])) for name in sorted({*digests, *shares})
+    }
+    decoding = Decoding(output.log.keys, by_dbc, is_stale=bool(spared or withheld))
     key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decoding))
     transaction.declare(DECODINGS, key, decoding)
     return key
@@ -58,3 +74,20 @@ def _is_missing(dbcs: DatabaseSet, name: str) -> bool:
     if name in dbcs.databases:
         return not dbcs.databases[name].is_whole
     return name != NO_DBC and not dbcs.is_present(name)
+
+
+def _mutilated(router: Router, shares: Iterable[str]) -> set[str]:
+    """The shares of messages that have lost a signal to a line that cannot be read."""
+    return {share for share in shares if (origin := router.origin(share)) and origin.is_mutilated}
+
+
+def _in_former_unit(router: Router, before: list[str], written: set[str]) -> set[str]:
+    """The shares of tables with a message's plain name, where the message now has another unit and table."""
+    if not (left := set(before) - written):
+        return set()
+    now = [origin for origin in map(router.origin, written) if origin]
+    moved = {(o.bus, o.message) for o in now if o.table.lower() != safe_name(o.message)}
+    origins = ((share, router.origin(share)) for share in left)
+    return {
+        s for s, o in origins if o and (o.bus, o.message) in moved and o.table.lower() == safe_name(o.message)
+    }

@@ -18,6 +18,7 @@ from buslake.can.records import (
     LogRecord,
     SplitTransfers,
     all_logs,
+    split_share,
     split_transfers_of,
     split_transfers_owner,
 )
@@ -47,8 +48,8 @@ def join_transfers(context: DecodeContext, device: str, own: frozenset[str]) -> 
             decoding = snapshot.get(DECODINGS, splits[log_id].decoding) or Decoding([], {})
             if all(map(context.dbcs.is_present, decoding.by_dbc)):  # the rows of an absent DBC stay
                 transaction.delete(split_transfers_of(device), log_id)
-                tables = (f"{device}/{table}" for table in decoding.tables())
-                transaction.drop([split_transfers_owner(log_id)], tables)
+                for table, tag in (split_share(s) for dbc in decoding.by_dbc.values() for s in dbc.tables):
+                    transaction.drop([split_transfers_owner(log_id) + tag], [f"{device}/{table}"])
                 del splits[log_id]
         if stale:
             splits |= _join(context, transaction, device, stale, splits)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import cached_property
 
 import charset_normalizer
 
@@ -17,8 +18,9 @@ _NUMBER = r"\s*+([^\s,|()\[\]]++)\s*+"
 _MESSAGE = re.compile(r"(\d+)\s+([^\s:]+)\s*:\s*(\d+)")
 _LIKE_A_MESSAGE = re.compile(r"[^:]*+:\s*\d++(?!\s*\|)")
 _SIGNAL = re.compile(
-    rf"([^\s:]++)\s*+(?:m(\d+))?([Mm]?)\s*:\s*(\d+)\s*\|\s*(\d+)\s*@\s*([01])\s*([+-])\s*"
-    rf'\({_NUMBER},{_NUMBER}\)\s*+(?:\[{_NUMBER}\|{_NUMBER}\]\s*+)?(?:(".*")[^"]*|[\w\s,]*)$'
+    rf"([^\s:]++)\s*+(?:m(\d+))?([Mm]?)\s*:\s*(\d+)\s*\|\s*(\d+)\s*@\s*([0-356])\s*([+-])\s*"
+    rf'\({_NUMBER},{_NUMBER}\)\s*+(?:\[{_NUMBER}\|{_NUMBER}\]\s*+)?(?:(".*")[^"]*|[\w\s,]*)$',
+    re.DOTALL,
 )
 _TARGET = r"(?:BO_\s+(\d+)|SG_\s+(\d+)\s+([^\s\"]+)|((?:BU_|EV_)\s+[^\s\"]+))?\s*"
 _COMMENT = re.compile(rf'{_TARGET}(".*)', re.DOTALL)
@@ -29,6 +31,8 @@ _LABELS = re.compile(r'(?:(\d+)\s+)?([^\s"]+)(.*)', re.DOTALL)
 _LABEL = re.compile(rf"(?<![\d.])(-?\d++)(?:\.0*)?\s*({STRING})", re.DOTALL)
 _VALUE_TYPE = re.compile(r"(\d+)\s+([^\s:]+)\s*:?\s*([012])$")
 _MULTIPLEXING = re.compile(r"(\d+)\s+(\S+)\s+(\S+)\s+((?:\d++\s*-\s*\d++[\s,]*)+)$")
+_FLOAT_BITS = {"2": 32, "3": 64, "5": 32, "6": 64}
+"""SavvyCAN writes a float's type in place of the byte order: big-endian first, then little-endian."""
 _PARKED = "VECTOR__INDEPENDENT_SIG_MSG"
 
 
@@ -91,6 +95,8 @@ class _DbcParser:
         except ValueError as error:
             if keyword in ("BO_", "SG_") and self._current is None:
                 self._is_whole = False
+            elif keyword in ("", "SG_") and self._current:
+                self._current.unread_words.update(re.findall(r"\w+", text.lower()))
             self._warn(f"skipped {f'{keyword} {text}'.strip()[:60]!r}: {str(error)[:100]}")
 
     def finish(self) -> Database:
@@ -135,11 +141,14 @@ class _DbcParser:
         name, branch, selects, start, bits, order, sign, *numbers, unit = _match(_SIGNAL, text).groups()
         factor, offset, minimum, maximum = (float(number or 0) for number in numbers)
         signal = Signal(
-            name, int(start), int(bits), order == "0", sign == "-", factor, offset, minimum, maximum
+            name, int(start), int(bits), order in "023", sign == "-", factor, offset, minimum, maximum
         )
         if not signal.bits or signal.bytes_needed > MAX_PAYLOAD_BYTES or not math.isfinite(factor + offset):
             raise ValueError("its position, width or scaling is impossible")
-        signal.unit = unquote(unit or "")
+        signal.is_float = order in _FLOAT_BITS
+        if _FLOAT_BITS.get(order, signal.bits) != signal.bits:
+            raise ValueError(f"@{order} declares a float of {_FLOAT_BITS[order]} bits")
+        signal.unit = unquote(unit or "").strip()
         signal.ranges = ((int(branch), int(branch)),) if branch else ()
         if selects:
             self._selectors.add(signal)
@@ -150,7 +159,8 @@ class _DbcParser:
 
     def _find_message(self, number: str) -> Message:
         parked = self._messages.get(-1) if int(number) & (1 << 30) else None
-        if message := parked or self._messages.get(_identifier(number)):
+        identifier = _identifier(number)  # some tools leave out its bit 31 after the BO_ line
+        if message := parked or self._messages.get(identifier) or self._messages.get(identifier | EXTENDED):
             return message
         raise ValueError(f"there is no message {number}")
 
@@ -219,13 +229,16 @@ class _DbcParser:
         by_pgn = any(
             declaration.upper().startswith(("J1939", "NMEA2000", "ISO11783")) for declaration in declarations
         )
-        message.by_pgn = by_pgn and bool(message.identifier & EXTENDED)
+        message.names_sender = by_pgn and bool(message.identifier & EXTENDED)
+        message.by_pgn = message.names_sender and not self._is_plain_extended(message)
         message.ignored = self._is_set(message, "MessageIgnore")
         message.full_name = self._value(message, "SystemMessageLongSymbol") or message.name
         declared = self._value(message, "TransportProtocolType")
         transport = re.sub(r"[\s_-]", "", declared.upper())
         if transport == "ISOTP":
             message.transport = "ISOTP"
+        elif transport in ("ISOTPEXTENDED", "ISOTPMIXED"):
+            message.transport = "ISOTP_ADDRESSED"
         elif transport == "NMEATP":
             message.transport = "NMEATP"
         elif transport not in ("", "NONE", "J1939TP"):
@@ -234,6 +247,20 @@ class _DbcParser:
             self._warn(
                 f"{message.name} uses the transport protocol {name}, which is unsupported; it is not decoded"
             )
+
+    def _is_plain_extended(self, message: Message) -> bool:
+        """Whether a message is marked as ExtendedCAN, and that is meant.
+
+        Unless others are marked as J1939, a default is not, nor is a mark on a message from any sender (0xFE).
+        """
+        is_own_mark = (message, "VFrameFormat") in self._attributes and message.identifier & 0xFF != 0xFE
+        is_marked = is_own_mark or self._has_j1939_frames
+        return is_marked and self._value(message, "VFrameFormat").lower().startswith("extendedcan")
+
+    @cached_property
+    def _has_j1939_frames(self) -> bool:
+        formats = (self._value(message, "VFrameFormat") for message in self._messages.values())
+        return any(text.upper().startswith("J1939") for text in formats)
 
     def _apply_signal_attributes(self, message: Message) -> None:
         for signal in message.signals:

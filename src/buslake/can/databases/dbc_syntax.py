@@ -19,6 +19,7 @@ _START = re.compile(r"(?:[\s;\x00\x1a]++|//[^\n]*+)*+(\w*)([^\n]*)")
 _WELL_FORMED = re.compile(rf'(?:[^";\n]++|{STRING}(?![^\s,;\d-])|(?!{_KEYWORD_LINE})\n)*+;', re.DOTALL)
 _NEXT_STATEMENT = re.compile(rf"{_KEYWORD_LINE}|\Z")
 _SWALLOWED_SIGNAL = re.compile(r'\n[ \t]*SG_ [^\n"]*\]\s*"')
+_REST_OF_UNIT = re.compile(rf'(?:(?!{_KEYWORD_LINE})[^"]){{1,200}}+"[^"\n]*+')
 _NAMES = re.compile(r"[\w \t]*")
 
 
@@ -44,6 +45,8 @@ def statements(text: str) -> Iterator[Statement]:
         counted = found.start(1)
         if keyword in _LINE_KEYWORDS:
             previous = keyword
+            if keyword == "SG_" and rest.count('"') == 1 and (unit := _REST_OF_UNIT.match(text, at)):
+                rest, at = rest + unit[0], unit.end()
         elif (
             previous in ("NS_", "BU_")
             and _NAMES.fullmatch(rest)

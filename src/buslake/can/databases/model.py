@@ -1,15 +1,21 @@
 """What a database defines, whatever its file format."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 from buslake.can.columns import unique_columns
+from buslake.can.identifiers import is_addressed, pgn
+from buslake.lake.log.records import safe_name
 
-Transport = Literal["ISOTP", "NMEATP", "J1939"]
+Transport = Literal["ISOTP", "ISOTP_ADDRESSED", "NMEATP", "J1939"]
 MAX_MULTIPLEX_DEPTH = 16
 _PART_SEPARATOR = "#"
+_NMEA_PGNS = range(0x1ED00, 0x1FF00)
+_PROPRIETARY_PGN = 0x1EF00
+_MOST_NULL_LABELS = 1 << 16
 
 
 @dataclass(eq=False)
@@ -31,6 +37,10 @@ class Signal:
     ignored: bool = False
     column: str = ""
     """Given by the Database that holds the signal."""
+    label_column: str = ""
+    is_nmea_number: bool = False
+    """Whether its markers mean "not available" whatever its range. The Database decides that too."""
+    is_in_identifier: bool = False
     full_name: str = ""
     comment: str = ""
     labels: dict[int, str] = field(default_factory=dict)
@@ -44,11 +54,61 @@ class Signal:
 
     @property
     def bytes_needed(self) -> int:
-        return (self.first_bit + self.bits + 7) // 8
+        return 0 if self.is_in_identifier else (self.first_bit + self.bits + 7) // 8
 
     @property
     def has_range(self) -> bool:
-        return self.minimum <= self.maximum and (self.minimum, self.maximum) != (0, 0)
+        """DBC editors fill in [0|0] or [0|1] where no range was given."""
+        limits = (self.minimum, self.maximum)
+        is_filler = limits == (0, 0) or (limits == (0, 1) and self.factor == 1 and self.bits > 1)
+        return self.minimum <= self.maximum and not is_filler
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """Its range, widened a little but never by half a step. DBC files write 250.996 for 250.99609375."""
+        if not self.has_range or self.bits > 64:
+            return -math.inf, math.inf
+        size = max(abs(self.minimum), abs(self.maximum))
+        slack = size * 1e-7 if self.is_float else min(size * 1e-5, abs(self.factor) / 2)
+        return self.minimum - slack, self.maximum + slack
+
+    @property
+    def markers(self) -> tuple[int, ...]:
+        """The raw values by which senders commonly say "not available" or "error"."""
+        if self.is_float or self.is_in_identifier or not 8 <= self.bits <= 64:
+            return ()
+        highest = (1 << (self.bits - self.signed)) - 1
+        return (highest, highest - 1, -highest - 1) if self.signed else (highest, highest - 1)
+
+    def raw_labels(self) -> dict[int, str]:
+        """The labels of values that it can take. A negative value may have been written as its bits."""
+        if self.is_float or self.bits > 64:
+            return {}
+        size = 1 << self.bits
+        least = -size // 2 * self.signed
+        return {
+            (raw - least) % size + least: text for raw, text in self.labels.items() if least <= raw < size
+        }
+
+    def null_labels(self, null_out_of_range: bool) -> dict[int, str]:
+        """The labels of the raw values that become NULL."""
+        if not self.labels:
+            return {}
+        (low, high), markers = self.limits, self.markers
+
+        def is_null(raw: int) -> bool:
+            if low <= raw * self.factor + self.offset <= high:
+                return self.is_nmea_number and raw in markers
+            return null_out_of_range or raw in markers
+
+        return dict(
+            sorted(item for item in self.raw_labels().items() if is_null(item[0]))[-_MOST_NULL_LABELS:]
+        )
+
+    @property
+    def branch_name(self) -> str:
+        """What stands for a multiplexor in the names of tables."""
+        return safe_name(self.column.replace("_", ""), 40)
 
     @property
     def is_reachable(self) -> bool:
@@ -73,28 +133,45 @@ class Message:
     length: int
     signals: list[Signal] = field(default_factory=list)
     by_pgn: bool = False
+    names_sender: bool = False
+    """Whether its tables' names end in the sender's address although it matches by identifier."""
     transport: Transport | None = None
     ignored: bool = False
     full_name: str = ""
+    unread_words: set[str] = field(default_factory=set)
+    """The words, in lower case, of its lines that could not be used. They name the signals that it lacks."""
+
+    @property
+    def is_decoded(self) -> bool:
+        return not self.ignored and not all(signal.ignored for signal in self.signals)
 
     @property
     def marks_absence_by_range(self) -> bool:
         """Whether a value out of range means "not available", as it does in J1939 and NMEA 2000."""
         return self.by_pgn or self.transport == "NMEATP"
 
+    @property
+    def is_nmea(self) -> bool:
+        """NMEA 2000 databases often call themselves J1939, so the parameter group decides."""
+        group = pgn(self.identifier)
+        return self.transport == "NMEATP" or (
+            self.by_pgn and group in _NMEA_PGNS and group != _PROPRIETARY_PGN
+        )
+
     @cached_property
     def layout(self) -> str:
-        """Describe everything that decides the rows of a frame, which comments, units and labels do not.
+        """Describe all that decides the rows of a frame. Line order, comments, units and most labels do not.
 
         Digests of this text are stored, so any change to its form makes every lake decode its logs again.
         """
-        signals = [
+        signals = sorted(
             (
                 (s.column, s.start, s.bits, s.big_endian, s.signed, s.is_float, s.ignored),
                 (s.factor, s.offset, s.minimum, s.maximum, s.selector and s.selector.column, s.ranges),
+                (s.is_nmea_number, s.null_labels(null_out_of_range=True)),
             )
             for s in self.signals
-        ]
+        )
         return repr((self.by_pgn, self.transport, self.ignored, signals))
 
 
@@ -120,7 +197,10 @@ class Database:
     def __post_init__(self) -> None:
         for message in self.messages:
             self._drop_unreachable_signals(message)
+            self._add_destination(message)
             self._name_columns(message)
+            for signal in message.signals if message.is_nmea else ():
+                signal.is_nmea_number = set(signal.raw_labels()) <= set(signal.markers)
 
     @property
     def name(self) -> str:
@@ -137,13 +217,27 @@ class Database:
         for signal in list(message.signals):
             if not signal.is_reachable:
                 message.signals.remove(signal)
+                message.unread_words.add(signal.name.lower())
                 self.problems.append(
                     (signal.line, f"{signal.name} is left out: no single multiplexor leads to it")
                 )
 
+    def _add_destination(self, message: Message) -> None:
+        """Give a J1939 message that is sent to one receiver a column for its address."""
+        if message.by_pgn and is_addressed(message.identifier) and message.is_decoded:
+            (name,) = unique_columns([*(signal.name for signal in message.signals), "destination"])[-1:]
+            address = Signal(name, 8, 8, False, False, 1, 0, 0, 0, is_in_identifier=True, full_name=name)
+            address.comment = "The address that the frame was sent to; 255 is everyone."
+            message.signals.append(address)
+
     def _name_columns(self, message: Message) -> None:
         names = [signal.name for signal in message.signals]
         columns = unique_columns(names, keep_free={name.lower() for name in names})
+        labelled = [(s, f"{c}_label") for s, c in zip(message.signals, columns, strict=True) if s.labels]
+        if labelled:
+            beside = unique_columns([*columns, *(name for _, name in labelled)])[len(columns) :]
+            for (signal, _), column in zip(labelled, beside, strict=True):
+                signal.label_column = column
         for signal, column in zip(message.signals, columns, strict=True):
             signal.column = column
             if column != signal.name:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buslake.can.databases.model import Message, Signal
-from buslake.can.decode.signals import label_by_range
+from buslake.can.decode.signal_kernels import label_by_range, spec_of
 from buslake.kernels import Bytes, Integers, kernel, scratch, workspace
-from buslake.lake.log.records import safe_name
 
 
 class BatchFrames(NamedTuple):
@@ -68,6 +67,7 @@ def _partition(
 class _Choice(NamedTuple):
     """What the values of one multiplexor select."""
 
+    spec: Integers
     starts: NDArray[np.uint64]
     """The values at which the selection changes."""
     branch_at: Integers
@@ -99,7 +99,7 @@ def branches(
             continue
         choice = choices[selectors[0]]
         labels = workspace("labels", np.int64, len(rows.frames))
-        label_by_range(selectors[0], rows.frames, heap, choice.starts, choice.branch_at, labels)
+        label_by_range(rows.frames, heap, choice.spec, choice.starts, choice.branch_at, labels)
         for label, part in rows.split(labels, len(choice.branches)):
             name, chosen = choice.branches[label]
             nested = [signal for signal in chosen if signal in choices]
@@ -117,7 +117,6 @@ def _choice(selector: Signal, signals: list[Signal]) -> _Choice:
             opening[low].append((signal, low, high))
     edges = {0, *opening, *(high + 1 for signal in signals for _, high in signal.ranges)}
     starts = sorted(edge for edge in edges if edge < (1 << 64))
-    name = safe_name(selector.column.replace("_", ""), 40)
     found: list[tuple[str, list[Signal]]] = [("", [])]
     known: dict[tuple[int, frozenset[Signal]], int] = {(0, frozenset()): 0}
     labels: list[int] = []
@@ -129,5 +128,7 @@ def _choice(selector: Signal, signals: list[Signal]) -> _Choice:
             known.setdefault((max((low for _, low, _ in active), default=0), frozenset(chosen)), len(found))
         )
         if labels[-1] == len(found):
-            found.append((f"_{name}_M{start:02X}", chosen))
-    return _Choice(np.array(starts, np.uint64), np.array(labels, np.int64), found)
+            found.append((f"_{selector.branch_name}_M{start:02X}", chosen))
+    return _Choice(
+        np.array(spec_of(selector), np.int64), np.array(starts, np.uint64), np.array(labels, np.int64), found
+    )

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -11,17 +11,16 @@ from typing import NamedTuple
 import xxhash
 
 from buslake.can.databases.model import Database, Message, Transport
+from buslake.can.decode.table_names import BusTables, Claim, lost_columns
 from buslake.can.identifiers import (
     EXTENDED,
-    LIN,
     WHOLE,
     bus_name,
     bus_of,
     identifier_of,
-    identifier_text,
     pgn,
 )
-from buslake.lake.log.records import safe_name
+from buslake.can.records import TableRecord, split_share
 
 _PREFIX = re.compile(r"(can|lin)(\d{1,2})(?![a-z0-9])", re.IGNORECASE)
 _J1939_TRANSPORT_PGNS = (0xEC00, 0xEB00)
@@ -39,6 +38,16 @@ def scope(database: Database) -> str:
     return "LIN" if name.lower() == "lin.dbc" or database.bus_type == "LIN" else "CAN"
 
 
+def applies(database: Database, bus: str) -> bool:
+    """Whether a database is for a bus such as CAN1, or for every bus of a type such as CAN."""
+    return scope(database) in (bus, bus[:3])
+
+
+def precedence(database: Database) -> tuple[bool, str]:
+    """Sorts a database for one channel before one for all."""
+    return scope(database) in ("CAN", "LIN"), database.name
+
+
 @dataclass(frozen=True, eq=False)
 class Destination:
     """Where the frames of one message from one sender go.
@@ -48,6 +57,8 @@ class Destination:
 
     name: str
     sender: str
+    tag: str
+    """Goes after the owner of their rows, if another identifier was in the table first."""
     message: Message
     dbc: str
 
@@ -69,6 +80,17 @@ class Match(NamedTuple):
     """None if the frame is not to be decoded."""
     digests: dict[str, str]
     """For each DBC that knows the frame, a digest of all that it does with it."""
+
+
+class Origin(NamedTuple):
+    """The message whose rows a share of a table holds."""
+
+    bus: str
+    message: str
+    table: str
+    """Without the bus, any multiplexor's branch and the sender."""
+    tag: str
+    is_mutilated: bool
 
 
 class _MessageIndex:
@@ -110,57 +132,61 @@ class _Hit(NamedTuple):
 
 
 class _Bus:
-    """The databases of one bus, indexed, with a table name for each message."""
+    """The databases of one bus, indexed, and its tables."""
 
-    def __init__(self, bus: int, databases: Sequence[Database]) -> None:
-        scopes = (bus_name(bus), "LIN" if bus & LIN else "CAN")
-        own = [database for database in databases if scope(database) in scopes]
-        self._indexes = {database.name: _MessageIndex(database) for database in own}
-        self._names: dict[Message, str] = {}
-        namesakes: defaultdict[str, list[tuple[Database, Message]]] = defaultdict(list)
-        for database in own:
-            for message in database.messages:
-                if not message.ignored:
-                    namesakes[safe_name(message.name).lower()].append((database, message))
-        for group in namesakes.values():
-            self._name(bus_name(bus), group)
+    def __init__(
+        self, bus: int, databases: Sequence[Database], tables: Mapping[str, list[TableRecord]]
+    ) -> None:
+        self._name = bus_name(bus)
+        own = sorted((database for database in databases if applies(database, self._name)), key=precedence)
+        self._indexes = {database: _MessageIndex(database) for database in own}
+        self.tables = BusTables(tables.get(self._name) or tables.get(self._name[:3], ()))
+        self.mutilated: set[tuple[str, str]] = set()
+        """The tables and tags of matched messages that would lose a column to a line that cannot be read."""
 
     def look_up(self, key: int) -> Iterator[_Hit]:
-        """Yield a hit for each database that knows a frame."""
-        for dbc, index in self._indexes.items():
-            is_segment = index.is_j1939_segment(key)
-            message = index.find(identifier_of(key))
-            if message is None:
-                if is_segment:
-                    yield _Hit(dbc, is_segment, is_ignored=False, destination=None)
-            elif message.ignored or all(signal.ignored for signal in message.signals):
-                yield _Hit(dbc, is_segment, is_ignored=True, destination=None)
-            else:
-                sender = f"_S{key & 0xFF:02X}" if message.by_pgn else ""
-                destination = Destination(self._names[message], sender, message, dbc)
-                yield _Hit(dbc, is_segment, is_ignored=False, destination=destination)
+        """Yield a hit for each database that knows a frame. Of the messages of one name, only one counts."""
+        found = {database: index.find(identifier_of(key)) for database, index in self._indexes.items()}
+        chosen: dict[str, Message] = {}
+        for _, message in sorted(
+            ((database, message) for database, message in found.items() if message),
+            key=lambda pair: (precedence(pair[0])[0], (pair[1].identifier ^ key) & 0xFF != 0),
+        ):
+            chosen.setdefault(message.name.lower(), message)
+        for database, match in found.items():
+            is_segment = self._indexes[database].is_j1939_segment(key)
+            if match and chosen[match.name.lower()] is match:
+                yield _Hit(
+                    database.name, is_segment, not match.is_decoded, self._destination(key, database, match)
+                )
+            elif is_segment:
+                yield _Hit(database.name, is_segment, is_ignored=False, destination=None)
 
-    def _name(self, bus: str, group: list[tuple[Database, Message]]) -> None:
-        """Name the tables of messages that share a name. They share a table only if their layouts are equal."""
-        name = f"{bus}_{safe_name(group[0][1].name)}"
-        if len(group) == 1 or len({message.layout for _, message in group}) == 1:
-            self._names |= {message: name for _, message in group}
-            return
-        layouts: dict[int, str] = {}
-        for database, message in group:
-            self._names[message] = f"{name}_{identifier_text(message.identifier)}"
-            if layouts.setdefault(message.identifier, message.layout) != message.layout:
-                self._names[message] += f"_{safe_name(PurePosixPath(database.file).stem + database.part, 40)}"
+    def _destination(self, key: int, database: Database, message: Message) -> Destination | None:
+        if not (message.is_decoded or message.unread_words):
+            return None
+        table, tag = self.tables.place(Claim.of(message))
+        if lost_columns(table, message):
+            self.mutilated.add((table.name, tag))
+        sender = f"_S{key & 0xFF:02X}" if message.by_pgn or message.names_sender else ""
+        name = f"{self._name}_{table.name}"
+        return Destination(name, sender, tag, message, database.name) if message.is_decoded else None
 
 
 class Router:
     """Matches frames to the messages of some databases, and remembers each match. Threads may share it."""
 
-    def __init__(self, databases: Sequence[Database], null_out_of_range: bool) -> None:
+    def __init__(
+        self,
+        databases: Sequence[Database],
+        null_out_of_range: bool,
+        tables: Mapping[str, list[TableRecord]] | None = None,
+    ) -> None:
         self.databases = databases
+        self._tables = tables or {}
         self.null_out_of_range = null_out_of_range
         self._buses: dict[int, _Bus] = {}
-        self._destinations: dict[tuple[str, str], Destination] = {}
+        self._destinations: dict[tuple[str, str, Message], Destination] = {}
         self._matches: dict[int, Match] = {}
         self._lock = threading.Lock()
 
@@ -178,10 +204,20 @@ class Router:
                 found[name].append(digest)
         return {name: xxhash.xxh3_64_hexdigest("".join(digests).encode()) for name, digests in found.items()}
 
+    def origin(self, share: str) -> Origin | None:
+        """What a share of a table belongs to. Frames of its bus must have been matched."""
+        table, tag = split_share(share)
+        name, _, rest = table.partition("_")
+        for bus, found in list(self._buses.items()):
+            if bus_name(bus) == name and (record := found.tables.holding(rest)):
+                is_mutilated = (record.name, tag) in found.mutilated
+                return Origin(name, record.message.lower(), record.name, tag, is_mutilated)
+        return None
+
     def _match(self, key: int) -> Match:
         bus = bus_of(key)
         if bus not in self._buses:
-            self._buses[bus] = _Bus(bus, self.databases)
+            self._buses[bus] = _Bus(bus, self.databases, self._tables)
         hits = list(self._buses[bus].look_up(key))
         return Match(self._route(key, hits), {hit.dbc: self._digest(key, hit) for hit in hits})
 
@@ -198,8 +234,8 @@ class Router:
             if message.transport and not is_reassembled:
                 connection = connection or TransportConnection(message.transport, key)
             elif message.transport or message.by_pgn or not is_reassembled:
-                # All frames of one table get the same object, so that they are written together.
-                table = (hit.destination.name, hit.destination.sender)
+                # All frames of one message and table get the same object, so that they are written together.
+                table = (hit.destination.name, hit.destination.sender, message)
                 destinations.append(self._destinations.setdefault(table, hit.destination))
         if not destinations and not connection:
             return None
@@ -214,5 +250,7 @@ class Router:
             text += "ignored"
         if destination := hit.destination:
             nulls = self.null_out_of_range or destination.message.marks_absence_by_range
-            text += f"{destination.name}{destination.sender}{nulls}{destination.message.layout}"
+            text += (
+                f"{destination.name}{destination.sender}{destination.tag}{nulls}{destination.message.layout}"
+            )
         return xxhash.xxh3_64_hexdigest(text.encode())

@@ -1,88 +1,26 @@
-"""Turning payloads into the Parquet pages of their signals.
-
-A general writer has to hash every double to find a column's dictionary, which took nearly half
-of a run. Here the raw integer of a signal is its place in the dictionary, so only the distinct
-values are ever scaled, and no column of doubles is made.
-"""
+"""Turning the frames of one table into the Parquet pages of its columns."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from buslake.can.databases.model import Signal
-from buslake.can.frames import HEAD, LENGTH_MASK, TIME, WORD
-from buslake.kernels import (
-    Bytes,
-    Integers,
-    i64,
-    inlined,
-    kernel,
-    load,
-    low_bits,
-    shift_down,
-    store,
-    subroutine,
-    workspace,
-)
-from buslake.lake.parquet import encodings, jumps
+from buslake.can.decode import signal_kernels
+from buslake.can.decode.special_columns import NullLabels, bytes_column, times_with_pauses
+from buslake.kernels import Bytes, Integers, workspace
+from buslake.lake.parquet import encodings
 from buslake.lake.parquet.page_writer import ColumnChunk, FileSchema
-
-_SIGNED, _UNSIGNED, _FLOAT32, _FLOAT64 = range(4)
-_WINDOW, _COLUMN, _SHIFT, _BITS, _KIND, _NEEDS, _EXACT = range(7)
-"""The fields of a signal's spec, which `_spec` makes."""
-_DICTIONARY_AT, _DATA_AT, _END, _NULLS, _HAS_BOUNDS, _LEAST, _GREATEST = range(7)
-"""What the kernel reports of each column: where its pages lie, how many NULLs it has, and its bounds."""
-_SIGN = -(1 << 63)
-_INFINITY = 0x7FF << 52
-_MAX_DICTIONARY = 1 << 16
 
 
 class EncodedRowGroup(NamedTuple):
     chunks: list[ColumnChunk]
-    """`t`, then each signal."""
     too_short: Integers
     """Per log, the frames that some signal lies outside of."""
     out_of_range: Integers
-    """Per log, the values outside their DBC range."""
-
-
-class _Scratch(NamedTuple):
-    """The kernel's working arrays, since it cannot allocate any."""
-
-    lengths: NDArray[np.uint16]
-    """Per row, the length of its payload."""
-    words: Integers
-    """Per row, the 64 bits that the present signal is cut from."""
-    raw: Integers
-    """Per row, the present signal's value."""
-    indices: NDArray[np.uint16]
-    """Per row, the place of that value in `distinct`."""
-    present: NDArray[np.uint16]
-    """Per row, whether the value is not NULL."""
-    distinct: Integers
-    """The present signal's dictionary."""
-    places: NDArray[np.uint16]
-    """Per raw value, counted from the least, its place in `distinct`."""
-    out_of_range: NDArray[np.uint16]
-    """Per entry of the dictionary, or per row if there is none."""
-
-
-@inlined
-def _divide_scratch(integers: Integers, shorts: NDArray[np.uint16], places: NDArray[np.uint16]) -> _Scratch:
-    """Name the rows of the working arrays. The kernel does this itself, because passing it a tuple is slow."""
-    return _Scratch(
-        lengths=shorts[0],
-        words=integers[0],
-        raw=integers[1],
-        indices=shorts[1],
-        present=shorts[2],
-        distinct=integers[2],
-        places=places,
-        out_of_range=shorts[3],
-    )
+    """Per log, the values that lie outside their DBC range or are markers."""
+    out_of_range_by_signal: dict[str, int]
 
 
 class SignalDecoder:
@@ -90,11 +28,17 @@ class SignalDecoder:
 
     def __init__(self, signals: Sequence[Signal], null_out_of_range: bool) -> None:
         self.signals = signals
-        self._null_out_of_range = null_out_of_range
-        self._specs = np.array(
-            sorted(_spec(signal, column) for column, signal in enumerate(signals)), np.int64
-        )
-        self._scales = np.array([(s.factor, s.offset, *_limits(s)) for s in signals], np.float64)
+        specs = (signal_kernels.spec_of(s, column, null_out_of_range) for column, s in enumerate(signals))
+        self._specs = np.array(sorted(specs), np.int64)
+        self._scales = np.array([(s.factor, s.offset, *s.limits) for s in signals], np.float64)
+        self._labels = {s: NullLabels(s, kept) for s in signals if (kept := s.null_labels(null_out_of_range))}
+        columns = [pa.field("t", pa.timestamp("us"), nullable=False)]
+        for signal in signals:
+            kind = (pa.int64() if signal.signed else pa.uint64()) if signal.stays_integer else pa.float64()
+            columns.append(pa.field(signal.column, pa.binary() if signal.bits > 64 else kind))
+            if signal in self._labels:
+                columns.append(pa.field(signal.label_column, pa.string()))
+        self.schema = FileSchema(pa.schema(columns), "t")
 
     def decode(self, rows: Integers, ends: Integers, heap: Bytes) -> EncodedRowGroup:
         """Encode one row group. `ends` says where each log's frames end.
@@ -105,419 +49,37 @@ class SignalDecoder:
         room = count + 4 * encodings.BLOCK
         # A column is at most a dictionary entry, an index and a level per row.
         out = workspace("pages", np.uint8, (len(self.signals) + 1) * (11 * room + 2048))
-        extents = np.empty((len(self.signals), 7), np.int64)
+        extents = np.zeros((len(self.signals), signal_kernels.EXTENT_FIELDS), np.int64)
         too_short = np.zeros(len(ends), np.int64)
         out_of_range = np.zeros(len(ends), np.int64)
-        time_end, first, last = _decode(
+        time_end, first, last = signal_kernels.decode(
             rows,
             ends,
             heap,
             self._specs,
             self._scales,
-            self._null_out_of_range,
             workspace("integers", np.int64, 3, room),
             workspace("shorts", np.uint16, 4, room),
-            workspace("places", np.uint16, _MAX_DICTIONARY),
+            workspace("places", np.uint16, signal_kernels.MAX_DICTIONARY),
             out,
             extents,
             too_short,
             out_of_range,
         )
         view = out.data
-        times = ColumnChunk(b"", view[:time_end], deltas=True, bounds=(first, last))
-        chunks = [times if time_end else _times_with_pauses(rows)._replace(bounds=(first, last))]
+        times = ColumnChunk(b"", view[:time_end], deltas=True) if time_end else times_with_pauses(rows)
+        chunks = [times._replace(bounds=(first, last))]
+        by_signal = {}
         for signal, extent in zip(self.signals, extents.tolist(), strict=True):
-            start, middle, end, nulls, has_bounds, least, greatest = extent
+            start, middle, end, nulls, has_bounds, least, greatest, outside = extent
             bounds = (least, greatest) if has_bounds else None
             chunks.append(
-                _bytes_column(signal, rows, heap)
+                bytes_column(signal, rows, heap)
                 if signal.bits > 64
                 else ColumnChunk(view[start:middle], view[middle:end], nulls, bounds=bounds)
             )
-        return EncodedRowGroup(chunks, too_short, out_of_range)
-
-
-def schema_of(signals: Sequence[Signal]) -> FileSchema:
-    """Make the schema of a table: `t`, then a column per signal."""
-    columns = [pa.field("t", pa.timestamp("us"), nullable=False)]
-    for signal in signals:
-        kind = (pa.int64() if signal.signed else pa.uint64()) if signal.stays_integer else pa.float64()
-        columns.append(pa.field(signal.column, pa.binary() if signal.bits > 64 else kind))
-    return FileSchema(pa.schema(columns), "t")
-
-
-def label_by_range(
-    signal: Signal,
-    rows: Integers,
-    heap: Bytes,
-    starts: NDArray[np.uint64],
-    label_at: Integers,
-    labels: Integers,
-) -> None:
-    """Label each frame by the range that a multiplexor's bits fall in, or with 0 if it is too short for them."""
-    _label(rows, heap, np.array(_spec(signal, 0), np.int64), starts, label_at, labels)
-
-
-def _spec(signal: Signal, column: int) -> tuple[int, ...]:
-    """Describe a signal to the kernel.
-
-    Signals are cut from windows of 64 bits, and those in the same window share its loading.
-    """
-    bits = min(signal.bits, 64)
-    within = signal.first_bit % 64
-    if within + bits > 64:  # it needs a window that starts at its own first bit
-        within = 0
-    origin = signal.first_bit - within
-    window = (origin << 1) | signal.big_endian
-    shift = 64 - within - bits if signal.big_endian else within
-    if signal.is_float:
-        kind = _FLOAT32 if bits == 32 else _FLOAT64
-    elif signal.signed:
-        kind = _SIGNED
-    else:
-        kind = _UNSIGNED
-    return window, column, shift, bits, kind, signal.bytes_needed, signal.stays_integer
-
-
-def _limits(signal: Signal) -> tuple[float, float]:
-    """Widen a signal's range a little, but never by half a step.
-
-    DBC files round their limits, as in 250.996 for 250.99609375.
-    """
-    if not signal.has_range or signal.bits > 64:
-        return -np.inf, np.inf
-    size = max(abs(signal.minimum), abs(signal.maximum))
-    slack = size * 1e-7 if signal.is_float else min(size * 1e-5, abs(signal.factor) / 2)
-    return signal.minimum - slack, signal.maximum + slack
-
-
-def _times_with_pauses(rows: Integers) -> ColumnChunk:
-    """Encode times as a page for each stretch between pauses, or plain if pauses are the rule."""
-    times = rows[:, TIME].copy()
-    starts = jumps.page_starts(times)
-    if jumps.are_too_many(len(starts), len(times)):
-        return ColumnChunk(b"", times.tobytes())
-    out = workspace("times", np.uint8, 4 * len(times) + 1024 * len(starts))
-    steps = np.empty(4 * encodings.BLOCK, np.int64)
-    pages = []
-    at = 0
-    for stretch in np.split(times, starts[1:]):
-        end = encodings.write_deltas(out, at, stretch, steps)
-        pages.append((len(stretch), end - at))
-        at = end
-    return ColumnChunk(b"", out.data[:at], deltas=True, pages=pages)
-
-
-def _bytes_column(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:
-    """Encode a signal of over 64 bits as its bytes, in the order of the frame. No type of number could hold it."""
-    first = signal.first_bit // 8
-    end = signal.bytes_needed
-    size = (signal.bits + 7) // 8
-    shift = 8 * end - signal.first_bit - signal.bits if signal.big_endian else signal.first_bit % 8
-    inside = (rows[:, HEAD] & LENGTH_MASK) >= end
-    levels = np.empty(len(rows) + 4 * encodings.BLOCK, np.uint8)
-    flags = np.pad(inside, (0, encodings.BLOCK)).astype(np.uint16)
-    page = bytearray(levels[: _levels(levels, 0, flags, len(rows), True)].data)
-    for at in rows[inside, WORD].tolist():
-        number = int.from_bytes(heap[at + first : at + end].data, "big" if signal.big_endian else "little")
-        page += size.to_bytes(4, "little")
-        page += ((number >> shift) & ((1 << signal.bits) - 1)).to_bytes(
-            size, "big" if signal.big_endian else "little"
-        )
-    return ColumnChunk(memoryview(b""), memoryview(page), len(rows) - int(inside.sum()))
-
-
-@inlined
-def _swap_bytes(word: int) -> int:
-    word = ((word & 0x00FF00FF00FF00FF) << 8) | (shift_down(word, 8) & 0x00FF00FF00FF00FF)
-    word = ((word & 0x0000FFFF0000FFFF) << 16) | (shift_down(word, 16) & 0x0000FFFF0000FFFF)
-    return (word << 32) | shift_down(word, 32)
-
-
-@subroutine
-def _gather(rows: Integers, heap: Bytes, window: int, words: Integers) -> None:
-    """Load one window of each payload. Bits past a payload's end are arbitrary."""
-    big_endian = window & 1
-    byte = window >> 4
-    bit = (window >> 1) & 7
-    for row in range(len(rows)):
-        word = rows[row, WORD]
-        ninth = 0
-        if (rows[row, HEAD] & LENGTH_MASK) > 8:
-            if bit:
-                ninth = load(heap, word + byte + 8) & 0xFF
-            word = load(heap, word + byte)
-        else:
-            word = shift_down(word, (8 * byte) & 63)
-        if big_endian:
-            word = (_swap_bytes(word) << bit) | (ninth >> (8 - bit))
-        elif bit:
-            word = shift_down(word, bit) | (ninth << (64 - bit))
-        words[row] = word
-
-
-@kernel
-def _label(
-    rows: Integers,
-    heap: Bytes,
-    spec: Integers,
-    starts: NDArray[np.uint64],
-    label_at: Integers,
-    labels: Integers,
-) -> None:
-    _gather(rows, heap, spec[_WINDOW], labels)
-    shift, mask, needs = spec[_SHIFT], low_bits(-1, spec[_BITS]), spec[_NEEDS]
-    for row in range(len(rows)):
-        raw = np.uint64(shift_down(labels[row], shift) & mask)
-        found, left = 0, starts.size
-        while left > 1:  # a binary search with no branch on the value
-            half = left >> 1
-            found += half * (starts[np.uint64(found + half)] <= raw)
-            left -= half
-        labels[row] = label_at[np.uint64(found)] * ((rows[row, HEAD] & LENGTH_MASK) >= needs)
-
-
-@subroutine
-def _cut(words: Integers, count: int, spec: Integers, raw: Integers) -> tuple[int, int]:
-    """A signal's raw values, and the least and greatest of them."""
-    up = (64 - spec[_SHIFT] - spec[_BITS]) & 63
-    down = (64 - spec[_BITS]) & 63
-    mask = -1 if spec[_KIND] == _SIGNED else low_bits(-1, spec[_BITS])
-    least, greatest = (1 << 63) - 1, -(1 << 63)
-    for row in range(count):
-        value = raw[row] = ((words[row] << up) >> down) & mask
-        least, greatest = min(least, value), max(greatest, value)
-    return least, greatest
-
-
-@subroutine
-def _index(
-    raw: Integers,
-    count: int,
-    least: int,
-    span: int,
-    places: NDArray[np.uint16],
-    distinct: Integers,
-    indices: NDArray[np.uint16],
-) -> int:
-    """List the distinct raw values, give each row its place in that list, and return the list's length."""
-    for value in range(span):
-        places[value] = span == 1
-    if span > 1:
-        for row in range(count):
-            places[np.uint64(raw[row] - least)] = 1
-    found = 0
-    for value in range(span):
-        distinct[found] = least + value
-        seen = places[value]
-        places[value] = found
-        found += seen
-    for row in range(count):
-        indices[row] = places[np.uint64(raw[row] - least)]
-    return found
-
-
-@subroutine
-def _scale(
-    values: Integers, count: int, spec: Integers, scale: NDArray[np.float64], out_of_range: NDArray[np.uint16]
-) -> int:
-    """Turn raw values into the bits of physical ones, mark those out of range, and return how many are."""
-    kind = spec[_KIND]
-    exact = spec[_EXACT]
-    total = 0
-    factor, offset, low, high = scale[0], scale[1], scale[2], scale[3]
-    for index in range(count):
-        raw = values[index]
-        if kind == _SIGNED:
-            number = np.float64(raw)
-        elif kind == _UNSIGNED:
-            number = np.float64(np.uint64(raw))
-        elif kind == _FLOAT32:
-            number = np.float64(np.uint32(raw).view(np.float32))
-        else:
-            number = np.int64(raw).view(np.float64)
-        number = number * factor + offset
-        values[index] = raw if exact else np.float64(number).view(np.int64)
-        outside = out_of_range[index] = (number < low) | (number > high)
-        total += i64(outside)
-    return total
-
-
-@kernel
-def _levels(out: Bytes, at: int, present: NDArray[np.uint16], count: int, has_nulls: bool) -> int:
-    """Write the start of a data page: the length of its list of rows that have a value, then that list."""
-    end = (
-        encodings.hybrid(out, at + 4, present, count, 1)
-        if has_nulls
-        else encodings.run(out, at + 4, 1, count, 1)
-    )
-    for byte in range(4):
-        out[at + byte] = ((end - at - 4) >> (8 * byte)) & 0xFF
-    return end
-
-
-@subroutine
-def _plain(out: Bytes, at: int, values: Integers, count: int) -> int:
-    for index in range(count):
-        store(out, at + 8 * index, values[index])
-    return at + 8 * count
-
-
-@inlined
-def _read_heads(rows: Integers, times: Integers, lengths: NDArray[np.uint16]) -> tuple[int, int, int]:
-    """Copy out each frame's time and length. Returns the first and last time, and the shortest length."""
-    first = last = rows[0, TIME]
-    shortest = LENGTH_MASK
-    for row in range(len(rows)):
-        time = times[row] = rows[row, TIME]
-        length = lengths[row] = rows[row, HEAD] & LENGTH_MASK
-        first, last = min(first, time), max(last, time)
-        shortest = min(shortest, length)
-    return first, last, shortest
-
-
-@subroutine
-def _drop_nulls(
-    work: _Scratch, ends: Integers, needs: int, indexed: bool, null_out_of_range: bool, out_of_range: Integers
-) -> int:
-    """Mark the rows that have a value, close the gaps of the others, and return how many are left.
-
-    It also adds each log's values out of range to `out_of_range`. No branch depends on a value,
-    since the processor could not predict it.
-    """
-    kept = start = 0
-    for log in range(ends.size):
-        found = 0
-        for row in range(np.uint64(start), np.uint64(ends[log])):
-            in_frame = work.lengths[row] >= needs
-            entry = np.uint64(work.indices[row]) if indexed else row
-            outside = in_frame & (work.out_of_range[entry] != 0)
-            keep = in_frame & (not (outside & null_out_of_range))
-            work.present[row] = keep
-            if indexed:
-                work.indices[np.uint64(kept)] = work.indices[row]
-            else:
-                work.raw[np.uint64(kept)] = work.raw[row]
-            kept += keep
-            found += outside
-        out_of_range[log] += found
-        start = ends[log]
-    return kept
-
-
-@subroutine
-def _write_pages(
-    out: Bytes, at: int, work: _Scratch, dictionary_size: int, count: int, kept: int, extent: Integers
-) -> int:
-    """Write a signal's dictionary page, if it has one, and its data page. Returns where they end."""
-    extent[_DICTIONARY_AT] = at
-    at = _plain(out, at, work.distinct, dictionary_size)
-    extent[_DATA_AT] = at
-    at = _levels(out, at, work.present, count, kept < count)
-    if dictionary_size:
-        width = max(1, encodings.bit_width(dictionary_size - 1))
-        out[at] = width
-        at = encodings.hybrid(out, at + 1, work.indices, kept, width)
-    else:
-        at = _plain(out, at, work.raw, kept)
-    extent[_END] = at
-    extent[_NULLS] = count - kept
-    return at
-
-
-@inlined
-def _order(bits: int, spec: Integers) -> int:
-    """Turn a column's value into a signed integer that sorts as it does, or back."""
-    if spec[_EXACT]:
-        return bits if spec[_KIND] == _SIGNED else bits ^ _SIGN
-    return bits ^ shift_down(bits >> 63, 1)
-
-
-@subroutine
-def _find_bounds(values: Integers, count: int, spec: Integers, extent: Integers) -> None:
-    """Report the least and greatest of some values. With a NaN there are none, as readers sort it differently."""
-    least, greatest = ~_SIGN, _SIGN
-    for index in range(count):
-        value = _order(values[index], spec)
-        least, greatest = min(least, value), max(greatest, value)
-    extent[_HAS_BOUNDS] = count > 0
-    if not spec[_EXACT]:
-        extent[_HAS_BOUNDS] &= least >= ~_INFINITY and greatest <= _INFINITY
-        # Parquet wants a least zero to be the negative one, and a greatest the positive.
-        least, greatest = least - (least == 0), greatest + (greatest == -1)
-    extent[_LEAST], extent[_GREATEST] = _order(least, spec), _order(greatest, spec)
-
-
-@subroutine
-def _bound_kept(work: _Scratch, indexed: bool, kept: int, spec: Integers, extent: Integers) -> None:
-    """Find the bounds of the values that are left. A dictionary may hold more, but is in the order of raw values."""
-    if indexed and kept:
-        first = last = work.indices[0]
-        for row in range(kept):
-            first, last = min(first, work.indices[row]), max(last, work.indices[row])
-        _find_bounds(work.distinct[first:], last - first + 1, spec, extent)
-    else:
-        _find_bounds(work.raw, kept, spec, extent)
-
-
-@inlined
-def _count_too_short(lengths: NDArray[np.uint16], ends: Integers, needed: int, too_short: Integers) -> None:
-    start = 0
-    for log in range(ends.size):
-        for row in range(start, ends[log]):
-            too_short[log] += lengths[row] < needed
-        start = ends[log]
-
-
-@kernel
-def _decode(
-    rows: Integers,
-    ends: Integers,
-    heap: Bytes,
-    specs: Integers,
-    scales: NDArray[np.float64],
-    null_out_of_range: bool,
-    scratch_integers: Integers,
-    scratch_shorts: NDArray[np.uint16],
-    scratch_places: NDArray[np.uint16],
-    out: Bytes,
-    extents: Integers,
-    too_short: Integers,
-    out_of_range: Integers,
-) -> tuple[int, int, int]:
-    """Fill `out` with the time page and then each signal's pages, and the last three arrays with what it found.
-
-    Returns where the time page ends, or 0 if the times have a pause, and the first and last time.
-    """
-    work = _divide_scratch(scratch_integers, scratch_shorts, scratch_places)
-    count = len(rows)
-    first, last, shortest = _read_heads(rows, work.raw, work.lengths)
-    at = time_end = max(0, encodings.deltas(out, 0, work.raw, count, work.distinct))
-    window = -1
-    most_needed = 0
-    for number in range(len(specs)):
-        spec = specs[number]
-        column = spec[_COLUMN]
-        most_needed = max(most_needed, spec[_NEEDS])
-        if spec[_WINDOW] != window:
-            window = spec[_WINDOW]
-            _gather(rows, heap, window, work.words)
-        least, greatest = _cut(work.words, count, spec, work.raw)
-
-        indexed = 0 <= greatest - least < min(_MAX_DICTIONARY, 256 + 4 * count)
-        if indexed:
-            span = greatest - least + 1
-            dictionary_size = _index(work.raw, count, least, span, work.places, work.distinct, work.indices)
-            outside = _scale(work.distinct, dictionary_size, spec, scales[column], work.out_of_range)
-        else:
-            dictionary_size = 0
-            outside = _scale(work.raw, count, spec, scales[column], work.out_of_range)
-
-        kept = count
-        if outside or shortest < spec[_NEEDS]:
-            kept = _drop_nulls(work, ends, spec[_NEEDS], indexed, null_out_of_range, out_of_range)
-        _bound_kept(work, indexed, kept, spec, extents[column])
-        at = _write_pages(out, at, work, dictionary_size, count, kept, extents[column])
-    if shortest < most_needed:
-        _count_too_short(work.lengths, ends, most_needed, too_short)
-    return time_end, first, last
+            if signal in self._labels:
+                chunks.append(self._labels[signal].encode(rows, heap))
+            if outside:
+                by_signal[signal.column] = outside
+        return EncodedRowGroup(chunks, too_short, out_of_range, by_signal)

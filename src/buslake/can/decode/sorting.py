@@ -7,9 +7,20 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from buslake.can.decode.connections import Connections
 from buslake.can.decode.routing import Destination, Route, Router, TransportConnection
-from buslake.can.decode.transport import reassemble
-from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames, join, with_own_heap
+from buslake.can.decode.transport import Transfers
+from buslake.can.frames import (
+    HEAD,
+    KEY_SHIFT,
+    LENGTH_MASK,
+    NO_FRAMES,
+    TIME,
+    WORD,
+    Frames,
+    join,
+    with_own_heap,
+)
 from buslake.errors import BadInputError
 from buslake.kernels import Bytes, Integers, kernel, scratch, shift_down, workspace
 
@@ -29,6 +40,7 @@ class SortedLog:
     head: bytes = b""
     tail: bytes = b""
     """Packed frames of the transfers that cross the log's start and end."""
+    notices: list[str] = field(default_factory=list)
 
 
 def sort_frames(frames: Frames, router: Router, transfers_only: bool = False) -> SortedLog:
@@ -45,18 +57,33 @@ def sort_frames(frames: Frames, router: Router, transfers_only: bool = False) ->
         frames.rows, router, log, defaultdict(list) if transfers_only else destinations, connections
     )
     if connections:
-        results = [reassemble(c.transport, _merge(pieces), frames.heap) for c, pieces in connections.items()]
-        heads, tails = [r.head for r in results if len(r.head)], [r.tail for r in results if len(r.tail)]
-        log.head = with_own_heap(np.concatenate(heads), frames.heap).pack() if heads else b""
-        log.tail = with_own_heap(np.concatenate(tails), frames.heap).pack() if tails else b""
-        log.counts["broken_transfers"] = sum(result.broken for result in results) + len(heads) + len(tails)
-        whole, log.heap = join([Frames(frames.rows[:0], frames.heap), *(result.whole for result in results)])
-        log.counts["transfers"] = len(whole)
-        if len(whole):
-            _distribute(whole, router, log, destinations, defaultdict(list))
+        merged = Connections(
+            frames, {connection: _merge(pieces) for connection, pieces in connections.items()}
+        )
+        log.notices += merged.notices()
+        if results := list(merged.transfers()):
+            _add_transfers(results, router, log, destinations)
     log.destinations = {destination: _merge(pieces) for destination, pieces in destinations.items()}
     log.keys.sort()
     return log
+
+
+def _add_transfers(
+    results: list[Transfers],
+    router: Router,
+    log: SortedLog,
+    destinations: defaultdict[Destination, list[Integers]],
+) -> None:
+    heads, tails = [r.head for r in results if len(r.head)], [r.tail for r in results if len(r.tail)]
+    log.head = with_own_heap(np.concatenate(heads), log.heap).pack() if heads else b""
+    log.tail = with_own_heap(np.concatenate(tails), log.heap).pack() if tails else b""
+    log.counts["broken_transfers"] = sum(result.broken for result in results) + len(heads) + len(tails)
+    whole, log.heap = join([Frames(NO_FRAMES.rows, log.heap), *(result.whole for result in results)])
+    log.counts["transfers"] = len(whole)
+    if len(whole):
+        segments = np.concatenate([result.segments for result in results])
+        log.counts["other_segments"] -= int(segments.sum())
+        _distribute(whole, router, log, destinations, defaultdict(list), segments)
 
 
 def rebase(log: SortedLog, base: int) -> None:
@@ -83,8 +110,12 @@ def _distribute(
     log: SortedLog,
     destinations: defaultdict[Destination, list[Integers]],
     connections: defaultdict[TransportConnection, list[Integers]],
+    segments: Integers | None = None,
 ) -> tuple[int, int]:
-    """Add the frames to their destinations and connections, count them, and return their first and last time."""
+    """Add the frames to their destinations and connections, count them, and return their first and last time.
+
+    A reassembled message counts as its `segments`, so that each frame of a log is in one count.
+    """
     slots = workspace("slots", np.int32, len(rows))
     for bits in (_FIRST_TABLE_BITS, 20):
         census = np.zeros((min(1 << (bits - 2), MAX_IDENTIFIERS), 2), np.int64)
@@ -95,8 +126,8 @@ def _distribute(
         raise BadInputError(f"it holds more than the limit of {MAX_IDENTIFIERS:,} different identifiers")
     routes: dict[Route, int] = {}
     targets = []
-    decoded = ignored = 0
-    for key, count in census[:found].tolist():
+    counts = census[:found, 1] if segments is None else np.bincount(slots, segments).astype(np.int64)
+    for key, count in zip(census[:found, 0].tolist(), counts.tolist(), strict=True):
         route, digests = router.match(key)
         log.keys.append(key)
         targets.append(routes.setdefault(route, len(routes)) if route else -1)
@@ -104,10 +135,9 @@ def _distribute(
             log.unknown[key] = count
             log.counts["unknown"] += count
         elif route is None:
-            ignored += count
-        elif route.destinations:
-            decoded += count
-    log.counts.update(decoded=decoded, ignored=ignored)
+            log.counts["ignored"] += count
+        else:
+            log.counts["other_segments" if route.connection else "decoded"] += count
     chosen = np.array(targets, np.int64)
     sizes = np.bincount(chosen + 1, census[:found, 1], len(routes) + 1)[1:].astype(np.int64)
     for (route_destinations, connection), piece in zip(

@@ -1,7 +1,7 @@
 """Writing the frames of several logs of one device as tables: a file per table and day."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -9,20 +9,20 @@ from functools import lru_cache, partial
 import numpy as np
 import xxhash
 
-from buslake.can.databases.model import Signal
 from buslake.can.days import DAY_US, day_folder
 from buslake.can.decode.multiplexing import BatchFrames, branches
 from buslake.can.decode.routing import Destination, Router
-from buslake.can.decode.signals import SignalDecoder, schema_of
+from buslake.can.decode.signals import SignalDecoder
 from buslake.can.decode.sorting import SortedLog, rebase
 from buslake.can.frames import TIME
 from buslake.kernels import Bytes, Integers, workspace
-from buslake.lake.parquet.page_writer import FileSchema, PageWriter
+from buslake.lake.parquet.page_writer import PageWriter
 from buslake.lake.transaction import Transaction
 
 _GROUP_ROWS = 1 << 17
 _GROUP_VALUES = 4 << 20
 _MAX_NAME = 200
+_decoder = lru_cache(maxsize=8192)(SignalDecoder)
 
 
 @dataclass
@@ -35,34 +35,40 @@ class LogOutput:
     router: Router
     log: SortedLog
     tables: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """The tables that it wrote, by DBC."""
+    """The shares of tables that it wrote, by DBC."""
 
 
-def write_tables(transaction: Transaction, device: str, outputs: Sequence[LogOutput]) -> None:
-    """Decode and write the frames of some logs, and add to each output its tables and counts."""
+def write_tables(transaction: Transaction, device: str, outputs: Sequence[LogOutput]) -> Counter[str]:
+    """Decode and write the frames of some logs, and add to each output its tables and counts.
+
+    Returns how many values of each `Message.Signal` were out of range.
+    """
+    by_signal: Counter[str] = Counter()
     if not outputs:
-        return
+        return by_signal
     heap = _one_heap([output.log for output in outputs])
-    owners = [output.owner for output in outputs]
     counts = np.zeros((3, len(outputs)), np.int64)
     for (destination, day), pieces in _by_destination_and_day(outputs).items():
+        owners = [output.owner + destination.tag for output in outputs]
         router = outputs[next(iter(pieces))].router
         nulls = router.null_out_of_range or destination.message.marks_absence_by_range
         for suffix, signals, rows in branches(destination.message, _joined(pieces, len(outputs)), heap):
             if not signals:
                 continue
             table = _table_name(destination.name + suffix + destination.sender)
-            decoder, schema = _table_format(tuple(signals), nulls)
+            decoder = _decoder(tuple(signals), nulls)
             present = _lengths(rows.ends).nonzero()[0].tolist()
             name = f"{day_folder(day)}/{outputs[present[0]].stem}"
             with transaction.create_with(
-                f"{device}/{table}", name, partial(PageWriter, schema=schema)
+                f"{device}/{table}", name, partial(PageWriter, schema=decoder.schema)
             ) as file:
-                counts += _write_rows(file, decoder, rows, heap, owners)
+                for column, count in _write_rows(file, decoder, rows, heap, owners, counts).items():
+                    by_signal[f"{destination.message.name}.{column}"] += count
             for index in present:
-                outputs[index].tables[destination.dbc].add(table)
+                outputs[index].tables[destination.dbc].add(table + destination.tag)
     for output, (written, too_short, out_of_range) in zip(outputs, counts.T.tolist(), strict=True):
         output.log.counts.update(rows=written, too_short=too_short, out_of_range=out_of_range)
+    return by_signal
 
 
 def _one_heap(logs: list[SortedLog]) -> Bytes:
@@ -104,19 +110,19 @@ def _table_name(name: str) -> str:
     )
 
 
-@lru_cache(maxsize=8192)
-def _table_format(signals: tuple[Signal, ...], null_out_of_range: bool) -> tuple[SignalDecoder, FileSchema]:
-    return SignalDecoder(signals, null_out_of_range), schema_of(signals)
-
-
 def _write_rows(
-    file: PageWriter, decoder: SignalDecoder, rows: BatchFrames, heap: Bytes, owners: list[str]
-) -> Integers:
-    """Write frames as row groups.
+    file: PageWriter,
+    decoder: SignalDecoder,
+    rows: BatchFrames,
+    heap: Bytes,
+    owners: list[str],
+    counts: Integers,
+) -> Counter[str]:
+    """Write frames as row groups, and return each column's values out of range.
 
-    Returns, per log, the rows written, the frames that were too short and the values out of range.
+    `counts` gains, per log, the rows written, the frames that were too short and the values out of range.
     """
-    counts = np.zeros((3, len(owners)), np.int64)
+    by_signal: Counter[str] = Counter()
     total = len(rows.frames)
     groups = -(-total // max(1, min(_GROUP_ROWS, _GROUP_VALUES // len(decoder.signals))))
     step = -(-total // groups)
@@ -126,7 +132,8 @@ def _write_rows(
         lengths = _lengths(ends)
         file.write(decoded.chunks, [part for part in zip(owners, lengths.tolist(), strict=True) if part[1]])
         counts += (lengths, decoded.too_short, decoded.out_of_range)
-    return counts
+        by_signal.update(decoded.out_of_range_by_signal)
+    return by_signal
 
 
 def _lengths(ends: Integers) -> Integers:

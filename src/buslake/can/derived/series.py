@@ -19,6 +19,7 @@ from buslake.can.records import (
     KIND,
     LISTS,
     all_logs,
+    split_share,
     split_transfers_of,
     split_transfers_owner,
 )
@@ -74,7 +75,9 @@ class DeviceTables:
         for file in self.files(message).get(day, {}).values():
             for owner, count in file.parts:
                 rows[owner] += count
-        return digest([(owner, rows[owner], self._versions.get(owner)) for owner in sorted(rows)])
+        return digest(
+            [(owner, rows[owner], self._versions.get(split_share(owner)[0])) for owner in sorted(rows)]
+        )
 
     def span(self, message: str, day: int) -> tuple[int, int]:
         """The first and last time of a day that has rows."""
@@ -99,7 +102,9 @@ class DeviceTables:
             if since is None or not file.span or file.span[1] >= since
         }
         wanted = None if columns is None else ["t", *dict.fromkeys(columns)]
-        merged = MergedFiles(self._store, files, wanted, self._open, lambda o: self._versions.get(o, (o,)))
+        merged = MergedFiles(
+            self._store, files, wanted, self._open, lambda o: self._versions.get(split_share(o)[0], (o,))
+        )
         for rows in merged.stream(chunks.BATCH_ROWS if columns is None else chunks.CHUNK_ROWS):
             yield rows if since is None else rows.slice(np.searchsorted(times(rows), since))
 

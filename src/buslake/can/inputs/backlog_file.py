@@ -9,7 +9,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from buslake.can.inputs.folder import ControlModel, device_of, from_device_on
+from buslake.can.inputs.devices import device_text, from_device_on
+from buslake.can.inputs.folder import ControlModel
 from buslake.errors import SettingsError
 from buslake.storage.base import Entry
 
@@ -76,7 +77,7 @@ def batches(root: str, logs: Iterable[Entry], size: BatchSize, limit_bytes: int)
     """The vendor's batches, cut further where they exceed `limit_bytes`."""
     devices: defaultdict[str, defaultdict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     for log in logs:
-        devices[device_of(root, log.key)][log.key.rpartition("/")[0]].append(log)
+        devices[device_text(root, log.key)][log.key.rpartition("/")[0]].append(log)
     by_count = (batch for sessions in devices.values() for batch in _by_count(sessions.values(), size))
     return [piece for batch in by_count for piece in _by_bytes(batch, limit_bytes)]
 

@@ -12,9 +12,12 @@ from pydantic import Field
 from buslake.can.databases.formats import database_suffixes, read_databases
 from buslake.can.databases.model import Database, is_from_files
 from buslake.can.decode.routing import Router, scope
+from buslake.can.decode.table_names import BusTables, Claim
 from buslake.can.identifiers import identifier_text
 from buslake.can.inputs.folder import ControlModel, Device, InputFolder
-from buslake.can.records import DECODINGS, Decoding
+from buslake.can.inputs.table_plan import check_rivals, plan_tables
+from buslake.can.records import DECODINGS, Decoding, TableRecord
+from buslake.can.settings import DecodeSettings
 from buslake.errors import SettingsError
 from buslake.lake.log.snapshot import Snapshot
 
@@ -42,8 +45,10 @@ class DatabaseSet:
         groups: dict[str, tuple[str, ...]],
         present: set[str],
         null_out_of_range: bool,
+        tables: dict[str, list[TableRecord]],
     ) -> None:
-        self._arguments = (files, groups, present, null_out_of_range)
+        self._arguments = (files, groups, present, null_out_of_range, tables)
+        self.tables = tables
         self._by_file = {file: _read(file, data) for file, data in files.items()}
         self.databases = {database.name: database for found in self._by_file.values() for database in found}
         self._present = present
@@ -59,7 +64,8 @@ class DatabaseSet:
         return DatabaseSet, self._arguments
 
     @classmethod
-    def load(cls, folder: InputFolder, null_out_of_range: bool) -> "DatabaseSet":
+    def load(cls, folder: InputFolder, settings: DecodeSettings, snapshot: Snapshot) -> "DatabaseSet":
+        """Read and check a folder's databases, and give their messages tables in keeping with the lake's."""
         dbcs = {key: entry for key, entry in folder.others.items() if key.endswith(database_suffixes())}
         groups: dict[str, tuple[str, ...]] = {}
 
@@ -82,9 +88,22 @@ class DatabaseSet:
                         )
         listed = {name for names in groups.values() for name in names}
         files = {e.key: folder.read(e) for e in dbcs.values() if "/" not in e.key or e.key in listed}
-        loaded = cls(files, groups, {entry.key for entry in dbcs.values()}, null_out_of_range)
-        folder.notices += [warning for database in loaded.databases.values() for warning in database.warnings]
-        return loaded
+        files |= _in_utf8(files, settings.dbc_encoding)
+        by_file = {file: _read(file, data) for file, data in files.items()}
+        databases = [database for found in by_file.values() for database in found]
+        folder.notices += [warning for database in databases for warning in database.warnings]
+        used_together = dict.fromkeys([tuple(name for name in files if "/" not in name), *groups.values()])
+        if groups:  # the root then holds every group's files, and serves only devices that are in no group
+            places = {log.key.rpartition("/")[0] + "/" for log in folder.logs}
+            grouped = all(
+                folder.devices.at(folder.store.root, place.lstrip("/")) in groups for place in places
+            )
+            used_together = dict.fromkeys(groups.values()) if grouped else used_together
+        rivals = (check_rivals([d for name in names for d in by_file[name]]) for names in used_together)
+        folder.notices += dict.fromkeys(notice for notices in rivals for notice in notices)
+        tables = plan_tables(databases, snapshot, folder.notices)
+        present = {entry.key for entry in dbcs.values()}
+        return cls(files, groups, present, settings.out_of_range == "null", tables)
 
     def router(self, *devices: str) -> Router:
         """Give the router of the first device that is in a group, or else that of all databases in the root."""
@@ -92,7 +111,7 @@ class DatabaseSet:
         with self._lock:
             if names not in self._routers:
                 databases = [database for file in names for database in self._by_file[file]]
-                self._routers[names] = Router(databases, self._null_out_of_range)
+                self._routers[names] = Router(databases, self._null_out_of_range, self.tables)
             return self._routers[names]
 
     def is_present(self, name: str) -> bool:
@@ -112,9 +131,31 @@ class DatabaseSet:
         return self._would_change[key, router]
 
 
-def signal_rows(database: Database) -> list[dict[str, Any]]:
+def _in_utf8(files: dict[str, bytes], setting: str | dict[str, str]) -> dict[str, bytes]:
+    """Recode the DBCs whose encoding the settings name."""
+    by_lower = {name.lower(): name for name in files if name.lower().endswith(".dbc")}
+    recoded = {}
+    for name, encoding in (
+        setting if isinstance(setting, dict) else dict.fromkeys(by_lower, setting)
+    ).items():
+        if not (file := by_lower.get(name.lower())):
+            raise SettingsError(f"dbc_encoding: there is no DBC {name!r} in use")
+        try:
+            recoded[file] = files[file].decode(encoding).encode() if encoding else files[file]
+        except (UnicodeError, LookupError) as error:
+            raise SettingsError(f"{file}: cannot be read as dbc_encoding says: {error}") from None
+    return recoded
+
+
+def signal_rows(database: Database, tables: dict[str, list[TableRecord]]) -> list[dict[str, Any]]:
     """The rows of `meta.signals` for one DBC."""
     bus = scope(database)
+    places = BusTables(tables[bus])
+    names = {
+        message: places.place(Claim.of(message)).table.name
+        for message in database.messages
+        if message.is_decoded
+    }
     return [
         {
             "dbc": database.name,
@@ -122,6 +163,7 @@ def signal_rows(database: Database) -> list[dict[str, Any]]:
             "identifier": identifier_text(message.identifier),
             "message": message.name,
             "message_full_name": message.full_name,
+            "table_name": names.get(message),
             "signal": signal.column,
             "original_name": signal.name,
             "full_name": signal.full_name,

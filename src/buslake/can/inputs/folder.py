@@ -1,49 +1,30 @@
 """The input folder: its logs, its control files, and the devices that its paths name."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from buslake import folders
 from buslake.can.databases.formats import database_suffixes
+from buslake.can.inputs.devices import DeviceFolders
 from buslake.can.logs.formats import log_suffixes
 from buslake.errors import SettingsError
-from buslake.lake.log.records import safe_name
 from buslake.settings import describe
 from buslake.storage import open_store
 from buslake.storage.base import Entry, Store, may_hide_files
 
 MAX_CONTROL_BYTES = 64 << 20
-_DEVICE_ID = re.compile(r"[0-9A-Fa-f]{8}")
 
 T = TypeVar("T")
 
 
-def device_name(text: str) -> str:
-    """The lake folder of a device, from its id or from any other text."""
-    name = text.upper() if _DEVICE_ID.fullmatch(text) else safe_name(text, 60)
-    return f"device_{name}" if name.startswith("_") or name.lower() in folders.OWNERS else name
-
-
-Device = Annotated[str, AfterValidator(lambda text: device_name(text.strip()))]
-
-
-def from_device_on(path: str) -> list[str]:
-    """A path's parts from its device id on, as for an SD card's `LOG/<device>/`; all of them if it has none."""
-    parts = path.split("/")
-    return parts[next((index for index, part in enumerate(parts) if _DEVICE_ID.fullmatch(part)), 0) :]
-
-
-def device_of(root: str, key: str) -> str:
-    """The device that a path names: the first folder that is an id, else the top one, else the input itself."""
-    parts = from_device_on(key)
-    return device_name(parts[0] if len(parts) > 1 else PurePosixPath(root).name)
+Device = Annotated[
+    str, AfterValidator(lambda text, info: (info.context or DeviceFolders()).named(text.strip()))
+]
 
 
 class ControlModel(BaseModel):
@@ -63,6 +44,7 @@ class InputFolder:
     notices: list[str] = field(default_factory=list)
     unlisted: list[str] = field(default_factory=list)
     """The folders and keys that could not be listed, each with the reason."""
+    devices: DeviceFolders = field(default_factory=DeviceFolders)
 
     @classmethod
     def open(cls, location: str) -> "InputFolder":
@@ -96,16 +78,18 @@ class InputFolder:
     def control(self, name: str, kind: type[T]) -> T | None:
         """A control file's validated content, or None if there is no such file."""
         entry = self.others.get(name)
-        return parse_control(entry.key, self.read(entry), kind, self.notices) if entry else None
+        return parse_control(entry.key, self.read(entry), kind, self.notices, self.devices) if entry else None
 
 
-def parse_control(name: str, data: bytes, kind: type[T], notices: list[str]) -> T:
+def parse_control(
+    name: str, data: bytes, kind: type[T], notices: list[str], devices: DeviceFolders | None = None
+) -> T:
     """Validate a control file.
 
     An error gives the file, the place and the problem, and never a value, which may be a password.
     """
     try:
-        content = TypeAdapter(kind).validate_python(json.loads(data))
+        content = TypeAdapter(kind).validate_python(json.loads(data), context=devices)
     except ValidationError as error:
         raise SettingsError(describe(error, name)) from None
     except json.JSONDecodeError as error:

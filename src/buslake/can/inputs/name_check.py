@@ -2,14 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from buslake.can.databases.model import Signal
 from buslake.can.decode.routing import scope
+from buslake.can.decode.table_names import prefixes
+from buslake.can.identifiers import identifier_text
 from buslake.can.inputs.dbc_set import DatabaseSet
 from buslake.can.inputs.rules import (
     CUSTOM_FILE,
@@ -19,7 +23,7 @@ from buslake.can.inputs.rules import (
     Event,
     Rules,
 )
-from buslake.can.records import device_tables
+from buslake.can.records import SIGNALS, device_tables
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import all_files, safe_name
@@ -28,6 +32,9 @@ from buslake.storage.base import Entry
 
 _TABLE = re.compile(r"((CAN|LIN)\d+)_(.+)")
 _SUFFIXES = re.compile(r"(_[0-9A-F]{3}(\w*)|_[0-9A-F]{8}(\w*))?(_[^_]+_M[0-9A-F]{2,})*(_S[0-9A-F]{2})?")
+_BRANCH = re.compile(r"_([^_]+)_M([0-9A-F]{2,})(?![^_])")
+
+T = TypeVar("T")
 
 
 def check_names(rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot) -> list[str]:
@@ -46,10 +53,20 @@ def check_names(rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Sn
                 names.problems.append(
                     f"{CUSTOM_FILE}: [{index}]: one custom message cannot use another: {made[0]}"
                 )
-            names.check(f"{CUSTOM_FILE}: [{index}]", messages, rules.function_of(custom).needs)
+            names.check(
+                f"{CUSTOM_FILE}: [{index}]",
+                messages,
+                rules.function_of(custom).needs,
+                custom.messages_match_type == "equals",
+            )
     for index, event in enumerate(rules.event_rules):
         messages = [message for found in event.sets([*names.decoded(), *names.custom]) for message in found]
-        names.check(f"{EVENTS_FILE}: events[{index}]", messages, event.trigger_signals)
+        names.check(
+            f"{EVENTS_FILE}: events[{index}]",
+            messages,
+            event.trigger_signals,
+            event.messages_match_type == "equals",
+        )
     if rules.events and (general := rules.events.general).include_gps_data:
         messages = [message for message in general.messages_gps if names.columns(message)]
         names.check(f"{EVENTS_FILE}: general", messages, [general.signal_latitude, general.signal_longitude])
@@ -96,6 +113,23 @@ def _nearest(name: str, known: Iterable[str]) -> str:
     return f"; the nearest is {by_lower[found[0]]}" if found else ""
 
 
+def _of(by_message: Mapping[tuple[str, str], Iterable[T]], table: str) -> list[T]:
+    """All that is kept under the bus and the message of a table."""
+    if not (found := _TABLE.fullmatch(table)):
+        return []
+    names = (name for name in prefixes(found[3]) if _SUFFIXES.fullmatch(found[3], len(name)))
+    return [item for name in names for bus in found.groups()[:2] for item in by_message.get((bus, name), ())]
+
+
+def _is_in_branch(signal: Signal, table: str) -> bool:
+    """Tell whether a table's name has a value of each multiplexor that leads to a signal."""
+    if signal.selector is None:
+        return True
+    values = [int(value, 16) for name, value in _BRANCH.findall(table) if name == signal.selector.branch_name]
+    is_chosen = any(low <= value <= high for value in values for low, high in signal.ranges)
+    return is_chosen and _is_in_branch(signal.selector, table)
+
+
 class _NameChecker:
     def __init__(self, rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot) -> None:
         self.problems: list[str] = []
@@ -104,30 +138,49 @@ class _NameChecker:
         self._rules = rules
         self._lake = lake
         self._snapshot = snapshot
-        self._defined: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        databases = dbcs.databases if dbcs else {}
-        for database in databases.values():
-            for message in database.messages:
-                columns = {signal.column for signal in message.signals if not signal.ignored}
-                self._defined[scope(database), safe_name(message.name)] |= columns
+        self._defined: defaultdict[tuple[str, str], list[Signal]] = defaultdict(list)
+        self._former: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        """The columns that earlier forms of the DBCs gave. Decoding again removes those that are not defined now."""
+        if dbcs:
+            self._learn(dbcs)
         self._stored: defaultdict[str, list[str]] = defaultdict(list)
         for device, table in device_tables(snapshot):
             self._stored[table].append(f"{device}/{table}")
+
+    def _learn(self, dbcs: DatabaseSet) -> None:
+        identifiers = set()
+        for database in dbcs.databases.values():
+            for message in database.messages:
+                signals = [signal for signal in message.signals if not signal.ignored]
+                self._defined[scope(database), safe_name(message.name)] += signals
+                identifiers.add((message.name, identifier_text(message.identifier)))
+        for name, rows in self._snapshot.items(SIGNALS).items():
+            is_in_use = name in dbcs.databases and dbcs.databases[name].is_whole
+            for row in rows:
+                if is_in_use or (row["message"], row["identifier"]) in identifiers:
+                    self._former[row["bus"], safe_name(row["message"])].add(row["signal"])
 
     def decoded(self) -> set[str]:
         """Known table names. Those with a branch or a sender are known only once they have rows."""
         defined = {f"{bus if bus[3:] else f'{bus}1'}_{name}" for bus, name in self._defined}
         return defined | (self._stored.keys() - self.custom.keys())
 
-    def check(self, place: str, messages: list[str], signals: Sequence[str]) -> None:
-        found = {message: self.columns(message) for message in messages}
+    def check(self, place: str, messages: list[str], signals: Sequence[str], is_exact: bool = True) -> None:
+        """Unless the names are exact, that of a multiplexed message stands for all its branches."""
+        found = {message: self.columns(message, is_exact) for message in messages}
+        for message in messages if is_exact else ():
+            if message in self._stored and _of(self._former, message) and not _of(self._defined, message):
+                self.problems.append(f"{place}: its DBC no longer defines {message}; follow that change here")
         for message in (message for message, columns in found.items() if columns == set()):
             self.notices.append(f"{place}: there is no message {message}{_nearest(message, self.decoded())}")
         if found and all(found.values()):
             columns = set().union(*filter(None, found.values()))
             for signal in (signal for signal in signals if signal not in columns):
                 stored = {
-                    column for message in messages for column in self._stored_columns(message, every=True)
+                    column
+                    for message in messages
+                    for column in self._stored_columns(message, every=True)
+                    if column not in _of(self._former, message)
                 }
                 if signal not in stored:
                     where = " or ".join(messages[:3])
@@ -135,23 +188,17 @@ class _NameChecker:
                         f"{place}: {where} has no signal {signal}{_nearest(signal, columns)}"
                     )
 
-    def columns(self, table: str) -> set[str] | None:
+    def columns(self, table: str, is_exact: bool = False) -> set[str] | None:
         """Find a table's columns.
 
         The set is empty for an unknown message, and None means that only computing the table would tell.
         """
         if table in self.custom:
             return self._custom_columns(self.custom[table])
-        columns: set[str] = set()
-        if found := _TABLE.fullmatch(table):
-            for (bus, name), defined in self._defined.items():
-                if (
-                    bus in found.groups()
-                    and found[3].startswith(name)
-                    and _SUFFIXES.fullmatch(found[3], len(name))
-                ):
-                    columns |= defined
-        return columns or set(self._stored_columns(table, every=False))
+        signals = _of(self._defined, table)
+        if is_exact or _BRANCH.search(table):
+            signals = [signal for signal in signals if _is_in_branch(signal, table)] or signals
+        return {signal.column for signal in signals} or set(self._stored_columns(table, every=False))
 
     def _custom_columns(self, custom: CustomMessage) -> set[str] | None:
         function = self._rules.function_of(custom)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from buslake.can.days import DAY_US, day_folder, day_number, day_of
-from buslake.can.inputs.folder import device_name
+from buslake.can.inputs.devices import DeviceFolders, device_name
 from buslake.can.records import (
     ALL_TABLES,
     COUNTS,
@@ -28,6 +28,7 @@ from buslake.can.records import (
     logs_of,
     split_transfers_of,
     split_transfers_owner,
+    with_tags,
 )
 from buslake.can.upkeep.derived_days import DerivedDay, derived_days, sections_by_device
 from buslake.lake.log.records import REJECTS, InputRecord, all_files
@@ -57,7 +58,7 @@ def _selected_devices(erasure: Erasure) -> list[str]:
     devices.update(owner.split("/")[1] for table in (EVENTS, TRIPS) for owner in erasure.owners_in(table))
     if "device" not in erasure.selectors.names:
         return sorted(devices)
-    wanted = device_name(erasure.selectors.names["device"])
+    wanted = DeviceFolders.of(erasure.transaction.snapshot).named(erasure.selectors.names["device"])
     return (
         [wanted] if wanted in devices else [device for device in devices if device.lower() == wanted.lower()]
     )
@@ -195,15 +196,16 @@ class _DeviceErasure:
         keys = self._splits_of(logs)
         for key in keys:
             self._transaction.delete(split_transfers_of(self._device), key)
-        rows = Rows(set(map(split_transfers_owner, keys)))
+        owners = set(map(split_transfers_owner, keys))
         for table in self._tables_of({self._splits[key].decoding for key in keys}):
+            rows = Rows(with_tags(owners, self._erasure.owners_in(f"{self._device}/{table}")))
             self._erasure.drop(f"{self._device}/{table}", rows, in_spare_files=Rows(owners=()))
 
     def _drop_rows_of(self, logs: list[LogRecord]) -> None:
         owners = {*(log.id for log in logs), *map(split_transfers_owner, self._splits_of(logs))}
         days = self._folders(logs)
         for table in self._tables:
-            self._erasure.drop(table, Rows(owners, days))
+            self._erasure.drop(table, Rows(owners | with_tags(owners, self._erasure.owners_in(table)), days))
 
     def _drop_rows_of_all(self) -> None:
         """Drop the rows of today's owners. A log that a writer commits meanwhile comes after the forgetting."""

@@ -14,6 +14,7 @@ from buslake.can.records import (
     LOGS,
     TRIPS,
     logs_of,
+    split_share,
     split_transfers_of,
     split_transfers_owner,
 )
@@ -39,7 +40,7 @@ def record_lost_logs(loss: Loss) -> None:
 
 def _record_logs(loss: Loss, device: str) -> None:
     transaction = loss.transaction
-    owners = loss.owners(lambda table: table.startswith(f"{device}/"))
+    owners = {split_share(owner)[0] for owner in loss.owners(lambda table: table.startswith(f"{device}/"))}
     copies: defaultdict[str, list[str]] = defaultdict(list)
     for path, known in loss.records(INPUTS).items():
         if known.owner in owners:

@@ -7,8 +7,8 @@ from buslake.can.backlog.diagnosis import BatchFindings, commonest_unknown, like
 from buslake.can.backlog.planning import DecodePlan
 from buslake.can.inputs.name_check import unused_names
 from buslake.can.logs.formats import describe_suffixes
-from buslake.can.records import COUNTS, INPUTS
-from buslake.jobs.summaries.base import Summary, counted, failure_lines, titled
+from buslake.can.records import CHECKS, COUNTS, INPUTS
+from buslake.jobs.summaries.base import Summary, counted, failure_lines, stale_lines, titled
 from buslake.lake.log.records import InputRecord
 
 
@@ -24,8 +24,12 @@ class BacklogSummary(Summary):
     logs_unchanged: int = 0
     duplicates: int = 0
     forgotten: int = 0
+    stale: int = 0
+    """Of all logs in the lake."""
     counts: dict[str, int] = field(default_factory=dict)
     unknown_identifiers: dict[str, dict[str, int]] = field(default_factory=dict)
+    out_of_range_signals: dict[str, int] = field(default_factory=dict)
+    """The signals with most values out of range, as `Message.Signal`."""
     no_match: str = ""
     """The likely cause, if there were frames and none of them matched a DBC."""
     derived: dict[str, int] = field(default_factory=dict)
@@ -55,12 +59,19 @@ class BacklogSummary(Summary):
         if not self.logs_selected:
             lines.append(f"The input holds no {describe_suffixes()} file.")
         if count["frames"]:
+            line = "Frames: {frames:,} read, {decoded:,} decoded, {unknown:,} of unknown identifier"
+            line += ", {ignored:,} ignored"
+            line += ", {other_segments:,} other segments" * bool(count["other_segments"])
+            line += ", {invalid:,} invalid" * bool(count["invalid"])
             lines.append(
-                "Frames: {frames:,} read, {decoded:,} decoded, {unknown:,} of unknown identifier, "
-                "{ignored:,} ignored, {too_short:,} too short. Values out of range: {out_of_range:,}.".format_map(
+                f"{line}, {{too_short:,}} too short. Values out of range: {{out_of_range:,}}.".format_map(
                     count
                 )
             )
+        if self.out_of_range_signals:
+            most = ", ".join(f"{name} ({number:,})" for name, number in self.out_of_range_signals.items())
+            lines.append(f"Most often out of range: {most}.")
+        lines += stale_lines(self.stale)
         if count["transfers"] or count["broken_transfers"] or count["joined_transfers"]:
             lines.append(
                 "Transfers: {transfers:,} reassembled, {joined_transfers:,} joined across logs, "
@@ -95,6 +106,7 @@ def summarise(plan: DecodePlan, findings: BatchFindings, derived: Counter[str]) 
         logs_unchanged=plan.selected - plan.earlier_rejects - plan.forgotten,
         forgotten=plan.forgotten,
         unknown_identifiers=commonest_unknown(findings.unknown),
+        out_of_range_signals=dict(findings.out_of_range.most_common(5)),
         derived=dict(derived),
         failures=plan.unlisted + findings.failures,
         notices=list(plan.notices),
@@ -110,8 +122,9 @@ def summarise(plan: DecodePlan, findings: BatchFindings, derived: Counter[str]) 
                 counts.update({name: int(source.counts.get(name, 0)) for name in COUNTS})
                 _add_log(summary, entry.key, source)
     summary.counts = dict(counts)
+    summary.stale = sum(check.stale for check in snapshot.items(CHECKS).values())
     summary.notices += unused_names(plan.rules, snapshot, summary.notices)
-    if findings.unknown and not any(counts[name] for name in ("decoded", "ignored", "broken_transfers")):
+    if findings.unknown and not any(counts[name] for name in ("decoded", "ignored", "other_segments")):
         summary.no_match = likely_cause(context.dbcs, findings.unknown)
     return summary
 

@@ -34,3 +34,10 @@ def titled(title: str, details: list[str]) -> list[str]:
 def failure_lines(failures: list[str]) -> list[str]:
     """The units of work that failed, in the words that every job uses."""
     return titled("Failed, to be tried again by the next run:", failures)
+
+
+def stale_lines(count: int) -> list[str]:
+    advice = (
+        "their rows come from an older DBC or decoder, and could not be made again (see meta.sources.stale)"
+    )
+    return [f"Stale logs: {count:,}; {advice}."] if count else []

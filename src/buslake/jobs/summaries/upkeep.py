@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from buslake.jobs.summaries.base import Summary, counted, failure_lines, first_few, titled
+from buslake.jobs.summaries.base import Summary, counted, failure_lines, first_few, stale_lines, titled
 from buslake.lake.upkeep.loss import RepairReport
 
 
@@ -77,6 +77,7 @@ class StatusSummary(Summary):
     last_runs: dict[str, str]
     """By job, the UTC time of its latest commit."""
     rejects: int
+    stale: int
 
     @property
     def failed(self) -> bool:
@@ -98,6 +99,7 @@ class StatusSummary(Summary):
                 f"  {kind}: " + ", ".join(f"{n:,} {s}" for s, n in found.items())
                 for kind, found in self.sources.items()
             ),
+            *stale_lines(self.stale),
             "Tables, largest first:",
             *first_few([f"{name}: {size(self.tables[name])}" for name in largest]),
             "Last runs that changed the lake (UTC):",

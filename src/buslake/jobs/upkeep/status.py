@@ -12,10 +12,11 @@ from buslake.settings import LakeSettings
 def run(settings: LakeSettings, runner: Runner) -> StatusSummary:
     lake = Lake.existing(settings.lake)
     snapshot = lake.log.head()
-    sources = {
-        kind: dict(Counter(str(source.status) for source in snapshot.items(sources_of(kind)).values()))
-        for kind in snapshot.names(SOURCES)
-    }
+    sources, stale = {}, 0
+    for kind in snapshot.names(SOURCES):
+        records = snapshot.items(sources_of(kind)).values()
+        sources[kind] = dict(Counter(str(source.status) for source in records))
+        stale += sum(source.stale for source in records)
     tables = {}
     for table in snapshot.names(FILES):
         files = snapshot.items(files_of(table)).values()
@@ -26,4 +27,4 @@ def run(settings: LakeSettings, runner: Runner) -> StatusSummary:
         }
     rejects = tables.pop(REJECTS, {}).get("rows", 0)
     runs = {job: run.time for job, run in snapshot.items(LAST_COMMITS).items()}
-    return StatusSummary(lake.store.root, snapshot.number, sources, tables, runs, rejects)
+    return StatusSummary(lake.store.root, snapshot.number, sources, tables, runs, rejects, stale)

@@ -65,6 +65,8 @@ class InputRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Values for the source's own columns of `meta.sources`."""
     run: str = ""
     """The run that read it, so that a retried step still reports what its first attempt committed."""
+    stale: bool = False
+    """Whether its rows come from an older database or decoder, and it could not be read again."""
 
     def matches(self, entry: Entry) -> bool:
         return self.size == entry.size and self.stamp == entry.stamp

@@ -17,6 +17,7 @@ _SOURCES = {
     "size_bytes": "BIGINT",
     "status": "VARCHAR",
     "note": "VARCHAR",
+    "stale": "BOOLEAN",
 }
 _TABLES = {
     "name": "VARCHAR",
@@ -52,7 +53,7 @@ def _sources(counts: Columns, scanner: Scanner) -> Listing:
 def _source_rows(kind: str, inputs: Slice[InputRecord]) -> Iterator[dict[str, object]]:
     for path, s in inputs.records().by_key.items():
         row = {"kind": kind, "path": path, "size_bytes": s.size, "status": s.status, "note": s.note or None}
-        yield row | s.counts
+        yield row | {"stale": s.stale} | s.counts
 
 
 def _tables(others: Sequence[Relation], scanner: Scanner) -> Listing:
