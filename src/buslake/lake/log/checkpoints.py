@@ -95,13 +95,15 @@ class Checkpoints:
     def _spill(self, checkpoint: Checkpoint) -> None:
         """Give new files to the shards whose recent records have grown large."""
         state = Snapshot(checkpoint, checkpoint.number)
+        sections: dict[str, list[Shard | Records]] = {}
         for name, shards in checkpoint.shards.items():
-            if not any(_is_full(name, shard) for shard in shards):
-                continue
-            parts: list[Shard | Records] = []
-            for piece in state.slices(Section(name, Raw)):
-                parts += _split(piece.records()) if _is_full(name, piece.shard) else [piece.shard]
-            files = iter(self.files.write([part.pack() for part in parts if isinstance(part, Records)]))
+            if any(_is_full(name, shard) for shard in shards):
+                parts = sections[name] = []
+                for piece in state.slices(Section(name, Raw)):
+                    parts += _split(piece.records()) if _is_full(name, piece.shard) else [piece.shard]
+        new = [part for parts in sections.values() for part in parts if isinstance(part, Records)]
+        files = iter(self.files.write([part.pack() for part in new]))
+        for name, parts in sections.items():
             checkpoint.shards[name] = [
                 _stored(name, part, next(files)) if isinstance(part, Records) else part for part in parts
             ]
