@@ -55,7 +55,8 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
 
 
 def _view(folders: list[str], extra: str, scanner: Scanner) -> str:
-    return f"SELECT * EXCLUDE ({PATH}), {extra} FROM ({scanner.scan_files(scanner.files(*folders), 't')})"
+    files = scanner.files(*folders) if scanner.columns_of else scanner.outlines(*folders)
+    return f"SELECT * EXCLUDE ({PATH}), {extra} FROM ({scanner.scan_files(files, 't')})"
 
 
 def _signals(scanner: Scanner) -> Listing:

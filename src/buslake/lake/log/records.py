@@ -86,6 +86,17 @@ def files_of(table: str) -> Section[DataFile]:
     return Section(FILES + table, DataFile)
 
 
+class _Outline(msgspec.Struct, gc=False):
+    size: int
+    schema: str
+
+
+def file_outlines(snapshot: Snapshot, table: str) -> dict[str, DataFile]:
+    """A table's files with only their sizes and schemas."""
+    pieces = (piece.records().by_key for piece in snapshot.slices(Section(FILES + table, _Outline)))
+    return {key: DataFile(file.size, file.schema, ()) for files in pieces for key, file in files.items()}
+
+
 def all_files(snapshot: Snapshot, tables: Iterable[str] | None = None) -> dict[str, DataFile]:
     """The files of some tables, or of all, by key."""
     chosen = snapshot.names(FILES) if tables is None else tables

@@ -216,7 +216,7 @@ class _Update:
         """The digest of each schema that is new to the mapping, with the path of its smallest file."""
         folders = {f for relation in self.stale if relation.added_columns for f in relation.folders}
         smallest: dict[str, tuple[str, DataFile]] = {}
-        for key, file in self._scanner.files(*folders).items():
+        for key, file in self._scanner.outlines(*folders).items():
             is_new = file.schema not in self._contents.schemas and key not in self._scanner.staged
             if is_new and (file.schema not in smallest or file.size < smallest[file.schema][1].size):
                 smallest[file.schema] = key, file
@@ -274,7 +274,7 @@ class _Update:
     def _known_columns(self, relation: Relation) -> Columns | None:
         if relation.added_columns is None:
             return None
-        digests = {file.schema for file in self._scanner.files(*relation.folders).values()}
+        digests = {file.schema for file in self._scanner.outlines(*relation.folders).values()}
         stored = self._contents.schemas.get(digests.pop()) if len(digests) == 1 else None
         if not stored or any(name.lower() in relation.added_columns for name in stored):
             return None

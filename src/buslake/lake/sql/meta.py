@@ -44,8 +44,8 @@ def _sources(counts: Columns, scanner: Scanner) -> Listing:
         for inputs in scanner.snapshot.slices(sources_of(kind)):
             condition = f"kind = {literal(kind)} AND path >= {literal(inputs.first)}"
             condition += "" if inputs.end is None else f" AND path < {literal(inputs.end)}"
-            content = msgspec.msgpack.encode([inputs.shard.file, inputs.shard.recent])
-            version = xxhash.xxh3_64_hexdigest(content + msgspec.json.encode(inputs.changes.by_key))
+            content = msgspec.json.encode([inputs.shard.file, inputs.newer.by_key])
+            version = xxhash.xxh3_64_hexdigest(content)
             pieces[condition] = Piece(version, _source_rows(kind, inputs))
     return Listing(_SOURCES | dict(counts), pieces=pieces)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from buslake.lake.integrity import Fault, damage_error
-from buslake.lake.log.records import DataFile, files_of
+from buslake.lake.log.records import FILES, DataFile, file_outlines, files_of
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.log.summaries import Totals, table_totals
 from buslake.lake.sql import pruning
@@ -37,6 +37,17 @@ class Scanner:
     instants: Sequence[int] | None = None
     """The times at which the query's filters may begin or end, if the query is known."""
     _files: dict[str, dict[str, DataFile]] = field(default_factory=dict)
+    _outlines: dict[str, dict[str, DataFile]] = field(default_factory=dict)
+
+    def outlines(self, *tables: str) -> dict[str, DataFile]:
+        """`files`, perhaps without their parts. Those are most of each record, and a stored view needs none."""
+        found: dict[str, DataFile] = {}
+        for table in tables:
+            if table not in self._outlines:
+                is_large = any(shard.file for shard in self.snapshot.base.shards.get(FILES + table, []))
+                self._outlines[table] = file_outlines(self.snapshot, table) if is_large else self.files(table)
+            found |= self._outlines[table]
+        return found
 
     def files(self, *tables: str) -> dict[str, DataFile]:
         """The files of the tables stored in these folders, by key."""
