@@ -2,12 +2,9 @@
 
 import itertools
 import json
-import struct
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import heatshrink2
 import numpy as np
 
 import buslake
@@ -151,15 +148,6 @@ def write_backlog(
         if written >= megabytes * 1e6:
             break
     return folder
-
-
-def compress(path: Path) -> None:
-    stream = heatshrink2.compress(path.read_bytes(), window_sz2=10, lookahead_sz2=4)
-    header = (
-        b"Generic File" + bytes([1, 1, 0x22, 1]) + bytes.fromhex(path.parts[-3]) + struct.pack(">II", 4, 1024)
-    )
-    path.with_suffix(".MFC").write_bytes(header + stream + struct.pack(">I", zlib.crc32(stream) ^ 0xFFFFFFFF))
-    path.unlink()
 
 
 def write_rules(folder: Path, lake: Path) -> None:

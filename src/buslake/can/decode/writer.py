@@ -2,13 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import numpy as np
 import xxhash
 
+from buslake.can.databases.model import Message, Signal
 from buslake.can.days import DAY_US, day_folder
 from buslake.can.decode.multiplexing import BatchFrames, branches
 from buslake.can.decode.routing import Destination, Router
@@ -52,17 +53,15 @@ def write_tables(transaction: Transaction, device: str, outputs: Sequence[LogOut
         owners = [output.owner + destination.tag for output in outputs]
         router = outputs[next(iter(pieces))].router
         nulls = router.null_out_of_range or destination.message.marks_absence_by_range
-        for suffix, signals, rows in branches(destination.message, _joined(pieces, len(outputs)), heap):
-            if not signals:
-                continue
+        for suffix, signals, frames, ends in _tables_of(destination.message, pieces, len(outputs), heap):
             table = _table_name(destination.name + suffix + destination.sender)
             decoder = _decoder(tuple(signals), nulls)
-            present = _lengths(rows.ends).nonzero()[0].tolist()
+            present = _lengths(ends).nonzero()[0].tolist()
             name = f"{day_folder(day)}/{outputs[present[0]].stem}"
             with transaction.create_with(
                 f"{device}/{table}", name, partial(PageWriter, schema=decoder.schema)
             ) as file:
-                for column, count in _write_rows(file, decoder, rows, heap, owners, counts).items():
+                for column, count in _write_rows(file, decoder, frames, ends, heap, owners, counts).items():
                     by_signal[f"{destination.message.name}.{column}"] += count
             for index in present:
                 outputs[index].tables[destination.dbc].add(table + destination.tag)
@@ -96,12 +95,38 @@ def _by_destination_and_day(
     return pieces
 
 
-def _joined(pieces: dict[int, Integers], logs: int) -> BatchFrames:
-    lengths = [len(pieces.get(index, ())) for index in range(logs)]
-    first, *others = pieces.values()
-    if others:
-        first = np.concatenate([first, *others], out=workspace("frames", np.int64, sum(lengths), 3))
-    return BatchFrames(first, np.cumsum(lengths))
+def _tables_of(
+    message: Message, pieces: dict[int, Integers], logs: int, heap: Bytes
+) -> Iterator[tuple[str, list[Signal], list[Integers], Integers]]:
+    """Each table of a message: its suffix, its columns, its frames in pieces, and where each log's end."""
+    frames, ends = list(pieces.values()), np.cumsum([len(pieces.get(index, ())) for index in range(logs)])
+    if not any(signal.selector for signal in message.signals):  # so they need not all be copied at once
+        yield "", [signal for signal in message.signals if not signal.ignored], frames, ends
+        return
+    for suffix, signals, rows in branches(message, BatchFrames(_joined(frames), ends), heap):
+        if signals:
+            yield suffix, signals, [rows.frames], rows.ends
+
+
+def _joined(pieces: list[Integers]) -> Integers:
+    if len(pieces) == 1:
+        return pieces[0]
+    return np.concatenate(pieces, out=workspace("frames", np.int64, sum(map(len, pieces)), 3))
+
+
+def _in_groups(pieces: list[Integers], size: int) -> Iterator[Integers]:
+    """Cut and join pieces into groups of a size. The last may be smaller."""
+    group: list[Integers] = []
+    room = size
+    for piece in pieces:
+        while len(piece) >= room:
+            yield _joined([*group, piece[:room]])
+            group, piece, room = [], piece[room:], size
+        if len(piece):
+            group.append(piece)
+            room -= len(piece)
+    if group:
+        yield _joined(group)
 
 
 def _table_name(name: str) -> str:
@@ -113,7 +138,8 @@ def _table_name(name: str) -> str:
 def _write_rows(
     file: PageWriter,
     decoder: SignalDecoder,
-    rows: BatchFrames,
+    pieces: list[Integers],
+    log_ends: Integers,
     heap: Bytes,
     owners: list[str],
     counts: Integers,
@@ -123,12 +149,12 @@ def _write_rows(
     `counts` gains, per log, the rows written, the frames that were too short and the values out of range.
     """
     by_signal: Counter[str] = Counter()
-    total = len(rows.frames)
+    total = int(log_ends[-1])
     groups = -(-total // max(1, min(_GROUP_ROWS, _GROUP_VALUES // len(decoder.signals))))
     step = -(-total // groups)
-    for start in range(0, total, step):
-        ends = np.minimum(np.maximum(rows.ends - start, 0), step)
-        decoded = decoder.decode(rows.frames[start : start + step], ends, heap)
+    for number, frames in enumerate(_in_groups(pieces, step)):
+        ends = np.minimum(np.maximum(log_ends - number * step, 0), step)
+        decoded = decoder.decode(frames, ends, heap)
         lengths = _lengths(ends)
         file.write(decoded.chunks, [part for part in zip(owners, lengths.tolist(), strict=True) if part[1]])
         counts += (lengths, decoded.too_short, decoded.out_of_range)
