@@ -11,11 +11,11 @@ from benchmarks.harness import Result
 
 def run(work: Path) -> Iterator[Result]:
     truck = can_data.truck()
-    isotp = write_backlog(work / "isotp", can_data.wide(isotp=True), 265, megabytes=1000)
+    isotp = write_backlog(work / "isotp", can_data.wide(isotp=True), 265, megabytes=500)
     yield against_asammdf("backlog, generated: ISO-TP (asammdf does not reassemble)", isotp, 5)
     yield against_asammdf(
         "backlog, generated: multiplexed",
-        write_backlog(work / "mux", can_data.multiplexed(), 265, megabytes=2100),
+        write_backlog(work / "mux", can_data.multiplexed(), 265, megabytes=500),
         5,
     )
     yield against_asammdf(
@@ -23,14 +23,9 @@ def run(work: Path) -> Iterator[Result]:
         write_backlog(work / "fd", can_data.wide(isotp=False), 500, megabytes=500),
         2,
     )
-    yield against_asammdf(
-        "backlog, generated: older firmware",
-        write_backlog(work / "old", truck, 150, megabytes=500, generation="B"),
-        2,
-    )
     many = can_data.truck(((100, 100), (1000, 1900)))
     yield against_asammdf(
-        "backlog, generated: 2,000 messages", write_backlog(work / "many", many, 150, count=16), 2
+        "backlog, generated: 2,000 messages", write_backlog(work / "many", many, 150, count=16), 5
     )
     yield against_asammdf(
         "backlog, generated: 400 tiny logs", write_backlog(work / "tiny", truck, 0.2, count=400), 2

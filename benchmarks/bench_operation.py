@@ -1,16 +1,16 @@
-"""The large backlog as a served flow run, and on an object store that answers late."""
+"""A backlog as a served flow run, and on an object store that answers late."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
-import psutil
 
-from benchmarks import can_data
+from benchmarks import can_data, real_logs
 from benchmarks.bench_can import backlog
-from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result, timed
+from benchmarks.harness import BUSLAKE, ENVIRONMENT, Result, Timing, timed
 from buslake.storage import open_store
 from tests import servers
 from tests.support import free_port, wait_until
@@ -47,8 +47,8 @@ def _served(work: Path, folder: Path) -> float:
 
 
 def run(work: Path) -> Iterator[Result]:
-    folder = can_data.write_backlog(work / "input", can_data.truck(), 265, megabytes=2100)
-    direct, served = backlog(folder).seconds, _served(work, folder)
+    folder = real_logs.grow(work / "input", real_logs.J1939, 1100)
+    direct, served = backlog(folder, is_all_known=False).seconds, _served(work, folder)
     yield Result(
         "served backlog: extra time",
         served - direct,
@@ -58,29 +58,38 @@ def run(work: Path) -> Iterator[Result]:
         f"{served:.1f} s against {direct:.1f} s",
     )
 
+    generated = can_data.write_backlog(work / "generated", can_data.truck(), 265, megabytes=1500)
     with servers.minio(work / "minio") as port:
         os.environ.update(servers.credentials(port))
-        source, bucket = open_store(str(folder)), open_store(f"s3://{servers.BUCKET}/input")
-        for entry in source.walk():
-            bucket.write(entry.key, source.read(entry.key))
-        for delay in (0, 50):
-            with servers.proxy(port, delay / 1000) as late:
-                os.sync()
-                psutil.cpu_percent()
-                timing = timed(
-                    *BUSLAKE,
-                    "backlog",
-                    bucket.root,
-                    f"s3://{servers.BUCKET}/lake-{delay}",
-                    env=servers.credentials(late),
-                )
-                busy = psutil.cpu_percent()
-            detail = f"{timing.seconds:.1f} s, {timing.peak_mb:.0f} MB; MinIO and the proxy share the cores"
-            yield Result(
-                f"backlog on S3, {delay} ms a request: cores busy",
-                busy,
-                "%",
-                "at least" if delay else None,
-                80,
-                detail,
-            )
+        for logs in (folder, generated):
+            source, bucket = open_store(str(logs)), open_store(f"s3://{servers.BUCKET}/{logs.name}")
+            for entry in source.walk():
+                bucket.write(entry.key, source.read(entry.key))
+        whole = _on_s3(generated, "lake", port)
+        detail = f"1,500 MB in {whole.seconds:.1f} s"
+        yield Result(
+            "backlog on S3, generated: memory with two workers", whole.peak_mb, "MB", "under", 1000, detail
+        )
+        yield _against_asammdf_on_s3("backlog on S3, real J1939", folder, port)
+        with servers.proxy(port, 0.05) as late:
+            yield _against_asammdf_on_s3("backlog on S3, real J1939, 50 ms a request", folder, late)
+
+
+def _on_s3(logs: Path, lake: str, port: int) -> Timing:
+    urls = (f"s3://{servers.BUCKET}/{name}" for name in (logs.name, lake))
+    return timed(*BUSLAKE, "backlog", *urls, "--workers", 2, env=servers.credentials(port))
+
+
+def _against_asammdf_on_s3(name: str, logs: Path, port: int) -> Result:
+    ours = _on_s3(logs, f"lake-{port}", port)
+    baseline = (
+        Path(__file__).with_name("can_baseline.py"),
+        logs,
+        f"out-{port}",
+        f"{servers.BUCKET}/{logs.name}",
+    )
+    theirs = timed(sys.executable, *baseline, env=servers.credentials(port))
+    if not int(theirs.output):
+        raise RuntimeError(f"asammdf decoded nothing of {logs}")
+    detail = f"{ours.seconds:.1f} s against {theirs.seconds:.1f} s, in {ours.peak_mb:.0f} MB"
+    return Result(name, theirs.seconds / ours.seconds, "x", "at least", 2, detail)

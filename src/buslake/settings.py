@@ -47,8 +47,11 @@ class PoolSettings(LakeSettings):
 
     @property
     def pool_size(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.workers or min(cores or 1, defaults.MOST_WORKERS)
+        return self.workers or min(core_count(), defaults.MOST_WORKERS)
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 S = TypeVar("S", bound=Settings)
