@@ -1,6 +1,7 @@
 """`buslake serve`."""
 
 import argparse
+import gc
 import signal
 import sys
 from contextlib import ExitStack
@@ -30,6 +31,7 @@ def _run(options: argparse.Namespace) -> int:
     from buslake.deployments.catalog import ServeSettings, plan_deployments
     from buslake.deployments.server import local_server
 
+    gc.set_threshold(700)  # the usual one again, since this command is not short
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the server that we start is stopped too
     with ExitStack() as stack:
         if is_demo := options.config is None:
