@@ -12,6 +12,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from buslake.can.identifiers import BUS_SHIFT
 from buslake.errors import BadInputError
@@ -52,8 +53,10 @@ class Recording:
     frames: Frames = NO_FRAMES
     invalid_frames: int = 0
     """Frames that were left out, because the file marks them as invalid or padding may have filled them up."""
+    written_frames: Frames | None = None
+    """All frames, if some were left out. A log is recognised by these, whichever of them are decoded."""
     tables: dict[str, pa.Table] = field(default_factory=dict)
-    """Signals that were decoded before they were logged, by channel group."""
+    """Signals that were decoded before they were logged, by channel group. `can.columns` has their metadata."""
     device: str | None = None
     session: int | None = None
     split: int | None = None
@@ -66,6 +69,12 @@ class Recording:
     damage: str = ""
     lost_bytes: int = 0
     notices: list[str] = field(default_factory=list)
+
+    def set_frames(self, frames: Frames, invalid: NDArray[np.bool_]) -> None:
+        """Take the frames that are not marked in `invalid`, and count the others."""
+        self.frames, self.invalid_frames = frames, int(np.count_nonzero(invalid))
+        if self.invalid_frames:
+            self.frames, self.written_frames = Frames(frames.rows[~invalid], frames.heap), frames
 
     def set_start(self, written_ns: int, zone: str) -> None:
         """Take the header's start time as UTC or, if a zone is given, as the wall clock there."""

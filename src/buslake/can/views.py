@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
+from buslake.can.columns import GROUP_TABLES, signal_rows
 from buslake.can.records import COUNTS, LISTS, SIGNALS, device_tables
 from buslake.lake.log.records import FILES, safe_name
 from buslake.lake.log.snapshot import Snapshot
@@ -51,7 +52,7 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
         for name, folders in groups.items():
             sections = [FILES + folder for folder in folders]
             yield Relation(schema, name, partial(_view, folders, extra), sections, added_columns=columns)
-    yield Relation("meta", "signals", _signals, [SIGNALS.name])
+    yield Relation("meta", "signals", _signals, [SIGNALS.name, GROUP_TABLES.name])
 
 
 def _view(folders: list[str], extra: str, scanner: Scanner) -> str:
@@ -60,4 +61,6 @@ def _view(folders: list[str], extra: str, scanner: Scanner) -> str:
 
 
 def _signals(scanner: Scanner) -> Listing:
-    return Listing(_SIGNALS, (row for rows in scanner.snapshot.items(SIGNALS).values() for row in rows))
+    of_groups = map(signal_rows, scanner.snapshot.items(GROUP_TABLES).values())
+    lists = [*scanner.snapshot.items(SIGNALS).values(), *of_groups]
+    return Listing(_SIGNALS, (row for rows in lists for row in rows))

@@ -155,7 +155,10 @@ def test_a_cut_at_any_byte_keeps_every_whole_frame(generation):
 
 @pytest.mark.parametrize("padding", [b"\0", b"\xff"])
 def test_a_padded_tail_is_harmless(folder, lake, padding):
-    summary = decode(put(folder, {"a.MF4": speeds([1, 2]) + padding * 500}), lake)
+    summary = decode(
+        put(folder, {"a.MF4": log([(n, 256, [n, 0, 0, 0, 0, 0, 0, 7]) for n in (1, 2)]) + padding * 500}),
+        lake,
+    )
     assert (summary.failed, summary.notices, kph(lake)) == (False, [], [1, 2])
 
 

@@ -65,9 +65,8 @@ def test_every_form_gives_the_frames_that_were_written_and_that_asammdf_reads(fo
         for time, identifier, payload in FRAMES
     ]
     assert listed(recording) == listed(by_asammdf(data, START_NS))
-    assert recording.notices == ["it also has 1 groups of other signals, which were not read"] * bool(
-        form.id_bytes
-    )
+    notes = [table["Note"].to_pylist() for table in recording.tables.values()]
+    assert (notes, recording.notices) == ([["x" * 100]] * bool(form.id_bytes), [])
     assert (recording.damage, recording.trusted_bytes) == ("", len(data))
 
 

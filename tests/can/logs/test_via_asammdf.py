@@ -78,14 +78,13 @@ def test_decoded_signals_become_a_table_per_channel_group(folder, lake, version)
         mdf.append([Signal(np.array([2**63 + 1], np.uint64), times[:1], name="Count")])
         save(mdf, folder / "rig" / "run.mdf")
     assert not decode(folder, lake).failed
-    first, second = (
-        name for (name,) in sql(lake, "select name from meta.tables where name like 'can.%' order by 1")
-    )
-    assert sql(lake, f"select t, Engine_Speed, t_2, date_created from {first} order by t") == [
+    assert sql(
+        lake, "select t, Engine_Speed, t_2, date_created from can.group_engine_speed_t order by t"
+    ) == [
         (at(0), 6, "on", "2024/05/01"),
         (at(43_200.5), 11, "off", "2024/05/02"),
     ]
-    assert sql(lake, f'select "Count" from {second}') == [(2**63 + 1,)]
+    assert sql(lake, 'select "Count" from can.group_count') == [(2**63 + 1,)]
     assert decode(folder, lake).logs_unchanged == 1
 
 
@@ -105,7 +104,7 @@ def test_an_old_header_with_only_a_wall_clock_follows_the_setting(folder, lake):
         mdf.append([Signal(np.array([1.0]), [2.0], name="V")])
         save(mdf, folder / "a.mdf")
     cli("backlog", folder, lake, "--timezone", "Europe/Berlin", env={"TZ": "Asia/Tokyo"})
-    assert sql(lake, "select t from can.group0") == [(at(2 - 7200),)]
+    assert sql(lake, "select t from can.group_v") == [(at(2 - 7200),)]
 
 
 def test_labelled_values_are_scaled_and_a_file_exported_again_replaces_its_rows(folder, lake):
@@ -113,13 +112,14 @@ def test_labelled_values_are_scaled_and_a_file_exported_again_replaces_its_rows(
     for groups in (1, 2):
         with MDF() as mdf:
             mdf.header.start_time = START.replace(tzinfo=UTC)
-            for _ in range(groups):
-                mdf.append(
-                    [Signal(np.array([3, 4], np.uint8), [0, 1], name="CAN_Engine.Heat", conversion=labelled)]
-                )
+            for name in ["Other", "CAN_Engine.Heat"][-groups:]:
+                mdf.append([Signal(np.array([3, 4], np.uint8), [0, 1], name=name, conversion=labelled)])
             save(mdf, folder / "a.mf4", overwrite=True)
         decode(folder, lake)
-    assert sql(lake, "select CAN_Engine_Heat from can.group0 order by t") == [(-38.5,), (-38,)]
+    rows = sql(
+        lake, "select CAN_Engine_Heat, CAN_Engine_Heat_label from can.group_can_engine_heat order by t"
+    )
+    assert rows == [(-38.5, None), (None, "SNA")]
 
 
 def test_a_finalized_copy_that_came_first_does_not_hide_a_cut_upload(folder, lake, tmp_path):

@@ -37,7 +37,7 @@ def fingerprint_of(trusted: memoryview, recording: Recording) -> Fingerprint:
         prefix_digests += digest.hexdigest()[:_PREFIX_DIGITS]
         start, end = end, 2 * end
     digest.update(trusted[start:])
-    rows, heap = recording.frames
+    rows, heap = recording.written_frames or recording.frames
     start_us = recording.start_ns // 1000  # times are taken from the start, so that no time zone matters
     header = _header(recording, recording.written_start_ns)
     first_frame = [(frame[TIME] - start_us, frame[HEAD]) for frame in rows[:1].tolist()]
@@ -100,7 +100,9 @@ def recognise(
     for log in candidates:
         if log.content == fingerprint.content:
             # The logger's own bytes replace a finalized form, because only they can tell a cut copy.
-            return log, recording.can_grow and not log.can_grow
+            # They also replace the same bytes with padding after them, which put the last frame in doubt.
+            is_surer = recording.whole_bytes == log.whole_bytes and len(trusted) > log.trusted_bytes
+            return log, recording.can_grow and (is_surer or not log.can_grow)
     for log in candidates:
         if _one_starts_the_other(trusted, fingerprint, log, reread):
             return log, (recording.whole_bytes, len(trusted)) > (log.whole_bytes, log.trusted_bytes)

@@ -2,7 +2,7 @@
 
 import re
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +12,17 @@ from buslake.can.logs.mdf.blocks import MdfBlock, MdfBlocks, UnsupportedError
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
 
+T = TypeVar("T")
+
 UNKNOWN, SKIPPED, FRAME, PAYLOAD, SKIPPED_VALUE = range(5)
 """Kinds of record. The last two have a length of their own, before their bytes.
 
 A payload of over 64 bytes shows damage.
 """
 
-KIND, SIZE, TIME_IS_FLOAT, DATA_AT, FIXED_ID, PAYLOADS, IS_PLAIN = range(7)
+KIND, SIZE, TIME_IS_FLOAT, DATA_AT, FIXED_ID, PAYLOADS, IS_PLAIN, IS_INVALID = range(8)
 """A plain record has an integer time and up to eight bytes of payload, and its bus and kind of id are fixed."""
-TIME_AT, ID_AT, IDE_AT, BUS_AT, LENGTH_AT, RECEIVED_AT, POINTER_AT = range(7, 28, 3)
+TIME_AT, ID_AT, IDE_AT, BUS_AT, LENGTH_AT, RECEIVED_AT, POINTER_AT, INVALID_AT = range(8, 32, 3)
 """Each starts three columns: the byte at which a word with the field starts, its shift and its mask."""
 LEAD = 8
 """No such word ends after its record, so that the walk need not check. It may start this far before it."""
@@ -34,7 +36,8 @@ FRAME_CHANNELS = {"CAN_DataFrame": 0, "LIN_Frame": LIN}
 OTHER_BUS_EVENT = re.compile(r"(CAN_(Error|Remote|Overload)Frame|LIN_(\w+Error|WakeUp|Spike|LongDom))\.")
 DEFAULT_BUS = 1
 NO_BUS = f"its frames name no bus; they were read as channel {DEFAULT_BUS}"
-SIGNALS_NOT_READ = "it also has {} groups of other signals, which were not read"
+ALL_INVALID, HAS_INVALIDATION_BIT = 1, 2
+"""Flags of a channel."""
 DLC_BYTES = (*range(9), 12, 16, 20, 24, 32, 48, 64)
 LABELS = (7, 8)
 """The kinds of conversion that turn values or ranges into text."""
@@ -78,6 +81,8 @@ class Contents(NamedTuple):
     """This and the rest go by the counts of records, which only a finalized file has."""
     signal_groups: int
     lacks_bus: bool
+    declares_signals: bool
+    """Whether it has a group of signals, with records or not."""
 
 
 class _Channel(NamedTuple):
@@ -87,6 +92,8 @@ class _Channel(NamedTuple):
     shift: int
     byte: int
     bits: int
+    flags: int
+    invalidation_bit: int
 
 
 _known: dict[tuple[int, int], list[tuple[list[tuple[int, bytes]], Contents]]] = {}
@@ -130,7 +137,7 @@ def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
 def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
     groups = channel_groups(blocks, first_group)
     frame_groups = []
-    signal_groups = 0
+    signal_groups, declares_signals = 0, False
     value_groups: set[int] = set()
     for group in groups:
         if group.flags & 1:
@@ -143,9 +150,10 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
         else:
             if not any(map(OTHER_BUS_EVENT.match, channels)):
                 signal_groups += bool(group.records)
+                declares_signals |= len(channels) > 1
                 value_groups |= {channel.block.links[5] for channel in channels.values()}
     if not frame_groups:
-        return Contents(None, 0, signal_groups, False)
+        return Contents(None, 0, signal_groups, False, declares_signals)
     layout = _sized_layout(groups, id_bytes, value_groups)
     for group, parent, channels in frame_groups:
         record = group.record_id if id_bytes else 0
@@ -155,13 +163,17 @@ def _parse(blocks: MdfBlocks, first_group: int, id_bytes: int) -> Contents:
         _place_time(blocks, channels, row, layout.clocks[record])
         _place_members(blocks, members, FRAME_CHANNELS[parent], row, layout.tables[record])
         layout = _place_payload(members["DataBytes"], groups, row, layout)
-        varies = row[[TIME_IS_FLOAT, IDE_AT + 2, BUS_AT + 2, RECEIVED_AT + 2]].any()
+        _place_validity(deciding_channels(channels, parent), group, row)
+        varies = row[
+            [TIME_IS_FLOAT, IS_INVALID, IDE_AT + 2, BUS_AT + 2, RECEIVED_AT + 2, INVALID_AT + 2]
+        ].any()
         row[IS_PLAIN] = not varies and _width(members["DataBytes"]) <= 8
     return Contents(
         layout,
         sum(group.records for group, _, _ in frame_groups),
         signal_groups,
         any(group.records and f"{parent}.BusChannel" not in names for group, parent, names in frame_groups),
+        declares_signals,
     )
 
 
@@ -172,7 +184,7 @@ def _sized_layout(groups: list[ChannelGroup], id_bytes: int, value_groups: set[i
         raise BadInputError("the header is damaged: its record ids or sizes are impossible")
     if count > 256:
         raise UnsupportedError
-    rows = np.zeros((count, 28), np.int64)
+    rows = np.zeros((count, INVALID_AT + 3), np.int64)
     for group in groups:
         row = rows[group.record_id if id_bytes else 0]
         if row[KIND] or not (id_bytes or group.size):
@@ -189,7 +201,7 @@ def _sized_layout(groups: list[ChannelGroup], id_bytes: int, value_groups: set[i
 def _channels(blocks: MdfBlocks, first: int, depth: int = 1) -> dict[str, _Channel]:
     found = {}
     for block in blocks.chain(first, b"CN", 6):
-        found[blocks.text(block.links[2])] = _Channel(block, *blocks.fields(block, "<BxBBII"))
+        found[blocks.text(block.links[2])] = _Channel(block, *blocks.fields(block, "<BxBBIIII"))
         if block.links[1] and depth < _MAX_NESTING and blocks.read(block.links[1]).kind == b"CN":
             found |= _channels(blocks, block.links[1], depth + 1)
     return found
@@ -255,6 +267,24 @@ def _place_members(
     else:
         lengths = np.take(DLC_BYTES, meanings("DLC", LENGTH_AT, 15), mode="clip")
     fill(LENGTH_TABLE, np.minimum(lengths, min(received.max(), _width(members["DataBytes"]))))
+
+
+def deciding_channels(channels: dict[str, T], parent: str) -> list[T]:
+    """The channels of which a frame needs a valid value."""
+    length = "DataLength" if f"{parent}.DataLength" in channels else "DLC"
+    names = [parent, *(f"{parent}.{name}" for name in ("ID", "IDE", "BusChannel", "DataBytes", length))]
+    return [channels[name] for name in names if name in channels]
+
+
+def _place_validity(channels: list[_Channel], group: ChannelGroup, row: Integers) -> None:
+    row[IS_INVALID] = any(channel.flags & ALL_INVALID for channel in channels)
+    bits = {channel.invalidation_bit for channel in channels if channel.flags & HAS_INVALIDATION_BIT}
+    if bits and group.invalidation_bytes and not row[IS_INVALID]:
+        byte, shift = divmod(min(bits), 8)
+        field = channels[0]._replace(byte=group.size + byte, shift=shift, bits=max(bits) - min(bits) + 1)
+        if field.bits > 56:
+            raise UnsupportedError
+        _place(field, row, INVALID_AT, sum(1 << (bit - min(bits)) for bit in bits))
 
 
 def _place_identifier(blocks: MdfBlocks, channel: _Channel, row: Integers) -> None:

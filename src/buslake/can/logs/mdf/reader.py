@@ -12,7 +12,6 @@ from buslake.can.logs.mdf.layout import (
     KIND,
     LEAD,
     NO_BUS,
-    SIGNALS_NOT_READ,
     SIZE,
     RecordLayout,
     channel_groups,
@@ -64,14 +63,19 @@ def read_mdf(data: bytes, zone: str) -> Recording:
         header = blocks.read(64, b"HD", 6)
         _read_header(blocks, header, zone, recording)
         try:
-            sources = _find_frames(blocks, header, recording)
+            sources, has_signals = _find_frames(blocks, header, recording)
         except UnsupportedError:
             pass
         except TooManyBlocksError:
             if _is_from_logger(data):
                 raise
         else:
-            return _read_frames(data, sources, recording)
+            _read_frames(data, sources, recording)
+            if has_signals:
+                from buslake.can.logs.mdf.via_asammdf import add_signals
+
+                add_signals(data, recording)
+            return recording
     from buslake.can.logs.mdf.via_asammdf import read_via_asammdf
 
     return read_via_asammdf(data, recording, zone)
@@ -93,14 +97,17 @@ def _is_from_logger(data: bytes) -> bool:
     return data.startswith(b"UnFinMF ") or data[16:19] == b"CE "
 
 
-def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> list[_Source]:
-    """Follow the links to all frames, or raise UnsupportedError if the file is one for asammdf."""
+def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> tuple[list[_Source], bool]:
+    """Follow the links to all frames, and tell whether signals lie beside them.
+
+    Raises UnsupportedError if the file is one for asammdf.
+    """
     data = blocks.data
     data_groups = list(blocks.chain(header.links[0], b"DG", 3))
     last = max((group.links[2] for group in data_groups), default=0)
     is_stale = recording.can_grow and bool(data[60] & _LENGTH_IS_STALE)
     sources, empty = [], []
-    signal_groups, lacks_bus = 0, False
+    has_signals = lacks_bus = False
     for group in data_groups:
         _, first_group, at = group.links[:3]
         (id_bytes,) = blocks.fields(group, "<B")
@@ -114,8 +121,8 @@ def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> l
             empty.append((first_group, id_bytes))  # most groups are, and their channels take long to parse
             continue
         contents = contents_of(blocks, first_group, id_bytes)
+        has_signals |= bool(contents.signal_groups) if is_counted else contents.declares_signals
         if is_counted:
-            signal_groups += contents.signal_groups
             lacks_bus |= contents.lacks_bus
         if layout := contents.layout:
             records = Stream(blocks, at, b"DT", to_end=is_raw and is_stale and at == last)
@@ -125,11 +132,11 @@ def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> l
             sources.append(_Source(layout, records, signal_data, contents.frames if is_counted else None))
     if not sources and not any(contents_of(blocks, *group).layout for group in empty):
         raise UnsupportedError
-    recording.notices += [NO_BUS] * lacks_bus + [SIGNALS_NOT_READ.format(signal_groups)] * bool(signal_groups)
-    return sources
+    recording.notices += [NO_BUS] * lacks_bus
+    return sources, has_signals
 
 
-def _read_frames(data: bytes, sources: list[_Source], recording: Recording) -> Recording:
+def _read_frames(data: bytes, sources: list[_Source], recording: Recording) -> None:
     streams = [stream for source in sources for stream in (source.records, source.signal_data)]
     if sum(stream.stored_size for stream in streams) > len(data):
         raise BadInputError("the header is damaged: its data blocks overlap")
@@ -141,13 +148,29 @@ def _read_frames(data: bytes, sources: list[_Source], recording: Recording) -> R
     for source in sources:
         signal_data = source.signal_data.whole()
         if source.frames is None:
-            span = source.records.span
-            result = walker.walk(np.frombuffer(data, np.uint8), span, source.layout, signal_data)
+            span, content, first = source.records.span, np.frombuffer(data, np.uint8), len(walker)
+            result = walker.walk(content, span, source.layout, signal_data)
             _check_ending(result, walker, data, span, recording)
+            if (end := _padding_start(data, span, result, source.layout)) < result.stop:
+                again = Walker(source.capacity, recording.start_ns)
+                sure = again.walk(content, range(span.start, end), source.layout, signal_data)
+                walker.doubt_from(first + sure.frames)
         else:
             _walk_counted(walker, source, source.frames, signal_data, recording)
-    recording.frames = walker.frames
-    return recording
+    recording.set_frames(walker.frames, walker.take_marks())
+
+
+def _padding_start(data: bytes, span: range, result: Walk, layout: RecordLayout) -> int:
+    """Where the run of 0x00 or 0xFF bytes that ended a walk begins, or the walk's end if there is none.
+
+    A record that reaches into the run may have been cut and then filled up, which no reader can tell.
+    """
+    after = data[result.stop : min(span.stop, result.stop + 2)]
+    if not layout.id_bytes:  # with no record ids, zeros pass for records
+        after = data[max(span.start, span.stop - int(layout.groups[0, SIZE])) : span.stop]
+    if not after or after[0] not in b"\x00\xff" or after.strip(after[:1]):
+        return result.stop
+    return span.start + len(data[span.start : result.stop].rstrip(after[:1]))
 
 
 def _walk_counted(

@@ -2,16 +2,16 @@
 
 import io
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from asammdf import MDF
 from asammdf.blocks import mdf_v4
 from numpy.typing import NDArray
 
-from buslake.can.columns import unique_columns
 from buslake.can.frames import (
     Frames,
     Recording,
@@ -19,22 +19,24 @@ from buslake.can.frames import (
     join,
 )
 from buslake.can.identifiers import EXTENDED, ID_MASK, LIN
+from buslake.can.logs.mdf.conversions import physical
 from buslake.can.logs.mdf.layout import (
+    ALL_INVALID,
     DEFAULT_BUS,
     DLC_BYTES,
     FRAME_CHANNELS,
-    LABELS,
+    HAS_INVALIDATION_BIT,
     NO_BUS,
     OTHER_BUS_EVENT,
-    SIGNALS_NOT_READ,
+    deciding_channels,
 )
+from buslake.can.logs.mdf.samples import Records
+from buslake.can.logs.mdf.signal_tables import microseconds, read_tables
 from buslake.can.logs.mdf.streams import MAX_RECORD_BYTES
-from buslake.can.logs.mdf.walk import MAX_ELAPSED_NS
-from buslake.can.records import LISTS
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
-from buslake.lake.log.records import safe_name
 
+_HOUR_S = 3600
 _OVERHANG_BYTES = 8
 _VIRTUAL = (3, 6)
 _MEMBERS = ("ID", "IDE", "BusChannel", "DataLength", "DLC", "ReceivedDataByteCount", "DataBytes")
@@ -45,39 +47,79 @@ vars(mdf_v4)["print"] = lambda *_, **__: None  # it also dumps a bad channel to 
 
 def read_via_asammdf(data: bytes, recording: Recording, zone: str) -> Recording:
     """Fill in a recording whose MDF 4 header, if it has one, was already read."""
+    with _opened(data) as mdf:
+        if mdf.version < "4":
+            _read_version_3_start(mdf, recording, zone)
+        frame_groups, signal_groups = _classify_groups(mdf)
+        if frame_groups:
+            _read_frames(mdf, frame_groups, recording)
+        else:
+            read_tables(mdf, data, signal_groups, recording)
+    if frame_groups and signal_groups:
+        add_signals(data, recording)
+    elif not (frame_groups or recording.tables):
+        reasons = [
+            "it holds neither CAN or LIN frames nor signals over time that can be read",
+            *recording.notices,
+        ]
+        raise BadInputError("; ".join(reasons))
+    return recording
+
+
+def add_signals(data: bytes, recording: Recording) -> None:
+    """Read the signals that lie beside a bus log's frames. Damage to them does not cost the frames."""
     try:
-        with MDF(io.BytesIO(data), use_display_names=False, process_bus_logging=False) as mdf:
-            _read(mdf, recording, zone)
+        with _opened(data) as mdf:
+            read_tables(mdf, data, _classify_groups(mdf)[1], recording)
+    except BadInputError as error:
+        recording.notices.append(f"the signals beside its frames were not read: {error}")
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Any]:
+    options: dict[str, Any] = dict.fromkeys(
+        ("use_display_names", "process_bus_logging", "add_array_components"), False
+    )
+    try:
+        with MDF(io.BytesIO(data), **options) as mdf:
+            headers = [group.channel_group for group in mdf.groups]
+            if sum(header.cycles_nr * header.samples_byte_nr for header in headers) > MAX_RECORD_BYTES:
+                raise BadInputError(f"its records take more than the limit of {MAX_RECORD_BYTES >> 30} GiB")
+            yield mdf
     except BadInputError:
         raise
     except Exception as error:  # asammdf has no error type of its own for a bad file
         raise BadInputError(f"the MDF file is cut, damaged or of an unknown kind: {error!r:.200}") from None
-    return recording
 
 
-def _read(mdf: Any, recording: Recording, zone: str) -> None:
-    record_bytes = sum(
-        group.channel_group.cycles_nr * group.channel_group.samples_byte_nr for group in mdf.groups
-    )
-    if record_bytes > MAX_RECORD_BYTES:
-        raise BadInputError(f"its records take more than the limit of {MAX_RECORD_BYTES >> 30} GiB")
-    if mdf.version < "4":
-        _read_version_3_start(mdf.header, recording, zone)
-    frame_groups, signal_groups = _classify_groups(mdf)
-    if frame_groups:
-        _read_frames(mdf, frame_groups, recording)
-        if signal_groups:
-            recording.notices.append(SIGNALS_NOT_READ.format(len(signal_groups)))
-    else:
-        _read_tables(mdf, signal_groups, recording)
+def _read_version_3_start(mdf: Any, recording: Recording, zone: str) -> None:
+    header = mdf.header
+    if not getattr(header, "abs_time", 0):  # only a wall clock, which asammdf would read in the host's zone
+        recording.set_start(_wall_clock_s(header) * 10**9, zone)
+        return
+    recording.set_start(header.abs_time, "")
+    hours = (header.tz_offset + 0x8000) % 0x10000 - 0x8000
+    if abs(hours) <= 14 and not _is_stamped_in_utc(mdf, hours * _HOUR_S):
+        recording.start_ns -= hours * _HOUR_S * 10**9
 
 
-def _read_version_3_start(header: Any, recording: Recording, zone: str) -> None:
-    if getattr(header, "abs_time", 0):
-        recording.set_start(header.abs_time, "")
-    else:  # only a wall clock, which asammdf would read in the host's zone
-        wall = datetime.strptime(f"{header.date.decode()} {header.time.decode()} Z", "%d:%m:%Y %H:%M:%S %z")
-        recording.set_start(int(wall.timestamp()) * 10**9, zone)
+def _wall_clock_s(header: Any) -> int:
+    text = f"{header.date.decode()} {header.time.decode()} Z"
+    return int(datetime.strptime(text, "%d:%m:%Y %H:%M:%S %z").timestamp())
+
+
+def _is_stamped_in_utc(mdf: Any, offset_s: int) -> bool:
+    """MDF 3 asks for local standard time in the stamp, but asammdf writes UTC. The wall clock tells which it is.
+
+    The wall clock is an hour ahead of a local stamp in summer, so at an offset of one hour the writer decides.
+    """
+    is_from_asammdf = bool(mdf.identification.program_identification.startswith(b"amdf"))
+    with suppress(ValueError):
+        ahead = round((_wall_clock_s(mdf.header) - mdf.header.abs_time / 1e9) / 900) * 900
+        if ahead == offset_s == _HOUR_S:
+            return is_from_asammdf
+        return ahead not in (0, _HOUR_S) and abs(ahead - offset_s) <= _HOUR_S
+    return is_from_asammdf
 
 
 def _classify_groups(mdf: Any) -> tuple[dict[int, str], list[int]]:
@@ -94,7 +136,7 @@ def _classify_groups(mdf: Any) -> tuple[dict[int, str], list[int]]:
 
 
 def _read_frames(mdf: Any, groups: dict[int, str], recording: Recording) -> None:
-    parts = []
+    parts, invalid = [], [np.zeros(0, bool)]
     for index, parent in groups.items():
         group = mdf.groups[index]
         if not group.channel_group.cycles_nr:
@@ -106,18 +148,20 @@ def _read_frames(mdf: Any, groups: dict[int, str], recording: Recording) -> None
         if "DataLength" in members:  # asammdf unpacks the group anew for each channel, so ask for few
             members.pop("DLC", None)
         parts.append(_frames(mdf, index, members, FRAME_CHANNELS[parent], recording))
-    recording.frames = join(parts)
+        invalid.append(_invalid_frames(mdf, index, parent))
+    recording.set_frames(join(parts), np.concatenate(invalid))
 
 
-def _read_tables(mdf: Any, groups: list[int], recording: Recording) -> None:
-    for index in groups:
-        name = safe_name(getattr(mdf.groups[index].channel_group, "acq_name", "") or f"Group{index}")
-        while name.lower() in (LISTS, *map(str.lower, recording.tables)):
-            name = f"{name}_{index}"
-        if (table := _signals(mdf, index, recording)) is not None:
-            recording.tables[name] = table
-    if not recording.tables:
-        raise BadInputError("it holds neither CAN or LIN frames nor signals over time")
+def _invalid_frames(mdf: Any, index: int, parent: str) -> NDArray[np.bool_]:
+    group = mdf.groups[index]
+    channels = deciding_channels({channel.name: channel for channel in group.channels}, parent)
+    flagged = [c for c in channels if getattr(c, "flags", 0) & (ALL_INVALID | HAS_INVALIDATION_BIT)]
+    invalid = np.zeros(group.channel_group.cycles_nr, bool)
+    if flagged:
+        records = Records(mdf, index)
+        for channel in flagged:
+            invalid |= records.invalid(channel)
+    return invalid
 
 
 def _check_places(group: Any, channels: list[int]) -> None:
@@ -135,23 +179,14 @@ def _select(mdf: Any, group: int, channels: list[int]) -> list[Any]:
         [(None, group, channel) for channel in channels], raw=True, copy_master=False
     )
     for signal in signals:
-        conversion = signal.conversion
-        if conversion and conversion.conversion_type in LABELS and mdf.version >= "4":
-            # A labelled value is scaled like any other, as it is with a DBC.
-            parts = conversion.referenced_blocks
-            if not any(hasattr(part, "convert") for name, part in parts.items() if name != "default_addr"):
-                conversion = parts.get("default_addr")
-        if hasattr(conversion, "convert"):
-            signal.samples = conversion.convert(signal.samples, ignore_value2text_conversions=True)
+        if signal.samples.dtype.names:  # an array of bytes
+            signal.samples = signal.samples[signal.samples.dtype.names[0]]
+        elif signal.conversion and signal.samples.ndim == 1:
+            values = physical(signal.samples, signal.conversion, is_wide=True).values
+            signal.samples = np.where(values.is_null(), signal.samples, values.fill_null(0))
     if len(signals[0].timestamps) < mdf.groups[group].channel_group.cycles_nr:
         raise BadInputError(f"the file is cut or damaged: channel group {group} lacks some of its records")
     return signals
-
-
-def _microseconds(seconds: NDArray[np.float64], start_ns: int) -> Integers:
-    if not (np.abs(seconds) < MAX_ELAPSED_NS / 1e9).all():
-        raise BadInputError("the file is damaged: it holds impossible times")
-    return (np.rint(seconds * 1e9).astype(np.int64) + (start_ns + 500)) // 1000
 
 
 def _frames(mdf: Any, group: int, members: dict[str, int], bus_type: int, recording: Recording) -> Frames:
@@ -172,48 +207,9 @@ def _frames(mdf: Any, group: int, members: dict[str, int], bus_type: int, record
     coded_lengths = np.take(DLC_BYTES, member("DLC", 15), mode="clip")
     lengths = member("DataLength", 0) if "DataLength" in signals else coded_lengths
     return frames_from_columns(
-        times_us=_microseconds(signals["ID"].timestamps, recording.start_ns),
+        times_us=microseconds(signals["ID"].timestamps, recording.start_ns),
         buses=(member("BusChannel", DEFAULT_BUS) & (LIN - 1)) | bus_type,
         identifiers=identifiers,
         lengths=np.minimum(lengths, member("ReceivedDataByteCount", 64)),
         payloads=payloads,
-    )
-
-
-def _signals(mdf: Any, group: int, recording: Recording) -> pa.Table | None:
-    master = mdf.masters_db.get(group)
-    channels = mdf.groups[group].channels
-    others = [index for index in range(len(channels)) if index != master]
-    if master is None or not others or getattr(channels[master], "sync_type", 1) != 1:
-        recording.notices.append(f"channel group {group} has no signals over time, and was not read")
-        return None
-    signals = _select(mdf, group, others)
-    columns = {"t": pa.array(_microseconds(signals[0].timestamps, recording.start_ns), pa.timestamp("us"))}
-    names, arrays = [], []
-    for signal in signals:
-        samples = signal.samples
-        if samples.dtype.names and len(samples.dtype.names) == 1:
-            samples = samples[samples.dtype.names[0]]
-        if samples.dtype.kind not in "buifSU":
-            recording.notices.append(f"channel {signal.name} is a structure; only its members were read")
-            continue
-        invalid = None if signal.invalidation_bits is None else np.asarray(signal.invalidation_bits, bool)
-        names.append(signal.name)
-        arrays.append(_column(samples, invalid, signal.encoding))
-    columns.update(zip(unique_columns(names), arrays, strict=True))
-    return pa.table(columns).sort_by("t")
-
-
-def _column(samples: NDArray[Any], invalid: NDArray[np.bool_] | None, encoding: str | None) -> pa.Array:
-    if samples.dtype.kind == "S":
-        samples = np.char.decode(samples, encoding or "utf-8", "replace")
-    elif samples.dtype.kind in "ui" and samples.dtype.itemsize == 8:
-        samples = samples.astype(samples.dtype.newbyteorder("="))
-    elif samples.dtype.kind != "U":
-        samples = samples.astype(np.float64)
-    if samples.ndim == 1:
-        return pa.array(samples, mask=invalid)
-    offsets = np.arange(len(samples) + 1, dtype=np.int32) * samples[0].size
-    return pa.ListArray.from_arrays(
-        offsets, samples.ravel(), mask=None if invalid is None else pa.array(invalid)
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.can.frames import HEAD, KEY_SHIFT, LENGTH_MASK, TIME, WORD, Frames
+from buslake.can.frames import HEAD, KEY_SHIFT, TIME, WORD, Frames
 from buslake.can.identifiers import BUS_SHIFT, EXTENDED
 from buslake.can.logs.mdf import layout
 from buslake.can.logs.mdf.blocks import check_size
@@ -14,6 +14,8 @@ from buslake.kernels import Bytes, Integers, i64, inlined, kernel, scratch, shif
 MAX_ELAPSED_NS = 2 * 10**18
 _WAITING = 1 << 15
 """Set in the length of a frame whose WORD still points at its payload."""
+_INVALID = 1 << 14
+"""Set in the length of a frame that is to be left out."""
 _RAN_OUT, _NOT_A_RECORD, _HEAP_IS_FULL, _STRAYS_ARE_FULL = range(4)
 """Why the kernel stopped."""
 
@@ -36,11 +38,27 @@ class Walker:
         self._rows = scratch(np.int64, capacity + 1, 3)  # pages that are never written take no memory
         self._heap = np.empty(0, np.uint8)
         self._count = self._used = 0
+        self._has_marks = False
 
     @property
     def frames(self) -> Frames:
         heap = self._heap[: self._used]  # it outlives the rows, so it must not hold much more than it uses
         return Frames(self._rows[: self._count], heap.copy() if 2 * heap.size < self._heap.size else heap)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def doubt_from(self, first: int) -> None:
+        """Mark a frame and all that follow it as invalid."""
+        self._rows[first : self._count, HEAD] |= _INVALID
+        self._has_marks = True
+
+    def take_marks(self) -> NDArray[np.bool_]:
+        """Tell which frames are invalid, and clear their marks. It is empty if none can be."""
+        heads = self._rows[: self._count if self._has_marks else 0, HEAD]
+        invalid: NDArray[np.bool_] = heads & _INVALID != 0
+        heads &= ~_INVALID
+        return invalid
 
     def drop_last(self, count: int) -> None:
         self._count -= count
@@ -53,6 +71,7 @@ class Walker:
         if not layout.LEAD <= span.start <= span.stop <= len(data):
             raise IndexError("the records lie outside their buffer")
         first, position = self._count, span.start
+        self._has_marks |= bool(records.groups[:, [layout.IS_INVALID, layout.INVALID_AT + 2]].any())
         strays, offsets = np.empty((0, 2), np.int64), np.zeros(len(records.groups), np.int64)
         found = waiting = 0
         while True:
@@ -179,6 +198,7 @@ def _run(
     ide_at, bus_at = _place(fields, layout.IDE_AT), _place(fields, layout.BUS_AT)
     length_at, received_at = _place(fields, layout.LENGTH_AT), _place(fields, layout.RECEIVED_AT)
     pointer_at, data_at = _place(fields, layout.POINTER_AT), fields[layout.DATA_AT]
+    invalid_at, is_invalid = _place(fields, layout.INVALID_AT), fields[layout.IS_INVALID]
     size, source, fixed_id = fields[layout.SIZE], fields[layout.PAYLOADS], fields[layout.FIXED_ID]
     is_float, factor, offset = (
         not is_plain and fields[layout.TIME_IS_FLOAT] != 0,
@@ -205,6 +225,8 @@ def _run(
         frame = rows[np.uint64(count)]
         frame[TIME] = _microseconds(kind.start_ns, i64(elapsed_ns))
         head = (key | _field(data, record, id_at)) << KEY_SHIFT
+        if not is_plain and (is_invalid or (invalid_at[2] and _field(data, record, invalid_at))):
+            head |= _INVALID
         position = record + size
         if is_plain:
             frame[HEAD], frame[WORD] = head | length, _ending_at(data, record + data_at + length, length)
@@ -264,7 +286,7 @@ def _attach(data: Bytes, rows: Integers, heap: Bytes, used: int, strays: Integer
             length = min(_length_before(data, strays[low, 1]), head & 0xFF)
             if used + length > heap.size:
                 continue
-            used = _store(rows[kept], head & ~LENGTH_MASK, length, data, strays[low, 1], heap, used)
+            used = _store(rows[kept], head & ~(_WAITING | 0xFF), length, data, strays[low, 1], heap, used)
         kept += 1
     return kept, used
 
