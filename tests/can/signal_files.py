@@ -55,7 +55,7 @@ def _conversion(file, conversion):
     return file.block(b"CC", [0, 0, 0, 0, *(_conversion(file, part) for part in parts)], fields)
 
 
-def _channel(file, following, channel, byte, position, kind=0):
+def channel_block(file, following, channel, byte, position, kind=0):
     """Returns its block and its bytes in each record."""
     cells, width, child, data = channel.cells, len(channel.cells[0]), 0, 0
     if channel.is_stored_apart:
@@ -85,9 +85,9 @@ def signal_file(*groups, start_s=0, base=None):
     (first,) = struct.unpack_from("<Q", file, 88)
     for group in reversed(groups):
         count = len(group.channels[0].cells)
-        following, records = _channel(file, 0, doubles("time", range(count)), 0, 0, kind=2)
+        following, records = channel_block(file, 0, doubles("time", range(count)), 0, 0, kind=2)
         for position, channel in reversed(list(enumerate(group.channels))):
-            following, cells = _channel(file, following, channel, len(records[0]), position)
+            following, cells = channel_block(file, following, channel, len(records[0]), position)
             records = [record + cell for record, cell in zip(records, cells, strict=True)]
         marks = [sum((row in c.invalid) << n for n, c in enumerate(group.channels)) for row in range(count)]
         extra = 4 * any(marks)

@@ -12,7 +12,8 @@ from asammdf.blocks.v2_v3_blocks import ChannelConversion
 
 from buslake.can.logs.formats import read_log
 from tests.can.builders import START
-from tests.can.signal_files import Channel, Group, doubles, linear, octets, signal_file
+from tests.can.signal_files import Channel, Group, channel_block, doubles, linear, octets, signal_file
+from tests.can.writers import File
 
 
 def columns(data):
@@ -165,3 +166,24 @@ def test_an_mdf_3_stamp_in_local_standard_time_is_turned_into_utc(hours, summer)
     data[16:24] = b"other   "
     struct.pack_into("<Qh", data, 64 + 164, (int(wall.timestamp()) - 3600 * summer) * 10**9, hours)
     assert columns(bytes(data))[0]["t"] == [START]
+
+
+def test_each_member_of_an_array_of_structures_is_an_array():
+    file = File(signal_file(Group("G", [Channel("s", [bytes([1, 2, 3, 4])], 10, shape=(2,))])))
+    second, _ = channel_block(file, 0, octets("y", [0]), 9, 0)
+    first, _ = channel_block(file, second, octets("x", [0]), 8, 0)
+    struct.pack_into("<Q", file, file.index(b"##CA") + 24, first)
+    found, notices = columns(bytes(file + bytes(200)))
+    assert (found["x"], found["y"], found["y_1_"], notices) == ([[1, 3]], [[2, 4]], [4], [])
+
+
+def test_columns_that_share_another_groups_time_channel_are_in_its_table():
+    file = File(signal_file(Group("G", [octets("a", [1, 2])])))
+    file[8:12], file[28:30] = b"4.20", struct.pack("<H", 420)
+    channel, _ = channel_block(file, 0, octets("b", [0]), 0, 0)
+    links = [0, channel, 0, 0, 0, 0, file.index(b"##CG")]
+    group = file.block(b"CG", links, struct.pack("<QQHH4xII", 0, 2, 0x08, 0, 1, 0))
+    column = file.block(b"DG", [0, group, file.block(b"DV", [], bytes([3, 4])), 0], bytes(8))
+    struct.pack_into("<Q", file, file.index(b"##DG") + 24, column)
+    found, notices = columns(bytes(file + bytes(200)))
+    assert (found["a"], found["b"], notices) == ([1, 2], [3, 4], [])

@@ -27,6 +27,7 @@ _DOUBTFUL_BYTES = 256
 _LENGTH_IS_STALE = 0x04
 _MAX_FRAMES = 160_000_000
 """A little more than a logger's shortest records make of the largest log."""
+_RUNS_INTO_PADDING = "its last frame runs into padding, which may have filled it up, and was left out"
 _PAYLOADS_MISSING = "damaged: the payloads of {:,} frames are missing; the rest was kept"
 
 
@@ -154,7 +155,9 @@ def _read_frames(data: bytes, sources: list[_Source], recording: Recording) -> N
             if (end := _padding_start(data, span, result, source.layout)) < result.stop:
                 again = Walker(source.capacity, recording.start_ns)
                 sure = again.walk(content, range(span.start, end), source.layout, signal_data)
-                walker.doubt_from(first + sure.frames)
+                if first + sure.frames < len(walker):
+                    walker.doubt_from(first + sure.frames)
+                    recording.notices.append(_RUNS_INTO_PADDING)
         else:
             _walk_counted(walker, source, source.frames, signal_data, recording)
     recording.set_frames(walker.frames, walker.take_marks())

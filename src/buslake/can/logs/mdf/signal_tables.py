@@ -43,7 +43,12 @@ class _Found(NamedTuple):
 
 def read_tables(mdf: Any, data: bytes, groups: list[int], recording: Recording) -> None:
     """Add the tables of these groups to a recording. A channel that cannot be read is named in a notice."""
-    tables = {index: _table(mdf, data, index, recording) for index in groups}
+    by_master: defaultdict[int, list[int]] = defaultdict(list)
+    for index in groups:  # in column storage, several groups share the time channel of one
+        header = mdf.groups[index].channel_group
+        is_remote = mdf.version >= "4.20" and header.flags & _REMOTE_MASTER
+        by_master[header.cg_master_index if is_remote else index].append(index)
+    tables = {index: _table(mdf, data, index, parts, recording) for index, parts in by_master.items()}
     alike: defaultdict[tuple[Group, frozenset[str]], list[int]] = defaultdict(list)
     for index, table in tables.items():
         if table is not None:
@@ -86,28 +91,32 @@ def _plain(text: str) -> str:
     return (extract_xml_comment(text) if text.lstrip().startswith("<") else text).strip()
 
 
-def _table(mdf: Any, data: bytes, index: int, recording: Recording) -> pa.Table | None:
-    group = mdf.groups[index]
-    header = group.channel_group
-    is_remote = mdf.version >= "4.20" and header.flags & _REMOTE_MASTER
-    timed = header.cg_master_index if is_remote else index
+def _table(mdf: Any, data: bytes, timed: int, parts: list[int], recording: Recording) -> pa.Table | None:
+    """The channels of the groups in `parts`, over the time channel of the group `timed`."""
     master = mdf.groups[timed].channels[mdf.masters_db[timed]] if timed in mdf.masters_db else None
     channels = [
-        found for found in _channels(mdf, data, index) if master is None or found.channel is not master
+        (index, found)
+        for index in parts
+        for found in _channels(mdf, data, index)
+        if master is None or found.channel is not master
     ]
     if not channels:
         return None
-    if master is None or getattr(master, "sync_type", 1) != 1:
-        unread = ", ".join(found.name for found in channels)
-        recording.notices.append(f"a channel group has no time channel, so these were not read: {unread}")
+    try:
+        if master is None or getattr(master, "sync_type", 1) != 1:
+            raise UnreadableError("there is none")
+        records = {index: Records(mdf, index) for index in {timed, *parts}}
+        seconds = physical(records[timed].raw(master), master.conversion, is_wide=False).values
+    except UnreadableError as error:
+        unread = ", ".join(found.name for _, found in channels if found.name)
+        recording.notices.append(f"channels {unread} were not read, for want of a time channel: {error}")
         return None
-    records = Records(mdf, index)
-    times = _times(Records(mdf, timed) if is_remote else records, master, recording.start_ns)
+    times = microseconds(seconds.to_numpy(zero_copy_only=False), recording.start_ns)
     columns: list[tuple[Channel, pa.Array]] = []
-    repeats = Counter(found.name for found in channels)
-    for found in channels:
+    repeats = Counter(found.name for _, found in channels)
+    for index, found in channels:
         try:
-            columns += list(_columns(records, found, is_repeated=repeats[found.name] > 1))
+            columns += list(_columns(records[index], found, is_repeated=repeats[found.name] > 1))
         except (UnreadableError, ValueError) as error:
             recording.notices.append(f"channel {found.name} was not read: {error}")
     if not columns:
@@ -120,14 +129,6 @@ def _table(mdf: Any, data: bytes, index: int, recording: Recording) -> pa.Table 
     schema = pa.schema([("t", pa.timestamp("us")), *fields])
     table = pa.table([pa.array(times, pa.timestamp("us")), *(values for _, values in columns)], schema=schema)
     return table.sort_by("t") if (np.diff(times) < 0).any() else table
-
-
-def _times(records: Records, master: Any, start_ns: int) -> Integers:
-    try:
-        seconds = physical(records.raw(master), master.conversion, is_wide=False).values
-    except UnreadableError as error:
-        raise BadInputError(f"its time channel {master.name} cannot be read: {error}") from None
-    return microseconds(seconds.to_numpy(zero_copy_only=False), start_ns)
 
 
 def _channels(mdf: Any, data: bytes, index: int) -> Iterator[_Found]:
