@@ -26,13 +26,14 @@ def register(commands: Commands) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     from buslake import plot, query
+    from buslake.lake.sql.zoned_times import without_zones
 
+    sql = without_zones(options.query)
     rows = query.run(
         options.lake,
-        options.query,
+        sql,
         lambda connection: (
-            (found := connection.sql(options.query)) is not None
-            and found.limit(MAX_ROWS + 1).to_arrow_table()
+            (found := connection.sql(sql)) is not None and found.limit(MAX_ROWS + 1).to_arrow_table()
         ),
     )
     if rows is False or rows.num_rows > MAX_ROWS:
