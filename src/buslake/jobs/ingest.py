@@ -12,7 +12,8 @@ from buslake.mqtt.ingest.counts import IngestCounts
 from buslake.mqtt.settings import IngestSettings
 
 
-def run(settings: IngestSettings, runner: Runner) -> IngestSummary:
+def run(settings: IngestSettings, runner: Runner, is_scheduled: bool = False) -> IngestSummary:
+    """Someone who names a folder expects trials in it. A schedule may be waiting for the first."""
     lake = Lake.shared(settings.lake)
     plan = runner.call(plan_ingest, lake, settings.paths, settings.redo)
     summary = IngestSummary(
@@ -20,6 +21,10 @@ def run(settings: IngestSettings, runner: Runner) -> IngestSummary:
         unchanged_rejects=plan.unchanged_rejects,
         forgotten=plan.forgotten,
         failures=plan.failures,
+    )
+    (summary.notices if is_scheduled else summary.failures).extend(
+        f"{location}: holds no .metadata, .json, .jsonl or .ndjson file; check the path"
+        for location in plan.empty
     )
     _load_batches(plan, lake, settings, runner, summary)
     if summary.replaced:  # files that were skipped as copies of the replaced content must now be loaded

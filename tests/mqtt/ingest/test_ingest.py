@@ -14,9 +14,12 @@ import duckdb
 import pytest
 
 from buslake.demo.trial import write_trial
+from buslake.jobs import ingest as ingest_job
+from buslake.jobs.runner import Runner
 from buslake.mqtt import metadata_file
 from buslake.mqtt.ingest import message_rows, writer
 from buslake.mqtt.ingest.trial_rows import name_fields
+from buslake.mqtt.settings import IngestSettings
 from tests.mqtt.samples import documents, exported, ingest, message, numbered, write
 from tests.support import cli, sql
 
@@ -271,6 +274,13 @@ def test_a_folder_that_never_held_a_trial_fails_but_an_emptied_one_does_not(tmp_
     file.unlink()
     assert not ingest(lake, file.parent).failed
     assert ingest(lake, wrong).failed
+
+
+def test_a_schedule_waits_for_the_first_trial_with_a_notice(tmp_path, lake):
+    (inbox := tmp_path / "inbox").mkdir()
+    summary = ingest_job.run(IngestSettings(paths=[inbox], lake=lake), Runner(), is_scheduled=True)
+    assert not summary.failed
+    assert summary.notices[0].startswith(f"{inbox}: holds no .metadata")
 
 
 def test_runs_side_by_side_load_each_file_once(tmp_path, lake):

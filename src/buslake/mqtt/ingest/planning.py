@@ -40,7 +40,9 @@ class IngestPlan(NamedTuple):
     """How many of the unchanged files were set aside earlier, in whole or in part."""
     forgotten: int
     failures: list[str]
-    """The folders and keys that could not be listed, and the locations that never held a trial."""
+    """The folders and keys that could not be listed."""
+    empty: list[str]
+    """The locations that hold no trial file, and from which the lake never had one."""
 
 
 def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
@@ -49,6 +51,7 @@ def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
     sources = snapshot.items(INPUTS)
     passed_over = snapshot.items(PASSED_OVER)
     failures: list[str] = []
+    empty: list[str] = []
     lake_url = lake.store.url("")
     found: dict[str, TrialFile] = {}
     for location in locations:
@@ -56,7 +59,7 @@ def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
         files = list(_files_at(location, lake_url, failures))
         found |= {file.path: file for file in files}
         if not files and len(failures) == known_failures and not _has_held_trials(location, sources):
-            failures.append(f"{location}: holds no .metadata, .json, .jsonl or .ndjson file; check the path")
+            empty.append(location)
     to_read = {file.path: file for file in _needed_again(snapshot)}
     forgotten = 0
     unchanged = 0
@@ -80,7 +83,7 @@ def plan(lake: Lake, locations: Sequence[str], redo: bool) -> IngestPlan:
             to_read[path] = file._replace(must_be_trial=file.must_be_trial or source is not None)
     # A copy comes after the files that are redone, since those decide whether it is still forgotten.
     files = sorted(to_read.values(), key=lambda file: (not file.redo, file.path))
-    return IngestPlan(_in_batches(files), unchanged, rejects, forgotten, failures)
+    return IngestPlan(_in_batches(files), unchanged, rejects, forgotten, failures, empty)
 
 
 def _has_held_trials(location: str, paths: Iterable[str]) -> bool:
