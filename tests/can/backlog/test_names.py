@@ -4,6 +4,7 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
+from asammdf import MDF, Signal
 
 from buslake.errors import SettingsError
 from buslake.jobs.runner import Runner
@@ -239,3 +240,12 @@ def test_each_dbc_can_have_its_own_encoding(folder, lake):
     assert found == [("电压", "℃"), ("Rpm", "不可能")]
     with pytest.raises(SettingsError, match=r"a\.dbc: cannot be read as dbc_encoding says"):
         decode(folder, lake, dbc_encoding="ascii")
+
+
+def test_a_later_dbc_does_not_take_the_table_of_a_channel_group(folder, lake):
+    with MDF() as mdf:
+        mdf.append(Signal([3.0], [0.0], name="Rpm"), acq_name="CAN1_Pump")
+        mdf.save(folder / "AABBCCDD/group.mf4")
+    decode(folder, lake)
+    decode(put(folder, {"can1-b.dbc": dbc(512, name="Pump")}), lake)
+    assert rpm(lake) == {"can1_engine": [10, 11], "can1_pump": [3], "can1_pump_200": [7]}

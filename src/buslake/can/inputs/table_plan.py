@@ -1,9 +1,11 @@
 """Giving each message of a run its table, in keeping with the tables that the lake has."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import combinations
 
+from buslake.can.columns import GROUP_TABLES
 from buslake.can.databases.model import Database, Message
 from buslake.can.decode.routing import applies, precedence, scope
 from buslake.can.decode.table_names import BusTables, Claim, clashes, lost_columns
@@ -22,6 +24,10 @@ def plan_tables(
     Only a table that has rows is bound to its units.
     """
     recorded = _recorded(snapshot)
+    for group in snapshot.items(GROUP_TABLES).values():
+        if found_name := re.fullmatch(r"((?:CAN|LIN)\d+)_(.+)", group.name, re.IGNORECASE):
+            bus, name = found_name[1].upper(), found_name[2]
+            recorded[bus].setdefault(name.lower(), TableRecord(name, "a channel group", [], {}))
     with_rows: defaultdict[str, set[str]] = defaultdict(set)
     for table in {table for _, table in device_tables(snapshot)}:
         bus, _, name = table.partition("_")
