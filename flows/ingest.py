@@ -1,6 +1,7 @@
 """The flow that loads `.metadata` trial files."""
 
 from prefect import flow
+from prefect.runtime import flow_run
 
 from buslake.jobs import ingest
 from buslake.jobs.summaries.ingest import IngestSummary
@@ -24,4 +25,5 @@ def metadata_ingest(settings: IngestSettings) -> IngestSummary:
         refresh_mapping,  # bring buslake.duckdb up to date
         dask=settings.dask,
     )
-    return report("metadata-ingest", ingest.run(settings, runner))
+    is_scheduled = "auto-scheduled" in flow_run.tags  # as Prefect's scheduler marks its runs
+    return report("metadata-ingest", ingest.run(settings, runner, is_scheduled))

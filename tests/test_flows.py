@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from prefect import tags
 
 from buslake import flows
 from buslake.can.settings import BacklogSettings
@@ -99,6 +100,15 @@ def test_commands_run_their_flows_when_an_api_is_configured(prefect_api, prefect
     cli("forget", lake, "--device", DEVICE, "--yes", env={"PREFECT_API_URL": prefect_server})
     assert run_on(prefect_api, lake)["name"] == f"forget device {DEVICE}"
     assert sql(lake, "select status from meta.sources") == [("forgotten",)]
+
+
+def test_an_empty_inbox_fails_an_ingest_unless_it_is_scheduled(prefect_api, tmp_path):
+    (tmp_path / "inbox").mkdir()
+    settings = {"paths": [str(tmp_path / "inbox")], "lake": str(tmp_path / "lake")}
+    with tags("auto-scheduled"):
+        assert flows.metadata_ingest(settings).notices
+    with pytest.raises(JobFailedError):
+        flows.metadata_ingest(settings)
 
 
 def test_events_of_new_uploads_reach_prefect(prefect_api, tmp_path):

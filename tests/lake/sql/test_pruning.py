@@ -107,6 +107,22 @@ def test_the_command_opens_few_files_for_an_hour_of_zoned_time(year, hour, tmp_p
     assert (tmp_path / "n.csv").read_text().split() == ["count(v)", "1"]
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        "select t > {z}, count(*) from a group by t > {z}",
+        "select t > {z}, count(*) from a group by all having t > {z}",
+        "select count(*) from (select '2026-01-01 07:00:00+05' as t) where t = {z}",
+    ],
+)
+def test_casting_a_zoned_time_changes_no_result(form):
+    sql = form.format(z="timestamptz '2026-01-01 02:00+00'")
+    with duckdb.connect() as duck:
+        duck.execute("set TimeZone = 'UTC'")
+        duck.execute("create table a as select timestamp '2026-01-01' + to_hours(range) as t from range(5)")
+        assert fetch(duck, without_zones(sql)) == fetch(duck, sql)
+
+
 def test_a_vendors_file_that_was_written_again_is_not_skipped_by_its_old_span(tmp_path):
     key = "11111111/CAN1_Demo/2026/03/20/00000001_00000001.parquet"
     vendor_file(tmp_path, key, t=[START], v=[1.0])

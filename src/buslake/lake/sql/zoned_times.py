@@ -18,6 +18,8 @@ Node = dict[str, Any]
 
 _MAY_BE_ZONED = re.compile(r"now|current_|timestamptz|time ?zone|_timestamp|%z", re.IGNORECASE)
 _OPERANDS = {"COMPARISON": ("left", "right"), "BETWEEN": ("input", "lower", "upper")}
+_LEFT_ALONE = {"select_list", "group_expressions", "having", "qualify", "modifiers"}
+"""The text of an expression there names a column of the result, or is matched with one that does."""
 
 
 def without_zones(sql: str) -> str:
@@ -45,13 +47,16 @@ def without_zones(sql: str) -> str:
 
 
 def _bounds_of_t(tree: Any) -> Iterator[tuple[Node, list[str]]]:
-    """Each comparison of a column `t` with its other operands, unless its text may name a column of the result."""
+    """Each comparison of a column `t` by order, with its other operands.
+
+    A `t` may be text. That can be equal to a time, but then its zone counts.
+    """
     if isinstance(tree, dict):
         sides = _OPERANDS.get(str(tree.get("class")), ())
         bounds = [side for side in sides if tree[side].get("column_names", [""])[-1].lower() != "t"]
-        if len(bounds) < len(sides):
+        if len(bounds) < len(sides) and re.search("THAN|BETWEEN", tree["type"]):
             yield tree, bounds
-        tree = [child for name, child in tree.items() if name != "select_list"]
+        tree = [child for name, child in tree.items() if name not in _LEFT_ALONE]
     if isinstance(tree, list):
         for child in tree:
             yield from _bounds_of_t(child)
