@@ -40,6 +40,8 @@ def against_asammdf(name: str, folder: Path, target: float, is_all_known: bool =
     detail = (
         f"{megabytes:,.0f} MB: {ours.seconds:.1f} s against {theirs.seconds:.1f} s, in {ours.peak_mb:.0f} MB"
     )
+    rows = json.loads(ours.output)["counts"]["rows"]
+    detail += f"; {rows / 1e6:.1f} against {int(theirs.output) / 1e6:.1f} M rows"
     return Result(name, theirs.seconds / ours.seconds, "x", "at least", target, detail)
 
 

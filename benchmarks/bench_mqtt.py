@@ -1,9 +1,10 @@
 """Ingest against pandas, SQL against jq, and replay against elkless_replayer's method."""
 
 import json
+import shlex
 import sys
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -29,8 +30,8 @@ def run(folder: Path) -> Iterator[Result]:
         )
         for number, (form, excerpts) in enumerate(real_trials.EXCERPTS.items())
     }
-    start = yield from small_trial(folder)
-    yield from ingest(folder, lines, start)
+    yield from small_trial(folder)
+    yield from ingest(folder, lines)
     yield from large_file(folder)
     yield from many_topics(folder)
     yield from recipes(folder / "trials", folder / "lake")
@@ -73,32 +74,29 @@ def compared(name: str, trials: Path, ours: Timing, their_seconds: float, target
     return Result(f"mqtt: {name}", their_seconds / ours.seconds, "x", goal, target, detail)
 
 
-def small_trial(folder: Path) -> Generator[Result, None, float]:
-    """The median trial of 2020 had 9,000 lines. Returns the time of pandas, which is mostly its start."""
+def small_trial(folder: Path) -> Iterator[Result]:
+    """The median trial of 2020 had 9,000 lines."""
     small = folder / "small"
     lines = real_trials.grow(small, [*chain(*real_trials.EXCERPTS.values())], 7, seed=1)
     cold, ours = timed_ingest(small, folder / "cold"), timed_ingest(small, folder / "warm")
     yield Result("mqtt: compile time of the first ingest", cold.seconds - ours.seconds, "s")
     theirs = timed_baseline("normalize", small, lines)
     yield compared("ingest of one small trial against pandas", small, ours, theirs.seconds)
-    return theirs.seconds
 
 
-def ingest(folder: Path, lines: dict[str, int], their_start: float) -> Iterator[Result]:
-    """pandas reads each form once. Its time for all is the sum of those runs, less all starts but one."""
+def ingest(folder: Path, lines: dict[str, int]) -> Iterator[Result]:
     trials = folder / "trials"
-    their_seconds = their_start
     for form, count in lines.items():
         ours = timed_ingest(trials / form, folder / form)
         theirs = timed_baseline("normalize", trials / form, count)
-        their_seconds += theirs.seconds - their_start
         yield compared(f"ingest of {form} against pandas", trials / form, ours, theirs.seconds)
         if form == USUAL_FORM:
             theirs = timed_baseline("read_json", trials / form, count)
             yield compared("the same against DuckDB's bare read_json", trials / form, ours, theirs.seconds)
     ours = timed_ingest(trials, folder / "lake")
     assert json.loads(ours.output)["messages"] == sum(lines.values())
-    yield compared("ingest of all three forms against pandas", trials, ours, their_seconds, 6)
+    theirs = timed_baseline("normalize", trials, sum(lines.values()))
+    yield compared("ingest of all three forms against pandas", trials, ours, theirs.seconds, 6)
     yield Result("mqtt: memory of that ingest", ours.peak_mb, "MB", "under", 1000)
     yield Result("mqtt: ingest that finds nothing new", timed_ingest(trials, folder / "lake").seconds, "s")
 
@@ -125,9 +123,9 @@ def many_topics(folder: Path) -> Iterator[Result]:
 
 
 def recipes(trials: Path, lake: Path) -> Iterator[Result]:
-    """Each of the documented jq pipelines over some trials. Both sides must find as many messages."""
-    theirs_file, ours_file = lake.with_name("jq.out"), lake.with_name("buslake.out")
-    select, where = f"""'select(.topic=="{TOPIC}")' "$0"/*/*""", f"topic = '{TOPIC}'"
+    """Each of the documented jq pipelines over some trials, a file to each core. Both sides must find as many messages."""
+    ours_file = lake.with_name("buslake.out")
+    select, where = f"""'select(.topic=="{TOPIC}")' "$0\"""", f"topic = '{TOPIC}'"
 
     def query(columns: str, order: str = "") -> list[object]:
         return ["sql", lake, f"SELECT {columns} FROM mqtt.messages WHERE {where} {order}", "--format", "csv"]
@@ -135,17 +133,19 @@ def recipes(trials: Path, lake: Path) -> Iterator[Result]:
     @cache
     def jq(pipeline: str) -> tuple[Timing, int]:
         read_into_cache(trials)
-        theirs = timed("bash", "-o", "pipefail", "-c", f'{pipeline} > "$1"', trials, theirs_file)
-        return theirs, theirs_file.read_bytes().count(b"\n")
+        script = shlex.quote(f'{pipeline} > "$0.out"')
+        each = f'xargs -0 -n 1 -P "$(nproc)" bash -o pipefail -c {script}'
+        theirs = timed("bash", "-c", f'find "$0" -name "*.metadata" -print0 | {each}', trials)
+        return theirs, sum(path.read_bytes().count(b"\n") for path in trials.rglob("*.out"))
 
     for name, pipeline, command, target in (
-        ("count", f"jq -c {select}", query("count(*)"), 50),  # `wc -l` would add next to nothing
+        ("count", f"jq -c {select}", query("count(*)"), 25),  # `wc -l` would add next to nothing
         ("filter to a file", f"jq -c {select}", ["export", lake, "--where", where], 0),
         (
             "select a field",
             f"jq {select} | jq .header.timestamp",
             query("header_timestamp", "ORDER BY file, line"),
-            50,
+            25,
         ),
     ):
         theirs, expected = jq(pipeline)

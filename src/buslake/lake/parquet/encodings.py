@@ -26,12 +26,12 @@ def bit_width(largest: int) -> int:
 
 
 @inlined
-def _zigzag(number: int) -> int:
+def zigzag(number: int) -> int:
     return (number << 1) ^ (number >> 63)
 
 
 @subroutine
-def _varint(out: Bytes, at: int, number: int) -> int:
+def varint(out: Bytes, at: int, number: int) -> int:
     while shift_down(number, 7):
         out[at] = (number & 0x7F) | 0x80
         number = shift_down(number, 7)
@@ -68,7 +68,7 @@ def run(out: Bytes, at: int, value: int, count: int, width: int) -> int:
     """Write one value many times over, in the hybrid encoding."""
     if not count:
         return at
-    at = _varint(out, at, count << 1)
+    at = varint(out, at, count << 1)
     store(out, at, value)
     return at + (width + 7) // 8
 
@@ -102,8 +102,8 @@ def hybrid(out: Bytes, at: int, values: NDArray[np.uint16], count: int, width: i
 def deltas(out: Bytes, at: int, values: Integers, count: int, steps: Integers) -> int:
     """Write DELTA_BINARY_PACKED, or return -1 if a delta would be too wide. `steps` is work space."""
     size = _DELTA_BLOCKS * BLOCK
-    for number in (size, _DELTA_BLOCKS, count, _zigzag(values[0])):
-        at = _varint(out, at, number)
+    for number in (size, _DELTA_BLOCKS, count, zigzag(values[0])):
+        at = varint(out, at, number)
     for start in range(0, count - 1, size):
         used = min(size, count - 1 - start)
         source = values[start:]
@@ -113,7 +113,7 @@ def deltas(out: Bytes, at: int, values: Integers, count: int, steps: Integers) -
             least = min(least, steps[index])
         for index in range(size):
             steps[index] = steps[index] - least if index < used else 0
-        widths = _varint(out, at, _zigzag(least))
+        widths = varint(out, at, zigzag(least))
         at = widths + _DELTA_BLOCKS
         for part in range(_DELTA_BLOCKS):
             block = steps[part * BLOCK :]

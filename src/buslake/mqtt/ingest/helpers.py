@@ -1,14 +1,15 @@
 """Threads that share the work of one batch, so that a large file alone uses several cores."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ParamSpec, Self, TypeVar
 
+from buslake.settings import core_count
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_CORES = core_count()
 _THREADS = 3
 _at_work: set["Helpers"] = set()
 

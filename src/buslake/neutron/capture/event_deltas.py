@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from buslake.kernels import Bytes, Integers, i64, inlined, kernel, scratch, shift_down, store
-from buslake.lake.parquet.encodings import BLOCK, _varint, _zigzag
+from buslake.lake.parquet.encodings import BLOCK, varint, zigzag
 from buslake.lake.parquet.jumps import WIDEST_DELTA
 
 Int32s = NDArray[np.int32]
@@ -52,8 +52,8 @@ def _write(out: Bytes, at: int, values: Int32s, starts: Int32s, lengths: Int32s,
         if lengths[pulse] and not count:
             window[0] = values[starts[pulse]]
         count += lengths[pulse]
-    for number in (_STEPS, _PARTS, count, _zigzag(i64(window[0]))):
-        at = _varint(out, at, number)
+    for number in (_STEPS, _PARTS, count, zigzag(i64(window[0]))):
+        at = varint(out, at, number)
     if window[0] < work.floor:
         return -1
     held = 0
@@ -94,7 +94,7 @@ def _write_block(out: Bytes, at: int, work: _Work, count: int) -> int:
         steps[index] -= least
     for index in range(count, _STEPS):
         steps[index] = 0
-    widths = _varint(out, at, _zigzag(i64(least)))
+    widths = varint(out, at, zigzag(i64(least)))
     at = widths + _PARTS
     for part in range(_PARTS):
         block = pairs[part * _PAIRS :]
