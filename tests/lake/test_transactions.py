@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from buslake.errors import ConflictError, DamagedLakeError
+from buslake.errors import ConflictError, DamagedLakeError, SettingsError, UnknownOutcomeError
 from buslake.lake import staging
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import REJECTS
@@ -193,3 +193,27 @@ def test_a_path_that_duckdb_cannot_use_is_refused_before_any_write(tmp_path, nam
     folder = put(tmp_path / "logs", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])})
     assert "choose another folder" in cli("backlog", folder, tmp_path / name, status=2).stderr
     assert os.listdir(tmp_path) == ["logs"]
+
+
+@pytest.mark.parametrize("refusal", [PermissionError(13, "denied"), SettingsError("the token has expired")])
+def test_a_commit_whose_reply_is_lost_keeps_its_files_if_the_store_then_refuses(
+    lake, tmp_path, monkeypatch, refusal
+):
+    load(lake, a=[1])
+    create = lake.store.create
+
+    def refuse(key):
+        raise refusal
+
+    def create_then_fail(key, data):
+        create(key, data)
+        monkeypatch.setattr(lake.store, "read", refuse)
+        raise TimeoutError
+
+    monkeypatch.setattr(lake.store, "create", create_then_fail)
+    with lake.transaction("test") as transaction:
+        transaction.drop(["a"], [TABLE])
+        stage(transaction, a=[2])
+        with pytest.raises(UnknownOutcomeError):
+            transaction.commit()
+    assert sql(tmp_path, VALUES) == listed(tmp_path) == [(2,)]

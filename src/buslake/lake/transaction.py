@@ -243,11 +243,8 @@ class Transaction:
         else:
             try:
                 standing = landing.alone(insists=not may_join)
-            except (
-                OSError,
-                ConflictError,
-                SettingsError,
-            ):  # it has not landed, or the error would be another
+            except (OSError, ConflictError, SettingsError):
+                # It has not landed, or the error would be another.
                 self._withdraw(landing.marker.key)
                 raise
         if isinstance(standing, Record):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from buslake.errors import ConflictError, SettingsError
+from buslake.errors import ConflictError, SettingsError, UnknownOutcomeError
 from buslake.lake import staging
 from buslake.lake.lake import Lake
 from buslake.lake.log import checkpoints, commits, markers
@@ -191,11 +191,15 @@ def test_an_offer_that_no_one_took_becomes_void_and_leaves_nothing(place, end, m
 def test_a_writer_that_loses_its_store_keeps_its_files_for_whoever_took_its_offer(place):
     a, b = begin(place, adding(a=[2]), adding(b=[3]))
 
-    def taken_and_then_denied():
-        commit(b)
+    def deny(*_):
         raise SettingsError("the credentials have expired")
 
-    with pytest.raises(SettingsError):
+    def taken_and_then_denied():
+        commit(b)
+        a._store.read = deny
+        deny()
+
+    with pytest.raises(UnknownOutcomeError, match="expired"):
         commit(a, taken_and_then_denied)
     assert rows(place) == [0, 1, 2, 3]
 

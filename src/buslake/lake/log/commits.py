@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from buslake.errors import DamagedLakeError, UnknownOutcomeError
+from buslake.errors import DamagedLakeError, SettingsError, UnknownOutcomeError
 from buslake.lake.log import encoding
 from buslake.lake.log.checkpoints import Checkpoints
 from buslake.lake.log.groups import GROUP, Record
@@ -166,17 +166,23 @@ class CommitLog:
         rival = self.start(partial(self.store.read_if_present, commit_key(number))) if has_rivals else None
 
         def attempt() -> Record:
-            failure = OSError(f"{self.store.url(commit_key(number))}: another write is in flight")
+            failure: Exception = OSError(f"{self.store.url(commit_key(number))}: another write is in flight")
             try:
                 if self.store.create(commit_key(number), data):
                     return Record.of(number, commit, len(data))
-            except OSError as error:
+            except (
+                OSError,
+                SettingsError,
+            ) as error:  # even a refusal may answer only the client's second try
                 failure = error
-            with suppress(OSError):
+            with suppress(OSError, SettingsError):
                 if rival and (found := rival()) and (stored := self._sound(number, found)):
                     return stored
-            if stored := self._read(number):
-                return stored
+            try:
+                if stored := self._read(number):
+                    return stored
+            except (PermissionError, SettingsError) as error:
+                raise unknown_outcome(error) from error
             raise failure
 
         try:
