@@ -6,6 +6,7 @@ import os
 import shutil
 import zlib
 from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -18,6 +19,7 @@ from buslake.jobs.upkeep.settings import ForgetSettings
 from buslake.lake.lake import Lake
 from buslake.lake.upkeep.erasure import Erasure
 from buslake.lake.upkeep.verification import verify
+from buslake.storage.local import LocalStore
 from tests.can.builders import (
     DEVICE,
     SPEED_DBC,
@@ -33,6 +35,7 @@ from tests.can.derived.journeys import RULES, journey, split_up
 from tests.can.rules import event
 from tests.can.vendor.files import vendor_file
 from tests.lake.shards import shrink_shards
+from tests.lake.tables import stage
 from tests.lake.upkeep.jobs import all_values, compact, forget, repair
 from tests.support import cli, sql
 
@@ -315,3 +318,42 @@ def test_a_logs_events_go_without_the_other_events_of_its_day(folder, lake):
     before = sql(lake, times)
     forget(lake, input=path, table="tbl_aggregations_events")
     assert before != sql(lake, times) == [row for row in before if row[0] > end]
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_forget_that_is_stopped_between_a_record_and_its_copy_is_completed_by_the_next(
+    folder, lake, monkeypatch
+):
+    files = {f"{DEVICE}/1.MF4": speeds([1]), f"{DEVICE}/device.json": {"log_meta": "Van of Mrs X"}}
+    decode(put(folder, {"a.dbc": SPEED_DBC} | files), lake)
+    write = LocalStore.write
+
+    def write_then_die(store, key, data):
+        write(store, key, data)
+        if key.endswith(".json") and b"can/names" in data:
+            raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStore, "write", write_then_die)
+        with pytest.raises(Killed):
+            forget(lake, device=DEVICE)
+    forget(lake, device=DEVICE)
+    assert b"Mrs X" not in bookkeeping(lake)
+
+
+def test_a_forget_that_finds_no_rows_still_clears_those_of_a_writer_that_died_at_its_commit(folder, lake):
+    decode(put(folder, {"a.dbc": SPEED_DBC, "1.MF4": speeds([1])}), lake)
+    forget(lake, device=DEVICE)
+    writer = Lake(str(lake))
+    writer.store.create = Mock(side_effect=Killed)
+    transaction = writer.transaction("backlog")
+    stage(transaction, table=f"{DEVICE}/CAN1_Speed", late=[7771])
+    with pytest.raises(Killed):
+        transaction.commit()
+    assert "7771" in all_values(lake)
+    forget(lake, device=DEVICE)
+    assert "7771" not in all_values(lake)
+    assert not list(lake.glob("_lake/pending/*"))

@@ -17,6 +17,7 @@ from buslake.lake.copying import count_selected, read_columns
 from buslake.lake.lake import Lake
 from buslake.lake.log import encoding
 from buslake.lake.log.keys import ASIDE, COMMITS, COPIES, REPLACED, commit_key
+from buslake.lake.log.markers import list_markers
 from buslake.lake.log.records import FILES, REJECTS, DataFile, all_files, files_of, table_of
 from buslake.lake.log.restart import stub
 from buslake.lake.log.snapshot import UNSCRUBBED, Changes, Section
@@ -193,7 +194,7 @@ def scrub_records(lake: Lake) -> int:
     numbers = sorted((number for number in stored if number <= head.number), reverse=True)
     count = 0
     for number, data in _scrubbed(lake, numbers, pending):
-        for folder in (COMMITS, COPIES):
+        for folder in (COPIES, COMMITS):  # a rerun judges by the latter
             lake.store.write(commit_key(number, folder), data)
         count += 1
     with lake.transaction("forget") as transaction:
@@ -238,4 +239,8 @@ def _scrubbed(lake: Lake, numbers: list[int], pending: dict[str, list[str]]) -> 
 def sweep_all_staged(lake: Lake) -> int:
     """Delete all that is staged, since a killed run may have left copies of forgotten rows there."""
     lake.snapshot()
+    if list_markers(lake.log):  # a marker shields its files, and may hold frames, until a record voids it
+        with lake.transaction("forget") as transaction:
+            transaction.commit(even_if_empty=True)
+        lake.snapshot()
     return staging.sweep(lake.store, math.inf)
