@@ -1,5 +1,6 @@
 """Large sections lie in shards. Here a few records make a section large."""
 
+import errno
 import itertools
 import random
 import shutil
@@ -136,6 +137,23 @@ def test_a_damaged_shard_is_reported_and_repaired_and_never_gives_wrong_records(
     Repair(str(tmp_path), [], lambda *_: False, dry_run=False).run()
     assert verify(Lake(str(tmp_path))) == (0, [], [], [])
     assert Lake(str(tmp_path)).snapshot().items(NOTES) == expected
+
+
+def test_a_shard_that_the_disk_cannot_read_is_taken_from_its_copy_and_written_again(tmp_path, monkeypatch):
+    expected = put(Lake(str(tmp_path)), notes(20))
+    key, read = f"_lake/shards/a/{shard_files(tmp_path)[0].name}", LocalStore.read
+    (tmp_path / key).write_bytes(b"bad sector")
+
+    def read_unless_bad(store, key):
+        if (data := read(store, key)) == b"bad sector":
+            raise OSError(errno.EIO, "Input/output error")
+        return data
+
+    monkeypatch.setattr(LocalStore, "read", read_unless_bad)
+    assert Lake(str(tmp_path)).snapshot().items(NOTES) == expected
+    assert verify(Lake(str(tmp_path))).altered == [key]
+    Repair(str(tmp_path), [], lambda *_: False, dry_run=False).run()
+    assert verify(Lake(str(tmp_path))) == (0, [], [], [])
 
 
 def test_of_two_writers_of_one_checkpoint_both_go_on_from_the_stored_one(tmp_path):

@@ -1,5 +1,6 @@
 """The files that hold the bulk of large sections. Checkpoints share them, so each is stored twice."""
 
+import errno
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -61,7 +62,7 @@ class ShardFiles:
     def read(self, name: str) -> bytes:
         is_altered = False
         for key in _keys(name):
-            if (data := self._store.read_if_present(key)) is not None:
+            if (data := self._read_copy(key)) is not None:
                 if _is_sound(name, data):
                     return data
                 is_altered = True
@@ -80,7 +81,7 @@ class ShardFiles:
     def faults(self, name: str) -> Iterator[tuple[str, bool]]:
         """Each copy that is not sound, and whether it is there at all."""
         for key in _keys(name):
-            data = self._store.read_if_present(key)
+            data = self._read_copy(key)
             if data is None or not _is_sound(name, data):
                 yield key, data is not None
 
@@ -95,6 +96,15 @@ class ShardFiles:
 
     def delete(self, names: Collection[str]) -> None:
         self._store.each(self._store.delete, [key for name in names for key in _keys(name)])
+
+    def _read_copy(self, key: str) -> bytes | None:
+        """None if it is missing. One that its disk cannot give counts as altered."""
+        try:
+            return self._store.read_if_present(key)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return b""
 
 
 def _keys(name: str) -> list[str]:
