@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from buslake.errors import ConflictError
 from buslake.lake.integrity import seal
-from buslake.lake.log.keys import PENDING, STAGING
+from buslake.lake.log.keys import PENDING, STAGING, lease_key
 from buslake.lake.log.records import UNIQUE_ENDING, DataFile
 from buslake.lake.parquet.arrow_writer import W
 from buslake.storage.base import Store, stamp_time, transfers
@@ -43,7 +43,7 @@ class Staging:
         """The first is the lease's."""
         self._keys: set[str] = set()
         self._unsynced: list[str] = []
-        self._lease_key = f"{STAGING}/{commit_id}.lease"
+        self._lease_key = lease_key(commit_id)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -133,7 +133,7 @@ def sweep(store: Store, begun_before: float) -> int:
     """
     names = [entry.key.rpartition("/")[2] for entry in store.walk(STAGING)]
     old = [name for name in names if stamp_time(name) < begun_before]
-    store.each(store.delete, {f"{STAGING}/{name[:_ID_DIGITS]}.lease" for name in old})
+    store.each(store.delete, {lease_key(name[:_ID_DIGITS]) for name in old})
     committing = {entry.key[-_ID_DIGITS:] for entry in store.walk(PENDING)}
     doomed = [name for name in old if name[:_ID_DIGITS] not in committing and not name.endswith(".lease")]
     store.each(store.delete, [f"{STAGING}/{name}" for name in doomed])
