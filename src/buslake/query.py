@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def connect(location: str) -> duckdb.DuckDBPyConnection:
-    return sessions.open_copy(Lake.existing(location), catalog.describe)
+    return sessions.open_copy(Lake.existing(location), catalog.describe, catalog.FUNCTIONS)
 
 
 def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
@@ -41,9 +41,9 @@ def run(location: str, sql: str, consume: Callable[[duckdb.DuckDBPyConnection], 
         attempts_left -= 1
         try:
             with (
-                sessions.open_copy(lake, catalog.describe)
+                sessions.open_copy(lake, catalog.describe, catalog.FUNCTIONS)
                 if everything
-                else sessions.open_for_query(lake, partial(_named_in, sql), sql)
+                else sessions.open_for_query(lake, partial(_named_in, sql), catalog.FUNCTIONS, sql)
             ) as connection:
                 return consume(connection)
         except duckdb.CatalogException as error:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from buslake.lake.log.records import FILES, sources_of
+from buslake.lake.log.records import FILES, FROM_FOREIGN, UNIQUE_ENDING, sources_of
 from buslake.lake.log.snapshot import Section, Snapshot
 
 KIND = "can"
@@ -39,7 +39,7 @@ COUNTS = (
 )
 """What `meta.sources` counts for each log."""
 ADOPTED = "adopted"
-"""The owner of signal rows that the vendor's tool wrote."""
+"""The owner of signal rows that the vendor's tool wrote. Since format 2, a tag names their file."""
 ALL_TABLES = ""
 LOGGER_ID = re.compile(r"[0-9A-F]{8}")
 
@@ -219,6 +219,37 @@ def split_share(share: str) -> tuple[str, str]:
 def with_tags(owners: Collection[str], found: Iterable[str]) -> set[str]:
     """Those of some owners of rows that are, but for their tags, among `owners`."""
     return {owner for owner in found if split_share(owner)[0] in owners}
+
+
+class VendorFile(NamedTuple):
+    """A file that the vendor's tool wrote, within its table and day."""
+
+    stem: str
+    adoption: int
+    """Which takeover of files brought it in, from 1. It is 0 for those of format 1."""
+
+    @property
+    def owner(self) -> str:
+        """The owner of its rows, which they keep when they are compacted or rewritten."""
+        return f"{ADOPTED}@{self.adoption}@{self.stem}"
+
+
+def is_adopted(owner: str) -> bool:
+    return split_share(owner)[0] == ADOPTED
+
+
+def vendor_file_of(owner: str, key: str) -> VendorFile:
+    """Where some adopted rows came from. For an owner with no tag, the key of their file has to tell."""
+    if owner != ADOPTED:
+        _, adoption, stem = owner.split("@", 2)
+        return VendorFile(stem, int(adoption))
+    name = UNIQUE_ENDING.sub("", key.rpartition("/")[2])
+    return VendorFile(name.removesuffix(".parquet").removesuffix(FROM_FOREIGN), 0)
+
+
+def adoptions(snapshot: Snapshot) -> int:
+    """How many commits have taken over files of the vendor's."""
+    return int(snapshot.get(ADOPTION, "count") or 0)
 
 
 def trips_owner(device: str, day: int) -> str:

@@ -29,6 +29,8 @@ def decode_batches(plan: DecodePlan, runner: Runner) -> BatchFindings:
         if found is not None:
             findings.unknown += found.unknown
             findings.out_of_range += found.out_of_range
+            findings.vendor_rows_replaced += found.vendor_rows_replaced
+            findings.rows_replaced += found.rows_replaced
             findings.failures.extend(found.failures)
         logs_done += len(batch.logs)
         bytes_done += sum(log.size for log in batch.logs)

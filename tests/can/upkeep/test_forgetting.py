@@ -166,12 +166,7 @@ def test_the_forgotten_part_of_a_log_stays_out_when_it_is_decoded_again(folder, 
 
     forget(lake, **selectors)
     assert values() == [speed, twin]
-    assert (
-        decode(
-            put(folder, {"a.dbc": TWO_TABLES.replace("km/h", "mph").replace("0|16", "0|15")}), lake
-        ).logs_decoded
-        == 1
-    )
+    assert decode(put(folder, {"a.dbc": TWO_TABLES.replace("0|16", "0|15")}), lake).logs_decoded == 1
     assert values() == [speed, twin]
     decode(folder, lake, redo=True)
     assert values() == [[1, 2, 3], [1, 2, 3]]

@@ -24,7 +24,7 @@ from buslake.can.backlog.planning import (
     is_outdated,
     router_of,
 )
-from buslake.can.backlog.replacement import NO_DBC, replace_rows
+from buslake.can.backlog.replacement import NO_DBC, replace_rows, replace_vendor_rows
 from buslake.can.backlog.signal_groups import write_groups
 from buslake.can.days import check_days, day_folder
 from buslake.can.decode.sorting import sort_frames
@@ -82,6 +82,9 @@ def decode_batch(batch: LogBatch) -> BatchFindings:
                 decoder = _BatchDecoder(context, transaction)
                 decoder_pool(context.workers).submit(decode, decoder).result()
                 transaction.commit()
+            dropped = transaction.rows_dropped.total() - transaction.rows_dropped[REJECTS]
+            findings.vendor_rows_replaced += min(dropped, decoder.vendor_rows)
+            findings.rows_replaced += max(0, dropped - decoder.vendor_rows)
             findings.unknown += decoder.unknown
             findings.out_of_range += decoder.out_of_range
             errors |= decoder.unread
@@ -181,6 +184,7 @@ class _BatchDecoder:
         self._held: defaultdict[str, dict[str, _HeldLog]] = defaultdict(dict)
         self._rejects: list[tuple[str, Reject]] = []
         self.held_bytes = 0
+        self.vendor_rows = 0
         self.unknown: Counter[int] = Counter()
         self.out_of_range: Counter[str] = Counter()
         self.unread: dict[Entry, Exception] = {}
@@ -210,6 +214,8 @@ class _BatchDecoder:
             self.out_of_range += write_tables(transaction, device, [log.output for log in held.values()])
             for log in held.values():
                 self._finish(device, log)
+            outputs = (log.output for log in held.values())
+            self.vendor_rows += replace_vendor_rows(self._context.lake, transaction, device, outputs)
         write_rejects(transaction, KIND, self._rejects)
         self._held.clear()  # the frames must not outlive the decoding thread's turn
 

@@ -20,6 +20,9 @@ class BatchFindings:
     """Frames that no DBC knows, by key."""
     out_of_range: Counter[str] = field(default_factory=Counter)
     """Values, by `Message.Signal`."""
+    vendor_rows_replaced: int = 0
+    rows_replaced: int = 0
+    """Rows of our own that were replaced or removed."""
     failures: list[str] = field(default_factory=list)
     """Logs that could not be fetched. The next run tries them again."""
 

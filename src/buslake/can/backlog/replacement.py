@@ -12,7 +12,8 @@ from buslake.can.decode.routing import Router
 from buslake.can.decode.writer import LogOutput
 from buslake.can.inputs.dbc_set import DatabaseSet
 from buslake.can.records import ADOPTION, DECODINGS, KIND, DbcDecoding, Decoding, split_share
-from buslake.can.vendor_rows import supersede
+from buslake.can.vendor.takeover import take_over_written
+from buslake.lake.lake import Lake
 from buslake.lake.log.records import safe_name
 from buslake.lake.parquet.selection import Rows
 from buslake.lake.transaction import Transaction
@@ -56,9 +57,6 @@ def replace_rows(
             transaction.drop([output.owner + tag], [f"{device}/{table}"])
         if kept:
             shares[name] |= kept
-    if span and has_adopted:
-        for table in {split_share(share)[0] for share in written}:
-            supersede(transaction, f"{device}/{table}", *span)
     digests = router.digests(output.log.keys)
     by_dbc = {
         name: DbcDecoding(digests.get(name, ""), sorted(shares[name])) for name in sorted({*digests, *shares})
@@ -67,6 +65,14 @@ def replace_rows(
     key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decoding))
     transaction.declare(DECODINGS, key, decoding)
     return key
+
+
+def replace_vendor_rows(
+    lake: Lake, transaction: Transaction, device: str, outputs: Iterable[LogOutput]
+) -> int:
+    """Drop the vendor's rows that are frames of some logs, after `replace_rows`. Returns how many."""
+    logs = {output.owner: (output.stem, set().union(*output.tables.values())) for output in outputs}
+    return take_over_written(lake, transaction, device, logs)
 
 
 def _is_missing(dbcs: DatabaseSet, name: str) -> bool:

@@ -94,7 +94,7 @@ def _join(
     earlier: dict[str, SplitTransfers],
 ) -> dict[str, SplitTransfers]:
     # The kernels take a while to load, and a run with nothing to do should not wait for them.
-    from buslake.can.backlog.replacement import replace_rows
+    from buslake.can.backlog.replacement import replace_rows, replace_vendor_rows
     from buslake.can.decode.sorting import sort_frames
     from buslake.can.decode.writer import LogOutput, write_tables
     from buslake.can.frames import Frames, join
@@ -115,6 +115,7 @@ def _join(
             before.id, _segments_digest(before, after), decoding, output.log.counts["transfers"]
         )
         transaction.put(split_transfers_of(device), after.id, splits[after.id])
+    replace_vendor_rows(context.lake, transaction, device, outputs)
     return splits
 
 

@@ -13,13 +13,16 @@ from buslake.can.records import (
     KIND,
     LOGS,
     TRIPS,
+    adoptions,
+    is_adopted,
     logs_of,
     split_share,
     split_transfers_of,
     split_transfers_owner,
+    vendor_file_of,
 )
 from buslake.can.upkeep.derived_days import derived_days, sections_by_device
-from buslake.can.vendor.adoption import describe_file
+from buslake.can.vendor.adoption import describe_file, record_adoption
 from buslake.lake.log.keys import ASIDE, REPLACED
 from buslake.lake.log.records import FROM_FOREIGN, REJECTS, files_of, table_of
 from buslake.lake.parquet.selection import Period, Rows
@@ -89,7 +92,7 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
     folders = {key.rpartition("/")[0] for key in originals}
     wanted = set(folders) if loss.report.log_damage else set()
     for key, lost in loss.files.items():
-        owners = {owner.partition("/")[0] for owner, _ in lost.parts}
+        owners = {split_share(owner)[0].partition("/")[0] for owner, _ in lost.parts}
         if lost.digest and ADOPTED in owners and key.rpartition("/")[0] in folders:
             wanted.add(key.rpartition("/")[0])
         elif owners & {ADOPTED, "adopted events"} and not key.endswith(
@@ -104,12 +107,22 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
         table = table_of(key)
         if key.rpartition("/")[0] not in wanted or loss.store.exists(key):
             continue
-        file = describe_file(loss.store, entry, key)
+        file = describe_file(loss.store, entry, key, adoptions(transaction.snapshot) + 1)
         if file and (is_first_takeover or (file.span and table not in (EVENTS, TRIPS))):
             if file.span:
-                ours = [name for name, stored in loss.records(files_of(table)).items() if stored.digest]
-                transaction.drop_rows(table, Rows([ADOPTED], period=Period("t", *file.span), files=set(ours)))
+                ours = {
+                    name: stored for name, stored in loss.records(files_of(table)).items() if stored.digest
+                }
+                # Every original of the day comes back, so rows that do not name their file go by time alone.
+                copies = {ADOPTED} | {
+                    owner
+                    for stored in ours.values()
+                    for owner, _ in stored.parts
+                    if is_adopted(owner)
+                    and vendor_file_of(owner, key).stem == vendor_file_of(ADOPTED, key).stem
+                }
+                transaction.drop_rows(table, Rows(copies, period=Period("t", *file.span), files=ours))
             transaction.move_file(entry.key, key)
             transaction.put(files_of(table), key, file)
-            transaction.put(ADOPTION, KIND, transaction.id)
+            record_adoption(transaction)
             loss.report.put_back.append(key)

@@ -26,6 +26,9 @@ class BacklogSummary(Summary):
     forgotten: int = 0
     stale: int = 0
     """Of all logs in the lake."""
+    vendor_rows_replaced: int = 0
+    rows_replaced: int = 0
+    """Rows of earlier decodings that were replaced or removed."""
     counts: dict[str, int] = field(default_factory=dict)
     unknown_identifiers: dict[str, dict[str, int]] = field(default_factory=dict)
     out_of_range_signals: dict[str, int] = field(default_factory=dict)
@@ -71,6 +74,10 @@ class BacklogSummary(Summary):
         if self.out_of_range_signals:
             most = ", ".join(f"{name} ({number:,})" for name, number in self.out_of_range_signals.items())
             lines.append(f"Most often out of range: {most}.")
+        if self.vendor_rows_replaced:
+            lines.append(f"Replaced {counted(self.vendor_rows_replaced, 'row')} of the vendor's.")
+        if self.rows_replaced:
+            lines.append(f"Replaced or removed {counted(self.rows_replaced, 'row')} of earlier decodings.")
         lines += stale_lines(self.stale)
         if count["transfers"] or count["broken_transfers"] or count["joined_transfers"]:
             lines.append(
@@ -107,6 +114,8 @@ def summarise(plan: DecodePlan, findings: BatchFindings, derived: Counter[str]) 
         forgotten=plan.forgotten,
         unknown_identifiers=commonest_unknown(findings.unknown),
         out_of_range_signals=dict(findings.out_of_range.most_common(5)),
+        vendor_rows_replaced=findings.vendor_rows_replaced,
+        rows_replaced=findings.rows_replaced,
         derived=dict(derived),
         failures=plan.unlisted + findings.failures,
         notices=list(plan.notices),

@@ -13,6 +13,12 @@ from buslake.lake.log.records import DataFile, day_folder_of
 
 Mask = NDArray[np.bool_]
 
+_PLACE = "__buslake_place"
+
+
+def times_of(rows: pa.Table, column: str = "t", unit: str = "us") -> NDArray[np.int64]:
+    return np.asarray(rows[column].cast(pa.timestamp(unit), safe=False).to_numpy().astype(np.int64))
+
 
 class Period(NamedTuple):
     """The times between two, both included, in a table's time column."""
@@ -23,7 +29,7 @@ class Period(NamedTuple):
     unit: str = "us"
 
     def test(self, rows: pa.Table) -> Mask:
-        times = rows[self.column].cast(pa.timestamp(self.unit), safe=False).to_numpy().astype(np.int64)
+        times = times_of(rows, self.column, self.unit)
         return np.asarray((self.first <= times) & (times <= self.last))
 
 
@@ -52,6 +58,11 @@ def is_in(column: str, values: Collection[object]) -> Condition:
         return np.asarray(pc.is_in(rows[column], pa.array(list(values), rows[column].type)))
 
     return Condition((column,), test)
+
+
+def at_places(places: NDArray[np.int64]) -> Condition:
+    """The rows with these numbers in their file. It tells apart rows that are alike in every column."""
+    return Condition((_PLACE,), lambda rows: np.isin(rows[_PLACE].to_numpy(), places))
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,7 @@ class FileSelection:
                         self._tests.setdefault(owner, []).append(tests)
                 else:
                     self._whole |= chosen
+        self._next_place = 0 if self._tests and _PLACE in self.columns else None
 
     def __bool__(self) -> bool:
         """Whether the file may hold any selected row."""
@@ -112,7 +124,10 @@ class FileSelection:
         return all(owner in self._whole for owner, _ in self.file.parts)
 
     def mask(self, owner: str, rows: pa.Table) -> Mask:
-        """Which of one owner's rows are selected."""
+        """Which of one owner's rows are selected. It must be given all the file's rows, in order."""
+        if (start := self._next_place) is not None:
+            rows = rows.append_column(_PLACE, pa.array(np.arange(start, start + rows.num_rows)))
+            self._next_place = (start + rows.num_rows) % self.file.rows
         selected = np.full(rows.num_rows, owner in self._whole)
         for tests in self._tests.get(owner, []):
             if owner not in self._whole and all(

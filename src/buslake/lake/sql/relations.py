@@ -64,4 +64,6 @@ class Relation:
         return f"{identifier(self.schema)}.{identifier(self.name)}"
 
 
+Functions = Mapping[str, Callable[[Snapshot, str], Relation]]
+"""Table functions of one text, by name. They cost nothing until a query calls one, and no mapping holds them."""
 Describe = Callable[[Snapshot], Sequence[Relation]]

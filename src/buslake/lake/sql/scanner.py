@@ -17,6 +17,8 @@ from buslake.storage.base import Store
 
 PATH = "__buslake_path"
 """The column that holds each row's file, in a scan that asks for it."""
+FILE, ROW = "__buslake_file", "__buslake_row"
+"""The columns that hold where each row is stored, in a scan that numbers its rows."""
 
 _BETWEEN_PATHS = "|//|"
 _FEW_FILES = 50
@@ -36,6 +38,8 @@ class Scanner:
     """Gives a stored file's columns, from its key and its record."""
     instants: Sequence[int] | None = None
     """The times at which the query's filters may begin or end, if the query is known."""
+    numbers_rows: bool = False
+    """Whether scans have the columns FILE and ROW. It cannot go with `columns_of`."""
     _files: dict[str, dict[str, DataFile]] = field(default_factory=dict)
     _outlines: dict[str, dict[str, DataFile]] = field(default_factory=dict)
 
@@ -108,6 +112,10 @@ class Scanner:
             if keys[1:]
             else literal(glob.escape(root + keys[0]))
         )
+        if self.numbers_rows:
+            path = f", {FILE} AS {PATH}" if with_path else ""
+            read = f"read_parquet({listed}, hive_partitioning=false, filename={literal(FILE)}, file_row_number=true)"
+            return f"(SELECT * RENAME (file_row_number AS {ROW}){path} FROM {read})"
         path = f", filename={literal(PATH)}" if with_path else ""
         return f"read_parquet({listed}, hive_partitioning=false{path})"
 

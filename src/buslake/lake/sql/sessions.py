@@ -21,7 +21,7 @@ from buslake.lake.lake import Lake
 from buslake.lake.log.records import DataFile
 from buslake.lake.sql import mapping, pruning
 from buslake.lake.sql.database import cause, columns_of, faults_of, open_database, store_rows
-from buslake.lake.sql.relations import Describe, Listing, Relation
+from buslake.lake.sql.relations import Describe, Functions, Listing, Relation
 from buslake.lake.sql.scanner import Scanner
 from buslake.lake.sql.text import Columns, failing, identifier, literal
 from buslake.scratch import scratch_folder
@@ -66,7 +66,7 @@ class _Builder:
         return self._schemas[file.schema]
 
 
-def open_for_query(lake: Lake, describe: Describe, sql: str) -> DuckDBPyConnection:
+def open_for_query(lake: Lake, describe: Describe, functions: Functions, sql: str) -> DuckDBPyConnection:
     """A connection in memory that holds just the relations described, arranged for one query."""
     connection = open_database(lake)
     scanner = Scanner(lake.store, *lake.snapshot_for_reading())
@@ -81,6 +81,7 @@ def open_for_query(lake: Lake, describe: Describe, sql: str) -> DuckDBPyConnecti
                 f"CREATE OR REPLACE VIEW {relation.quoted_name} WITH (DEFER_BINDING) AS {content}"
             )
 
+    _define(connection, lake, scanner, {name: f for name, f in functions.items() if name in sql.lower()})
     relations = describe(scanner.snapshot)
     for schema in {relation.schema for relation in relations}:
         connection.execute(f"CREATE SCHEMA IF NOT EXISTS {identifier(schema)}")
@@ -94,6 +95,29 @@ def open_for_query(lake: Lake, describe: Describe, sql: str) -> DuckDBPyConnecti
     return connection
 
 
+def _define(connection: DuckDBPyConnection, lake: Lake, scanner: Scanner, functions: Functions) -> None:
+    """Make table functions over a snapshot. DuckDB asks for their SQL while it plans a query."""
+    if not functions:
+        return
+    builder = _Builder(lake, scanner, cache(lambda: open_database(lake)), {})
+    lock = threading.Lock()
+
+    @cache
+    def select(name: str, argument: str) -> str:
+        return str(builder.build(functions[name](scanner.snapshot, argument)))
+
+    def ask(name: str, argument: str) -> str:
+        with lock:
+            return select(name, argument)
+
+    connection.create_function("buslake_function", ask, ["VARCHAR", "VARCHAR"], "VARCHAR")
+    for name in functions:
+        connection.execute(
+            f"CREATE OR REPLACE MACRO {name}(argument) AS TABLE "
+            f"FROM query(buslake_function({literal(name)}, argument))"
+        )
+
+
 def _plans(connection: DuckDBPyConnection, sql: str) -> str:
     """DuckDB's plans of a query, in which it has worked out every time that is a constant. Nothing is run."""
     plans = ""
@@ -104,7 +128,7 @@ def _plans(connection: DuckDBPyConnection, sql: str) -> str:
     return plans
 
 
-def open_copy(lake: Lake, describe: Describe) -> DuckDBPyConnection:
+def open_copy(lake: Lake, describe: Describe, functions: Functions) -> DuckDBPyConnection:
     """A connection to a private, current copy of the mapping. A view is checked when a query first names it."""
     folder = tempfile.mkdtemp(prefix="buslake-", dir=scratch_folder())
     try:
@@ -113,6 +137,7 @@ def open_copy(lake: Lake, describe: Describe) -> DuckDBPyConnection:
         ask = _view_source(lake, scanner, describe, dict(contents.schemas))
         connection.create_function("buslake_sql", ask, ["VARCHAR"], "VARCHAR")
         mapping.redirect_views(connection, "coalesce(nullif(buslake_sql(name), ''), sql)")
+        _define(connection, lake, scanner, functions)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
