@@ -123,7 +123,7 @@ def many_topics(folder: Path) -> Iterator[Result]:
 
 
 def recipes(trials: Path, lake: Path) -> Iterator[Result]:
-    """Each of the documented jq pipelines over some trials, a file to each core. Both sides must find as many messages."""
+    """Each documented jq pipeline, with a file to each core. Both sides must find as many messages."""
     ours_file = lake.with_name("buslake.out")
     select, where = f"""'select(.topic=="{TOPIC}")' "$0\"""", f"topic = '{TOPIC}'"
 

@@ -136,7 +136,7 @@ class LogCheck(msgspec.Struct, frozen=True):
     stale: int
 
 
-class TableRecord(msgspec.Struct, frozen=True):
+class TableRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """A message's tables on one bus."""
 
     name: str
@@ -146,6 +146,8 @@ class TableRecord(msgspec.Struct, frozen=True):
     """In the order in which they came."""
     units: dict[str, str]
     """By column, in lower case."""
+    is_inherited: bool = False
+    """Whether it is for rows in its own units that format 1 held under another name."""
 
 
 DECODINGS = Section("can/profiles", Decoding)

@@ -10,7 +10,18 @@ from buslake.errors import SettingsError
 from buslake.jobs.runner import Runner
 from buslake.jobs.upkeep import compact, forget, repair, status
 from buslake.jobs.upkeep.settings import CompactSettings, ForgetSettings, LakeSettings, RepairSettings
-from tests.can.builders import START, at, decode, log, put, speeds, tables_by_listing, tables_by_sql
+from tests.can.builders import (
+    EXTENDED,
+    J1939,
+    START,
+    at,
+    decode,
+    log,
+    put,
+    speeds,
+    tables_by_listing,
+    tables_by_sql,
+)
 from tests.can.rules import event
 from tests.support import ROOT, sql
 
@@ -124,10 +135,14 @@ def test_a_typo_in_a_signals_line_removes_no_column(folder, lake, old, new):
     assert rpm(lake) == {"can1_engine": [10, 10, 11, 11]}
 
 
+@pytest.mark.parametrize("kind", ["equals", "contains"])
 @pytest.mark.parametrize("file", ["can1-a.dbc", "can1-b.dbc"])
-def test_a_rename_that_would_erase_events_is_refused_first(folder, lake, file):
+def test_a_rename_that_would_erase_events_is_refused_first(folder, lake, file, kind):
+    if file == "can1-a.dbc":
+        put(folder, {"stray.dbc": dbc(768)})  # its Rpm does not stand in for that of the edited file
     rule = event(
-        messages_filtered_list=[["CAN1_Engine"]],
+        messages_match_type=kind,
+        messages_filtered_list=[["CAN1_Engine"]] if kind == "equals" else "Engine",
         trigger_signals=["Rpm"],
         lower_threshold=10,
         upper_threshold=11,
@@ -135,11 +150,12 @@ def test_a_rename_that_would_erase_events_is_refused_first(folder, lake, file):
     decode(put(folder, {"events.json": {"events": [rule]}}), lake)
     before = tables_by_sql(lake)
     assert before["tbl_aggregations_events"]
-    with pytest.raises(SettingsError, match="has no signal Rpm"):
+    with pytest.raises(SettingsError, match="CAN1_Engine is about to lose Rpm"):
         swap(folder, lake, "can1-a.dbc", {file: dbc(signal="Speed")})
-    with pytest.raises(SettingsError, match="no longer defines CAN1_Engine"):
+    with pytest.raises(SettingsError, match="CAN1_Engine is about to lose Rpm"):
         swap(folder, lake, file, {"can1-a.dbc": dbc(name="Motor")})
     assert tables_by_sql(lake) == before
+    assert decode(folder, lake, redo=True).logs_decoded == 1
 
 
 @pytest.mark.parametrize("table", ["CAN1_Mux_Page_M01", "CAN1_Mux"])
@@ -211,6 +227,7 @@ def test_a_log_with_a_doubtful_clock_is_named(folder, lake, content, words):
     [
         ("van7/20240501", "van8/20240501"),
         ("a/00000001", "b/00000001"),
+        ("20240501/van7", "20240501/van8"),
         ("Bör", "Bär"),
         ("货车", "客车"),
         ("Van", "van"),
@@ -223,7 +240,9 @@ def test_two_devices_never_become_one_and_the_first_keeps_its_name(folder, lake,
         names.append(sql(lake, "select Rpm, lower(device) from can.can1_engine where Rpm < 10 order by 1"))
     assert names[1][0] == names[0][0]
     assert names[1][0][1] != names[1][1][1]
-    forget.run(ForgetSettings(lake=lake, device=paths[1].split("/")[0], yes=True), Runner())
+    forget.run(
+        ForgetSettings(lake=lake, device=min(paths[1].split("/"), key=str.isdigit), yes=True), Runner()
+    )
     assert rpm(lake) == {"can1_engine": [5, 10, 11]}
 
 
@@ -249,3 +268,44 @@ def test_a_later_dbc_does_not_take_the_table_of_a_channel_group(folder, lake):
     decode(folder, lake)
     decode(put(folder, {"can1-b.dbc": dbc(512, name="Pump")}), lake)
     assert rpm(lake) == {"can1_engine": [10, 11], "can1_pump": [3], "can1_pump_200": [7]}
+
+
+def test_each_further_unit_leaves_the_earlier_tables_described_and_whole(folder, lake):
+    for unit in ("1/s", "Hz"):
+        decode(put(folder, {"can1-a.dbc": dbc(unit=unit)}), lake)
+    assert rpm(lake) == {f"can1_engine{suffix}": [10, 11] for suffix in ("", "_100", "_100_2")}
+    described = sql(lake, "select table_name, unit from meta.signals where signal = 'Rpm' order by 1")
+    assert described == [("Engine", "rpm"), ("Engine_100", "1/s"), ("Engine_100_2", "Hz")]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "tables"), [("MPH", "mph", 1), ("km / h", "km/h", 1), ("℃", "℃", 1), ("MW", "mW", 2)]
+)
+def test_another_spelling_or_encoding_of_a_unit_is_the_same_unit(folder, lake, first, second, tables):
+    decode(put(folder, {"b.dbc": dbc(512, first, name="Pump").encode("gbk")}), lake)
+    decode(put(folder, {"b.dbc": dbc(512, second, name="Pump").encode("gbk")}), lake, dbc_encoding="gbk")
+    assert sum("pump" in name for name in rpm(lake)) == tables
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [('BA_ "Proto', 'BA "Proto'), ("VAL_", "VAL"), ("X\n SG_ Heat", "X SG_ Heat")]
+)
+def test_a_typo_in_another_line_removes_no_row_or_column(folder, lake, old, new):
+    text = (
+        dbc(EXTENDED | 0xCF004FE, name="Eec").replace("[0|0]", "[0|9]")
+        + f'{J1939}VAL_ {EXTENDED | 0xCF004FE} Rpm 255 "Fault";\n'
+    )
+    decode(put(folder, {"b.dbc": text, SECOND: log([(0, EXTENDED | 0xCF00400, b"\xff\1")], session=2)}), lake)
+    assert decode(put(folder, {"b.dbc": text.replace(old, new)}), lake).stale == 1
+    assert sql(lake, "select Rpm_label, Heat from can.can1_eec_s00") == [("Fault", 1)]
+
+
+@pytest.mark.parametrize("fate", ["damaged", "left behind"])
+def test_a_log_that_a_fix_cannot_reach_is_stale_whatever_became_of_it(folder, lake, tmp_path, fate):
+    decode(put(folder, {SECOND: both(session=2, start=at(60))}), lake)
+    (folder / FIRST).write_bytes(b"")
+    if fate == "left behind":
+        (folder / FIRST).unlink()
+        folder = folder.rename(tmp_path / "moved")
+    assert decode(put(folder, {"can1-a.dbc": dbc(factor=2)}), lake).stale == 1
+    assert sql(lake, f"select stale from meta.sources where path like '%{FIRST}'") == [(True,)]

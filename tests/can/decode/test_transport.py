@@ -145,6 +145,7 @@ def test_a_declared_address_byte_is_passed_over_and_keeps_interleaved_transfers_
     "frames",
     [
         addressed(3, PAYLOAD),
+        addressed(3, PAYLOAD) + addressed(3, PAYLOAD)[1:],
         addressed(0x12, b"\x22"),
         addressed(7, b"\x22", 0x6F1) + addressed(0xF1, b"\x62"),
     ],

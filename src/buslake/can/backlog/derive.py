@@ -6,7 +6,7 @@ run that was killed in between, or a log that came late, is put right by the nex
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
@@ -30,12 +30,14 @@ from buslake.can.records import (
     device_tables,
     logs_of,
 )
+from buslake.errors import SettingsError
 from buslake.lake.integrity import damage_error
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import FILES, all_files
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.log.summaries import inputs_below
 from buslake.lake.transaction import Transaction
+from buslake.storage import open_parent
 
 
 @dataclass(frozen=True)
@@ -134,14 +136,29 @@ def _check(work: DeviceWork, transaction: Transaction) -> LogCheck:
         for key in {log.decoding for log in logs}
         if getattr(snapshot.get(DECODINGS, key), "is_stale", False)
     }
-    own = [log for log in logs if log.path in work.logs]
-    stale = {log.path for log in own if (log.id in outdated and not log.is_lost) or log.decoding in held_back}
     earlier = snapshot.get(CHECKS, work.device)
-    for path in work.logs if earlier and earlier.stale else stale:
-        if (source := snapshot.get(INPUTS, path)) and source.stale != (path in stale):
-            transaction.put(INPUTS, path, replace(source, stale=path in stale))
+    stale = 0
+    for log in logs:
+        is_behind = (log.id in outdated and not log.is_lost) or log.decoding in held_back
+        source = snapshot.get(INPUTS, log.path) if is_behind or (earlier and earlier.stale) else None
+        if not source or source.owner not in (log.id, ""):
+            continue
+        # A log of another folder has that folder's DBCs, unless it is no longer there.
+        is_ours = log.path.startswith(work.context.prefix) or (
+            is_behind != source.stale and _is_gone(log.path)
+        )
+        if is_ours and source.stale != is_behind:
+            transaction.put(INPUTS, log.path, replace(source, stale=is_behind))
+        stale += is_behind if is_ours else source.stale
     paths = [path for path, owner in work.logs.items() if owner in outdated]
-    return LogCheck(work.basis, (min(paths), max(paths)) if paths else None, len(stale))
+    return LogCheck(work.basis, (min(paths), max(paths)) if paths else None, stale)
+
+
+def _is_gone(path: str) -> bool:
+    with suppress(OSError, SettingsError):
+        store, key = open_parent(path)
+        return not store.exists(key)
+    return False
 
 
 def _state(context: DecodeContext, rules: Rules, device: str, snapshot: Snapshot) -> str:

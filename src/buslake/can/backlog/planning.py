@@ -4,13 +4,13 @@ import secrets
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
 
 import xxhash
 
 from buslake.can.decode.routing import Router
 from buslake.can.inputs import backlog_file
-from buslake.can.inputs.dbc_set import DatabaseSet, signal_rows
+from buslake.can.inputs.dbc_set import DatabaseSet
+from buslake.can.inputs.descriptions import Descriptions
 from buslake.can.inputs.devices import DeviceFolders
 from buslake.can.inputs.folder import InputFolder, parse_control
 from buslake.can.inputs.name_check import check_names
@@ -23,7 +23,6 @@ from buslake.can.records import (
     INPUTS,
     LOGS,
     NAMES,
-    SIGNALS,
     TABLES,
     WATCHED,
     LogRecord,
@@ -154,7 +153,7 @@ def _plan(
             "routing.json is unsupported and was not applied: all devices go to this one lake"
         )
     rules = Rules.load(folder, settings.functions)
-    folder.notices += check_names(rules, dbcs, lake, snapshot)
+    folder.notices += check_names(rules, dbcs, lake, snapshot, accepts_losses=redo is not None)
     context = DecodeContext(
         lake,
         folder.store.root,
@@ -325,17 +324,7 @@ def _needs_database(folder: InputFolder, entry: Entry) -> bool:
 def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet, is_redo: bool) -> None:
     """Record the rows of `meta.signals`, and the names of the tables and the devices."""
     with lake.transaction("backlog") as transaction:
-        described = {name: signal_rows(database, dbcs.tables) for name, database in dbcs.databases.items()}
-        defined = {_table_of(row) for rows in described.values() for row in rows}
-        for name, rows in transaction.snapshot.items(SIGNALS).items():
-            if (
-                name not in described
-                and not dbcs.is_present(name)
-                and defined.issuperset(map(_table_of, rows))
-            ):
-                transaction.delete(SIGNALS, name)  # it lives on under another name
-        for name, rows in described.items():
-            transaction.declare(SIGNALS, name, rows)
+        Descriptions(dbcs, transaction.snapshot).record(transaction)
         for bus, records in dbcs.tables.items():
             for record in records:
                 transaction.declare(TABLES, f"{bus}_{record.name.lower()}", record)
@@ -346,7 +335,3 @@ def _record_descriptions(lake: Lake, folder: InputFolder, dbcs: DatabaseSet, is_
             if is_known or is_redo or not is_forgotten(transaction.snapshot, device):
                 transaction.declare(NAMES, device, name)
         transaction.commit()
-
-
-def _table_of(row: dict[str, Any]) -> tuple[str, str, str]:
-    return row["bus"], row["identifier"], row.get("table_name") or row["message"]

@@ -3,18 +3,19 @@
 Rows go only where they have a successor, or where the DBC that made them has been edited to say otherwise.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
 import xxhash
 
 from buslake.can.decode.routing import Router
+from buslake.can.decode.table_names import is_later
 from buslake.can.decode.writer import LogOutput
 from buslake.can.inputs.dbc_set import DatabaseSet
 from buslake.can.records import ADOPTION, DECODINGS, KIND, DbcDecoding, Decoding, split_share
 from buslake.can.vendor.takeover import take_over_written
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import safe_name
 from buslake.lake.parquet.selection import Rows
 from buslake.lake.transaction import Transaction
 
@@ -45,6 +46,7 @@ def replace_rows(
     for own in shares.values():
         own -= withheld
     written = set().union(*shares.values())
+    is_held_back = False
     for name, dbc in before.by_dbc.items():
         # A missing DBC's rows are decoded again when it is back, since the log may have grown by then.
         kept = (
@@ -52,6 +54,7 @@ def replace_rows(
             if _is_missing(dbcs, name)
             else _in_former_unit(router, dbc.tables, written | withheld)
         )
+        is_held_back |= bool(kept) and name in dbcs.databases and _is_missing(dbcs, name)
         kept |= spared.intersection(dbc.tables)
         for table, tag in map(split_share, set(dbc.tables) - kept):
             transaction.drop([output.owner + tag], [f"{device}/{table}"])
@@ -61,7 +64,7 @@ def replace_rows(
     by_dbc = {
         name: DbcDecoding(digests.get(name, ""), sorted(shares[name])) for name in sorted({*digests, *shares})
     }
-    decoding = Decoding(output.log.keys, by_dbc, is_stale=bool(spared or withheld))
+    decoding = Decoding(output.log.keys, by_dbc, is_stale=bool(spared or withheld or is_held_back))
     key = xxhash.xxh3_64_hexdigest(msgspec.json.encode(decoding))
     transaction.declare(DECODINGS, key, decoding)
     return key
@@ -88,12 +91,16 @@ def _mutilated(router: Router, shares: Iterable[str]) -> set[str]:
 
 
 def _in_former_unit(router: Router, before: list[str], written: set[str]) -> set[str]:
-    """The shares of tables with a message's plain name, where the message now has another unit and table."""
+    """The shares of tables whose message has moved on to a later table, because it now has another unit."""
     if not (left := set(before) - written):
         return set()
-    now = [origin for origin in map(router.origin, written) if origin]
-    moved = {(o.bus, o.message) for o in now if o.table.lower() != safe_name(o.message)}
+    now: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    for origin in map(router.origin, written):
+        if origin and not origin.is_inherited:
+            now[origin.bus, origin.message].add(origin.table)
     origins = ((share, router.origin(share)) for share in left)
     return {
-        s for s, o in origins if o and (o.bus, o.message) in moved and o.table.lower() == safe_name(o.message)
+        share
+        for share, o in origins
+        if o and any(is_later(table, o.table) for table in now[o.bus, o.message])
     }

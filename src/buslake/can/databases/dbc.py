@@ -29,6 +29,9 @@ _DEFINITION = re.compile(r'(?:\w+\s*)?"([^"]*)"\s*(\w+)(.*)', re.DOTALL)
 _DEFAULT = re.compile(r'"([^"]*)"(.*)', re.DOTALL)
 _LABELS = re.compile(r'(?:(\d+)\s+)?([^\s"]+)(.*)', re.DOTALL)
 _LABEL = re.compile(rf"(?<![\d.])(-?\d++)(?:\.0*)?\s*({STRING})", re.DOTALL)
+_LOST_LABELS = re.compile(r"\W*VAL_?\s+(\d+)")
+_ATTRIBUTE_NAME = re.compile("ProtocolType|VFrameFormat")
+"""Of the attributes that decide which frames a message has."""
 _VALUE_TYPE = re.compile(r"(\d+)\s+([^\s:]+)\s*:?\s*([012])$")
 _MULTIPLEXING = re.compile(r"(\d+)\s+(\S+)\s+(\S+)\s+((?:\d++\s*-\s*\d++[\s,]*)+)$")
 _FLOAT_BITS = {"2": 32, "3": 64, "5": 32, "6": 64}
@@ -96,7 +99,13 @@ class _DbcParser:
             if keyword in ("BO_", "SG_") and self._current is None:
                 self._is_whole = False
             elif keyword in ("", "SG_") and self._current:
-                self._current.unread_words.update(re.findall(r"\w+", text.lower()))
+                self._current.unread_words.update(_words(text))
+            if _ATTRIBUTE_NAME.search(text) and keyword in ("", "BA_") and not _ATTRIBUTE.match(text):
+                self._is_whole = False
+            if (parts := _LOST_LABELS.match(f"{keyword} {text}")) and _identifier(parts[1]) in self._messages:
+                self._messages[_identifier(parts[1])].unread_words.update(
+                    f"{word}_label" for word in _words(text)
+                )
             self._warn(f"skipped {f'{keyword} {text}'.strip()[:60]!r}: {str(error)[:100]}")
 
     def finish(self) -> Database:
@@ -138,6 +147,8 @@ class _DbcParser:
     def _signal(self, text: str) -> None:
         if self._current is None:
             raise ValueError("no readable BO_ line precedes it")
+        if "SG_" in text.split():
+            raise ValueError("each SG_ needs a line of its own")
         name, branch, selects, start, bits, order, sign, *numbers, unit = _match(_SIGNAL, text).groups()
         factor, offset, minimum, maximum = (float(number or 0) for number in numbers)
         signal = Signal(
@@ -273,6 +284,10 @@ class _DbcParser:
         for signal in message.signals:
             if signal.ranges and not signal.selector and len(roots) == 1:
                 signal.selector = roots[0]
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
 
 
 def _identifier(text: str) -> int:

@@ -192,7 +192,7 @@ class Database:
     problems: list[tuple[int, str]] = field(default_factory=list)
     """What could not be used as written, each with its line or 0."""
     is_whole: bool = True
-    """False if a message was lost to a line that could not be read."""
+    """False if a message or a protocol was lost to a line that could not be read."""
 
     def __post_init__(self) -> None:
         for message in self.messages:

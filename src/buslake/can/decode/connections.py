@@ -57,10 +57,15 @@ class Connections:
             sample, heap = rows[:_SAMPLE_FRAMES], self._frames.heap
             addressed = [reassemble("ISOTP_ADDRESSED", part, heap) for part in self._by_address(sample)]
             segments = np.concatenate([found.segments for found in addressed])
-            if segments.size and not any(found.broken or found.foreign for found in addressed):
-                plain = reassemble("ISOTP", sample, heap)
-                is_evident = plain.foreign or plain.broken or not plain.segments.size or segments.max() > 1
-                (evident if is_evident else possible).add(connection)
+            if any(found.foreign for found in addressed):
+                continue
+            plain = reassemble("ISOTP", sample, heap)
+            is_sound = segments.size and not any(found.broken for found in addressed)
+            if plain.foreign == len(sample) > 1 or segments.max(initial=0) > plain.segments.max(initial=1):
+                evident.add(connection)
+            elif is_sound:
+                is_flawed = plain.foreign or plain.broken or not plain.segments.size
+                (evident if is_flawed else possible).add(connection)
         addresses = {
             (bus_of(connection.key), address)
             for connection in evident

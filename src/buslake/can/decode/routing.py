@@ -91,6 +91,7 @@ class Origin(NamedTuple):
     """Without the bus, any multiplexor's branch and the sender."""
     tag: str
     is_mutilated: bool
+    is_inherited: bool
 
 
 class _MessageIndex:
@@ -211,7 +212,9 @@ class Router:
         for bus, found in list(self._buses.items()):
             if bus_name(bus) == name and (record := found.tables.holding(rest)):
                 is_mutilated = (record.name, tag) in found.mutilated
-                return Origin(name, record.message.lower(), record.name, tag, is_mutilated)
+                return Origin(
+                    name, record.message.lower(), record.name, tag, is_mutilated, record.is_inherited
+                )
         return None
 
     def _match(self, key: int) -> Match:

@@ -1,6 +1,7 @@
 """Which table a message has. Messages of one name share one, unless a column would then hold two units."""
 
 import itertools
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,9 @@ from buslake.can.databases.model import Message
 from buslake.can.identifiers import EXTENDED, identifier_text, pgn
 from buslake.can.records import TableRecord
 from buslake.lake.log.records import safe_name
+
+_BRANCH_AND_SENDER = re.compile(r"(_([^_]+|_+)_M[0-9A-F]{2,})*(_S[0-9A-F]{2})?", re.IGNORECASE)
+_MEGA = re.compile(r"M(Wh?|V|Ah?|Pa|Hz|J|Nm?|Ω|Ohm)")
 
 
 class Claim(NamedTuple):
@@ -30,6 +34,7 @@ class Claim(NamedTuple):
         units = {
             s.column.lower(): "bytes" if s.bits > 64 else s.unit for s in message.signals if not s.ignored
         }
+        units |= {s.label_column.lower(): "" for s in message.signals if s.labels and not s.ignored}
         return cls(message.name, message.identifier, units, message.by_pgn, bool(message.unread_words))
 
 
@@ -39,11 +44,18 @@ class Place(NamedTuple):
     """Sets apart the rows of each later identifier in a table, so that they can be replaced by themselves."""
 
 
-def prefixes(table: str) -> Iterator[str]:
-    """A name, then ever shorter beginnings of it that end before an underscore."""
-    while table:
-        yield table
-        table = table.rpartition("_")[0]
+def stems(table: str) -> Iterator[str]:
+    """What a table's name may be without any multiplexor's branch and the sender, longest first."""
+    stem = table
+    while stem:
+        if _BRANCH_AND_SENDER.fullmatch(table, len(stem)):
+            yield stem
+        stem = stem.rpartition("_")[0]
+
+
+def is_later(name: str, other: str) -> bool:
+    """Whether a message's table was named after another of its tables. Each gets a longer suffix or a higher number."""
+    return (len(name), name.lower()) > (len(other), other.lower())
 
 
 class BusTables:
@@ -79,7 +91,7 @@ class BusTables:
 
     def holding(self, table: str) -> TableRecord | None:
         """The record of a table whose name may go on with a multiplexor's branch and a sender."""
-        return next((self.records[key] for key in prefixes(table.lower()) if key in self.records), None)
+        return next((self.records[key] for key in stems(table.lower()) if key in self.records), None)
 
     def _new(self, claim: Claim) -> TableRecord:
         plain = safe_name(claim.message)
@@ -104,15 +116,14 @@ def clashes(record: TableRecord, claim: Claim) -> list[str]:
 
 def lost_columns(record: TableRecord, message: Message) -> list[str]:
     """The columns of a table that a message lacks because their lines cannot be read."""
-    return sorted(
-        message.unread_words.intersection(record.units) - {s.column.lower() for s in message.signals}
-    )
+    columns = {name.lower() for signal in message.signals for name in (signal.column, signal.label_column)}
+    return sorted(message.unread_words.intersection(record.units) - columns)
 
 
 def _spelling(unit: str) -> str:
     """A unit without blanks and letter case, except where milli would become mega."""
     text = "".join(unicodedata.normalize("NFKC", unit).split())
-    return text[:1] * text.startswith("M") + text.casefold()
+    return text if _MEGA.fullmatch(text) else text.casefold()
 
 
 def _arrival(record: TableRecord, claim: Claim) -> int | None:

@@ -3,17 +3,14 @@
 import threading
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 import xxhash
 from pydantic import Field
 
 from buslake.can.databases.formats import database_suffixes, read_databases
-from buslake.can.databases.model import Database, is_from_files
-from buslake.can.decode.routing import Router, scope
-from buslake.can.decode.table_names import BusTables, Claim
-from buslake.can.identifiers import identifier_text
+from buslake.can.databases.model import is_from_files
+from buslake.can.decode.routing import Router
 from buslake.can.inputs.folder import ControlModel, Device, InputFolder
 from buslake.can.inputs.table_plan import check_rivals, plan_tables
 from buslake.can.records import DECODINGS, Decoding, TableRecord
@@ -101,7 +98,9 @@ class DatabaseSet:
             used_together = dict.fromkeys(groups.values()) if grouped else used_together
         rivals = (check_rivals([d for name in names for d in by_file[name]]) for names in used_together)
         folder.notices += dict.fromkeys(notice for notices in rivals for notice in notices)
-        tables = plan_tables(databases, snapshot, folder.notices)
+        tables = plan_tables(
+            databases, snapshot, folder.notices, settings.dbc_encoding, is_one_set=not groups
+        )
         present = {entry.key for entry in dbcs.values()}
         return cls(files, groups, present, settings.out_of_range == "null", tables)
 
@@ -145,34 +144,3 @@ def _in_utf8(files: dict[str, bytes], setting: str | dict[str, str]) -> dict[str
         except (UnicodeError, LookupError) as error:
             raise SettingsError(f"{file}: cannot be read as dbc_encoding says: {error}") from None
     return recoded
-
-
-def signal_rows(database: Database, tables: dict[str, list[TableRecord]]) -> list[dict[str, Any]]:
-    """The rows of `meta.signals` for one DBC."""
-    bus = scope(database)
-    places = BusTables(tables[bus])
-    names = {
-        message: places.place(Claim.of(message)).table.name
-        for message in database.messages
-        if message.is_decoded
-    }
-    return [
-        {
-            "dbc": database.name,
-            "bus": bus,
-            "identifier": identifier_text(message.identifier),
-            "message": message.name,
-            "message_full_name": message.full_name,
-            "table_name": names.get(message),
-            "signal": signal.column,
-            "original_name": signal.name,
-            "full_name": signal.full_name,
-            "unit": signal.unit,
-            "minimum": signal.minimum if signal.has_range else None,
-            "maximum": signal.maximum if signal.has_range else None,
-            "comment": signal.comment,
-            "labels": signal.labels,
-        }
-        for message in database.messages
-        for signal in message.signals
-    ]

@@ -33,9 +33,13 @@ def from_device_on(path: str) -> list[str]:
 
 
 def device_text(root: str, key: str) -> str:
-    """What a path calls its device: the first folder that is an id, else the top one, else the input itself."""
-    parts = from_device_on(key)
-    return parts[0] if len(parts) > 1 else PurePosixPath(root).name
+    """What a path calls its device: the first folder that is an id, else the top one, else the input itself.
+
+    Folders for a date or a counter are passed over, if there is any other.
+    """
+    *places, _ = from_device_on(key)
+    named = (part for part in places if f"LOG/{part}/" in key or not _DATE_OR_COUNTER.fullmatch(part))
+    return next(named, places[0] if places else PurePosixPath(root).name)
 
 
 @dataclass

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from buslake.can.databases.model import Signal
 from buslake.can.decode.routing import scope
-from buslake.can.decode.table_names import prefixes
-from buslake.can.identifiers import identifier_text
+from buslake.can.decode.table_names import BusTables, Claim, stems
 from buslake.can.inputs.dbc_set import DatabaseSet
+from buslake.can.inputs.descriptions import Descriptions
 from buslake.can.inputs.rules import (
     CUSTOM_FILE,
     EVENTS_FILE,
@@ -23,28 +23,29 @@ from buslake.can.inputs.rules import (
     Event,
     Rules,
 )
-from buslake.can.records import SIGNALS, device_tables
+from buslake.can.records import device_tables
 from buslake.errors import SettingsError
 from buslake.lake.lake import Lake
-from buslake.lake.log.records import all_files, safe_name
+from buslake.lake.log.records import all_files
 from buslake.lake.log.snapshot import Snapshot
 from buslake.storage.base import Entry
 
 _TABLE = re.compile(r"((CAN|LIN)\d+)_(.+)")
-_SUFFIXES = re.compile(r"(_[0-9A-F]{3}(\w*)|_[0-9A-F]{8}(\w*))?(_[^_]+_M[0-9A-F]{2,})*(_S[0-9A-F]{2})?")
 _BRANCH = re.compile(r"_([^_]+)_M([0-9A-F]{2,})(?![^_])")
 
 T = TypeVar("T")
 
 
-def check_names(rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot) -> list[str]:
-    """Raise SettingsError for a signal that its messages lack, and return notices for unknown messages.
+def check_names(
+    rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot, accepts_losses: bool = False
+) -> list[str]:
+    """Raise for a signal that its messages lack or are about to lose, and return notices for unknown messages.
 
     An unknown message is no error, because one file often serves devices with different DBCs.
     """
     if not (rules.custom or rules.events or rules.trips):
         return []
-    names = _NameChecker(rules, dbcs, lake, snapshot)
+    names = _NameChecker(rules, dbcs, lake, snapshot, accepts_losses)
     for index, custom in enumerate(rules.custom):
         if dbcs and custom.custom_message_name in names.decoded():
             names.problems.append(f"{CUSTOM_FILE}: [{index}].custom_message_name: a DBC writes that table")
@@ -117,8 +118,12 @@ def _of(by_message: Mapping[tuple[str, str], Iterable[T]], table: str) -> list[T
     """All that is kept under the bus and the message of a table."""
     if not (found := _TABLE.fullmatch(table)):
         return []
-    names = (name for name in prefixes(found[3]) if _SUFFIXES.fullmatch(found[3], len(name)))
-    return [item for name in names for bus in found.groups()[:2] for item in by_message.get((bus, name), ())]
+    return [
+        item
+        for name in stems(found[3])
+        for bus in found.groups()[:2]
+        for item in by_message.get((bus, name), ())
+    ]
 
 
 def _is_in_branch(signal: Signal, table: str) -> bool:
@@ -131,7 +136,9 @@ def _is_in_branch(signal: Signal, table: str) -> bool:
 
 
 class _NameChecker:
-    def __init__(self, rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot) -> None:
+    def __init__(
+        self, rules: Rules, dbcs: DatabaseSet | None, lake: Lake, snapshot: Snapshot, accepts_losses: bool
+    ) -> None:
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.custom = {custom.custom_message_name: custom for custom in rules.custom}
@@ -139,26 +146,17 @@ class _NameChecker:
         self._lake = lake
         self._snapshot = snapshot
         self._defined: defaultdict[tuple[str, str], list[Signal]] = defaultdict(list)
-        self._former: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        """The columns that earlier forms of the DBCs gave. Decoding again removes those that are not defined now."""
-        if dbcs:
-            self._learn(dbcs)
+        self._descriptions = Descriptions(dbcs, snapshot) if dbcs else None
+        self._vanishing = self._descriptions.vanishing() if self._descriptions else {}
+        self._accepts_losses = accepts_losses
+        for database in dbcs.databases.values() if dbcs else ():
+            tables = BusTables(dbcs.tables[scope(database)] if dbcs else ())
+            for message in (message for message in database.messages if message.is_decoded):
+                signals = [signal for signal in message.signals if not signal.ignored]
+                self._defined[scope(database), tables.place(Claim.of(message)).table.name] += signals
         self._stored: defaultdict[str, list[str]] = defaultdict(list)
         for device, table in device_tables(snapshot):
             self._stored[table].append(f"{device}/{table}")
-
-    def _learn(self, dbcs: DatabaseSet) -> None:
-        identifiers = set()
-        for database in dbcs.databases.values():
-            for message in database.messages:
-                signals = [signal for signal in message.signals if not signal.ignored]
-                self._defined[scope(database), safe_name(message.name)] += signals
-                identifiers.add((message.name, identifier_text(message.identifier)))
-        for name, rows in self._snapshot.items(SIGNALS).items():
-            is_in_use = name in dbcs.databases and dbcs.databases[name].is_whole
-            for row in rows:
-                if is_in_use or (row["message"], row["identifier"]) in identifiers:
-                    self._former[row["bus"], safe_name(row["message"])].add(row["signal"])
 
     def decoded(self) -> set[str]:
         """Known table names. Those with a branch or a sender are known only once they have rows."""
@@ -168,25 +166,41 @@ class _NameChecker:
     def check(self, place: str, messages: list[str], signals: Sequence[str], is_exact: bool = True) -> None:
         """Unless the names are exact, that of a multiplexed message stands for all its branches."""
         found = {message: self.columns(message, is_exact) for message in messages}
-        for message in messages if is_exact else ():
-            if message in self._stored and _of(self._former, message) and not _of(self._defined, message):
-                self.problems.append(f"{place}: its DBC no longer defines {message}; follow that change here")
+        self._check_losses(place, messages, signals)
         for message in (message for message, columns in found.items() if columns == set()):
             self.notices.append(f"{place}: there is no message {message}{_nearest(message, self.decoded())}")
         if found and all(found.values()):
             columns = set().union(*filter(None, found.values()))
             for signal in (signal for signal in signals if signal not in columns):
                 stored = {
-                    column
-                    for message in messages
-                    for column in self._stored_columns(message, every=True)
-                    if column not in _of(self._former, message)
+                    column for message in messages for column in self._stored_columns(message, every=True)
                 }
                 if signal not in stored:
                     where = " or ".join(messages[:3])
                     self.problems.append(
                         f"{place}: {where} has no signal {signal}{_nearest(signal, columns)}"
                     )
+
+    def _check_losses(self, place: str, messages: list[str], signals: Sequence[str]) -> None:
+        """Decoding again removes what a DBC no longer defines, and with it all that was derived from it."""
+        newcomers = {
+            s.column for name in messages if name not in self._stored for s in _of(self._defined, name)
+        }
+        for message in (message for message in messages if message in self._stored):
+            needs_any = not signals and len(_of(self._defined, message)) == 0
+            for row in _of(self._vanishing, message):
+                if row["signal"] in newcomers or not (needs_any or row["signal"] in signals):
+                    continue
+                if table := self._descriptions and self._descriptions.successor(row):
+                    self.notices.append(
+                        f"{place}: {message} gets no new rows, since its message now goes to {table}"
+                    )
+                elif not self._accepts_losses:
+                    self.problems.append(
+                        f"{place}: {message} is about to lose {row['signal']}, which {row['dbc']} no longer gives it; "
+                        "follow that change here, or run with redo to lose what was derived from it"
+                    )
+                break
 
     def columns(self, table: str, is_exact: bool = False) -> set[str] | None:
         """Find a table's columns.
@@ -223,4 +237,8 @@ class _NameChecker:
                 suppress(OSError, ValueError, pa.ArrowException),
                 self._lake.store.open_ranged(entry) as stream,
             ):
-                yield from pq.read_schema(stream).names[1:]
+                yield from (
+                    c.name
+                    for c in list(pq.read_schema(stream))[1:]
+                    if not c.name.endswith("_label") or c.type != pa.string()
+                )

@@ -3,31 +3,34 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, product
+
+from msgspec.structs import replace
 
 from buslake.can.columns import GROUP_TABLES
 from buslake.can.databases.model import Database, Message
 from buslake.can.decode.routing import applies, precedence, scope
-from buslake.can.decode.table_names import BusTables, Claim, clashes, lost_columns
+from buslake.can.decode.table_names import BusTables, Claim, clashes, lost_columns, stems
 from buslake.can.identifiers import EXTENDED, identifier_text, pgn
-from buslake.can.records import SIGNALS, TABLES, TableRecord, device_tables
+from buslake.can.records import DECODINGS, SIGNALS, TABLES, TableRecord, device_tables
 from buslake.errors import SettingsError
 from buslake.lake.log.records import safe_name
 from buslake.lake.log.snapshot import Snapshot
 
 
 def plan_tables(
-    databases: Collection[Database], snapshot: Snapshot, notices: list[str]
+    databases: Collection[Database],
+    snapshot: Snapshot,
+    notices: list[str],
+    encodings: str | dict[str, str],
+    is_one_set: bool,
 ) -> dict[str, list[TableRecord]]:
     """The tables of each bus that a database or the lake names, such as CAN1, and of CAN and LIN for all others.
 
-    Only a table that has rows is bound to its units.
+    Only a table that has rows is bound to its units. `is_one_set` tells that every device uses all the databases.
     """
     recorded = _recorded(snapshot)
-    for group in snapshot.items(GROUP_TABLES).values():
-        if found_name := re.fullmatch(r"((?:CAN|LIN)\d+)_(.+)", group.name, re.IGNORECASE):
-            bus, name = found_name[1].upper(), found_name[2]
-            recorded[bus].setdefault(name.lower(), TableRecord(name, "a channel group", [], {}))
+    spellings = _spellings(databases, encodings)
     with_rows: defaultdict[str, set[str]] = defaultdict(set)
     for table in {table for _, table in device_tables(snapshot)}:
         bus, _, name = table.partition("_")
@@ -37,33 +40,86 @@ def plan_tables(
     found: list[str] = []
     for bus in sorted({*recorded, *map(scope, databases)}):
         known = BusTables((recorded[bus[:3]] | recorded[bus]).values())
+        used = {record.name for record in map(known.holding, with_rows[bus]) if record}
         tables = BusTables(
-            {record.name: record for record in map(known.holding, with_rows[bus]) if record}.values()
+            replace(
+                record, units={column: spellings.get(unit, unit) for column, unit in record.units.items()}
+            )
+            for record in known.records.values()
+            if record.name in used or record.is_inherited
         )
+        seen = set()
         for database in sorted((d for d in databases if applies(d, bus)), key=precedence):
             for message in sorted(database.messages, key=lambda message: message.identifier):
-                if message.is_decoded or message.unread_words:
+                is_overruled = is_one_set and _identity(message) in seen
+                seen.add(_identity(message))
+                if (message.is_decoded or message.unread_words) and not is_overruled:
                     found += _place(tables, database, message)
         planned[bus] = list(tables.records.values())
     notices += dict.fromkeys(found)
     return planned
 
 
+def _spellings(databases: Collection[Database], encodings: str | dict[str, str]) -> dict[str, str]:
+    """Each unit, by how it reads while the settings do not name its encoding."""
+    named = set(filter(None, encodings.values() if isinstance(encodings, dict) else [encodings]))
+    units = (
+        {s.unit for d in databases for m in d.messages for s in m.signals if not s.unit.isascii()}
+        if named
+        else ()
+    )
+    return {
+        unit.encode(meant, "replace").decode(taken, "replace"): unit
+        for unit, meant, taken in product(units, named, ("cp1252", "latin_1"))
+    }
+
+
 def _recorded(snapshot: Snapshot) -> defaultdict[str, dict[str, TableRecord]]:
     recorded: defaultdict[str, dict[str, TableRecord]] = defaultdict(dict)
     for key, record in snapshot.items(TABLES).items():
         recorded[key.partition("_")[0]][record.name.lower()] = record
-    if recorded:
-        return recorded
-    # Format 1 has no such records, but its descriptions of signals tell the units.
-    units: defaultdict[tuple[str, str, str], dict[str, str]] = defaultdict(dict)
-    for row in (row for rows in snapshot.items(SIGNALS).values() for row in rows if row["identifier"]):
-        units[row["bus"], row["message"], row["identifier"]][row["signal"].lower()] = row["unit"]
-    tables: defaultdict[str, BusTables] = defaultdict(BusTables)
-    for (bus, message, identifier), columns in sorted(units.items()):
-        tables[bus].place(Claim(message, int(identifier, 16) | EXTENDED * (len(identifier) > 3), columns))
-        recorded[bus] = tables[bus].records
+    if not recorded:
+        recorded.update(_inherited(snapshot))
+    for group in snapshot.items(GROUP_TABLES).values():
+        if parts := re.fullmatch(r"((?:CAN|LIN)\d+)_(.+)", group.name, re.IGNORECASE):
+            recorded[parts[1].upper()].setdefault(
+                parts[2].lower(), TableRecord(parts[2], "a channel group", [], {})
+            )
     return recorded
+
+
+def _inherited(snapshot: Snapshot) -> dict[str, dict[str, TableRecord]]:
+    """Format 1 has no records of tables, but it tells which DBC wrote which, and the units in each DBC."""
+    written = {
+        (name, stem)
+        for decoding in snapshot.items(DECODINGS).values()
+        for name, dbc in decoding.by_dbc.items()
+        for table in dbc.tables
+        for stem in stems(table.partition("_")[2])
+    }
+    units: defaultdict[tuple[str, str, str, str], dict[str, str]] = defaultdict(dict)
+    for name, rows in snapshot.items(SIGNALS).items():
+        for row in rows:
+            plain = safe_name(row["message"])
+            if (name, plain) in written or (name, f"{plain}_{row['identifier']}") in written:
+                units[row["bus"], row["message"], row["identifier"], name][row["signal"].lower()] = row[
+                    "unit"
+                ]
+    tables: defaultdict[str, BusTables] = defaultdict(BusTables)
+    for (bus, message, identifier, _), columns in sorted(units.items()):
+        tables[bus].place(Claim(message, int(identifier, 16) | EXTENDED * (len(identifier) > 3), columns))
+    return {
+        bus: {
+            key: replace(r, is_inherited=r.name != safe_name(r.message)) for key, r in found.records.items()
+        }
+        for bus, found in tables.items()
+    }
+
+
+def _identity(message: Message) -> tuple[str, int]:
+    """Equal for two definitions of the same frames under the same name. J1939's priority does not count."""
+    by_pgn = pgn(message.identifier) << 8 | message.identifier & 0xFF
+    return message.name.lower(), -1 - by_pgn if message.by_pgn else message.identifier
 
 
 def _place(tables: BusTables, database: Database, message: Message) -> Iterator[str]:
@@ -92,10 +148,7 @@ def check_rivals(databases: Sequence[Database]) -> Iterator[str]:
     definitions: defaultdict[tuple[str, int], list[tuple[Database, Message]]] = defaultdict(list)
     for database in sorted(databases, key=precedence):
         for message in database.messages:
-            number = pgn(message.identifier) << 8 | message.identifier & 0xFF
-            definitions[message.name.lower(), -number if message.by_pgn else message.identifier].append(
-                (database, message)
-            )
+            definitions[_identity(message)].append((database, message))
     overruled: Counter[tuple[str, str]] = Counter()
     for (first, message), (second, rival) in (
         pair for found in definitions.values() for pair in combinations(found, 2)
