@@ -205,7 +205,13 @@ def test_the_same_frames_under_a_mended_start_replace_their_rows_but_other_frame
     decode(put(folder, {FIRST: both(start=at(10**7))}), lake)
     assert sql(lake, "select min(t), count(*) from can.can1_engine") == [(at(10**7), 2)]
     assert tables_by_listing(lake) == tables_by_sql(lake)
-    decode(put(folder, {"copy.MF4": both(start=at(10**7)), FIRST: speeds([5], start=at(60))}), lake)
+    decode(
+        put(
+            folder,
+            {"copy.MF4": both(start=at(10**7)), "unmended.MF4": both(), FIRST: speeds([5], start=at(60))},
+        ),
+        lake,
+    )
     assert rpm(lake) == {"can1_engine": [5, 10, 11]}
 
 

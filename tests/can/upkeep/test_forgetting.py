@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from unittest.mock import Mock
 
 import msgspec
+import pyarrow.parquet as pq
 import pytest
 
 from buslake.can.records import all_logs
@@ -168,6 +169,14 @@ def test_the_forgotten_part_of_a_log_stays_out_when_it_is_decoded_again(folder, 
     assert values() == [speed, twin]
     assert decode(put(folder, {"a.dbc": TWO_TABLES.replace("0|16", "0|15")}), lake).logs_decoded == 1
     assert values() == [speed, twin]
+    decode(put(folder, {"a.dbc": TWO_TABLES.replace("km/h", "mph", 1)}), lake)
+    in_any_unit = {
+        row["Kph"]
+        for path in lake.glob("*/CAN1_Speed*/**/*.parquet")
+        for row in pq.read_table(path).to_pylist()
+    }
+    assert in_any_unit == set(speed)
+    put(folder, {"a.dbc": TWO_TABLES})
     decode(folder, lake, redo=True)
     assert values() == [[1, 2, 3], [1, 2, 3]]
 

@@ -2,20 +2,16 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property
-from pathlib import PurePosixPath
 
 import pyarrow as pa
-import xxhash
 from msgspec.structs import replace
 
 from buslake.can.backlog.clocks import clock_notices
 from buslake.can.backlog.diagnosis import BatchFindings
-from buslake.can.backlog.duplicates import Fingerprint, differs_only_in_start, fingerprint_of, recognise
 from buslake.can.backlog.feeding import decoder_pool, read_logs
+from buslake.can.backlog.log_index import LogFile, LogIndex
 from buslake.can.backlog.planning import (
     BATCH_BYTES,
     READER_VERSION,
@@ -27,13 +23,12 @@ from buslake.can.backlog.planning import (
 from buslake.can.backlog.replacement import NO_DBC, replace_rows, replace_vendor_rows
 from buslake.can.backlog.signal_groups import write_groups
 from buslake.can.days import check_days, day_folder
-from buslake.can.decode.sorting import sort_frames
+from buslake.can.decode.routing import Router
+from buslake.can.decode.sorting import SortedLog, sort_frames
+from buslake.can.decode.table_names import is_later
 from buslake.can.decode.writer import LogOutput, write_tables
-from buslake.can.frames import TIME, Recording
-from buslake.can.inputs.devices import device_name
-from buslake.can.inputs.folder import parse_control
-from buslake.can.logs.containers import PasswordError, unwrap
-from buslake.can.logs.formats import read_log
+from buslake.can.frames import TIME
+from buslake.can.logs.containers import PasswordError
 from buslake.can.records import (
     ALL_TABLES,
     COUNTS,
@@ -41,19 +36,17 @@ from buslake.can.records import (
     INPUTS,
     KIND,
     LogRecord,
-    locations_of,
-    logs_of,
     split_share,
     unannounced_of,
 )
 from buslake.errors import BadInputError
-from buslake.lake.log.records import REJECTS, InputRecord, safe_name
+from buslake.lake.log.records import REJECTS, InputRecord
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.parquet.selection import DaysBetween, Rows
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
 from buslake.retries import load_isolated
-from buslake.storage import open_parent, open_store
+from buslake.storage import open_store
 from buslake.storage.base import Entry, Store
 
 _HELD_BYTES = 2 * BATCH_BYTES  # reached only by logs that unpack to far more than their size
@@ -122,47 +115,6 @@ class _FileIs(Enum):
 
 
 @dataclass
-class _LogFile:
-    """A file that was read and looked up in the lake."""
-
-    key: str
-    path: str
-    recording: Recording
-    fingerprint: Fingerprint
-    device: str
-    start_digest: str
-    known: LogRecord | None
-    succeeds_known: bool
-
-    @property
-    def owner(self) -> str:
-        if self.known:
-            return self.known.id
-        return xxhash.xxh3_64_hexdigest(f"{self.fingerprint.content} {self.path}".encode())
-
-    @property
-    def is_shorter_piece(self) -> bool:
-        """Whether the lake has more of this log than the file does."""
-        if self.known is None or self.succeeds_known:
-            return False
-        return self.known.content != self.fingerprint.content
-
-    @property
-    def stem(self) -> str:
-        if self.recording.session is None:
-            return safe_name(PurePosixPath(self.key).stem, 60)
-        return f"{self.recording.session:08d}_{self.recording.split:08d}"
-
-    @property
-    def identity(self) -> dict[str, int | str]:
-        """The columns of `meta.sources` that say which log it is."""
-        columns: dict[str, int | str] = {"device": self.device, "digest": self.fingerprint.content}
-        if self.recording.session is not None and self.recording.split is not None:
-            columns |= {"session": self.recording.session, "split": self.recording.split}
-        return columns
-
-
-@dataclass
 class _HeldLog:
     """A log whose sorted frames wait to be written."""
 
@@ -181,6 +133,7 @@ class _BatchDecoder:
     def __init__(self, context: DecodeContext, transaction: Transaction) -> None:
         self._context = context
         self._transaction = transaction
+        self._index = LogIndex(context, transaction)
         self._held: defaultdict[str, dict[str, _HeldLog]] = defaultdict(dict)
         self._rejects: list[tuple[str, Reject]] = []
         self.held_bytes = 0
@@ -194,7 +147,7 @@ class _BatchDecoder:
         earlier = self._transaction.get(INPUTS, path)
         source = InputRecord(entry.size, entry.stamp, "loaded", run=self._context.run)
         try:
-            source = self._add(self._read(entry.key, path, read), source)
+            source = self._add(self._index.read(entry.key, path, read), source)
         except OSError as error:  # not the content's fault, so not recorded
             is_gone = isinstance(error, FileNotFoundError)
             self.unread[entry] = BadInputError("it is gone") if is_gone else error
@@ -219,43 +172,7 @@ class _BatchDecoder:
         write_rejects(transaction, KIND, self._rejects)
         self._held.clear()  # the frames must not outlive the decoding thread's turn
 
-    def _read(self, key: str, path: str, read: Callable[[], bytes]) -> _LogFile:
-        """Read a file and look it up in the lake. Its bytes are let go on return, before its frames are copied."""
-        data = unwrap(read(), self._password)
-        recording = read_log(data, self._context.zone)
-        trusted = memoryview(data)[: recording.trusted_bytes]
-        fingerprint = fingerprint_of(trusted, recording)
-        device = (
-            device_name(recording.device)
-            if recording.device
-            else self._context.devices.at(self._context.root, key)
-        )
-        locations = locations_of(fingerprint.content)
-        location = self._transaction.get(locations, fingerprint.content) or (device, fingerprint.start_digest)
-        self._transaction.put(locations, fingerprint.content, location)
-        device, start_digest = location
-        candidates = self._transaction.get(logs_of(device), start_digest) or []
-        known, succeeds = recognise(trusted, recording, fingerprint, path, candidates, self._reread)
-        if not known and (known := self._under_other_start(path, device, recording)):
-            succeeds = True
-        return _LogFile(key, path, recording, fingerprint, device, start_digest, known, succeeds)
-
-    def _under_other_start(self, path: str, device: str, recording: Recording) -> LogRecord | None:
-        """Find the log that was at this path, if only its start time has been mended."""
-        source = self._transaction.get(INPUTS, path)
-        for log in self._group_of(device, str(source.counts.get("digest", "")))[1] if source else ():
-            if log.path == path and differs_only_in_start(recording, log):
-                return log
-        return None
-
-    def _group_of(self, device: str, content: str) -> tuple[str, list[LogRecord]]:
-        """The start digest under which a content is recorded, and the device's logs that have it."""
-        location = self._transaction.get(locations_of(content), content) if content else None
-        return (
-            (location[1], self._transaction.get(logs_of(device), location[1]) or []) if location else ("", [])
-        )
-
-    def _add(self, file: _LogFile, source: InputRecord) -> InputRecord:
+    def _add(self, file: LogFile, source: InputRecord) -> InputRecord:
         """Do what a file calls for, and return its row of `meta.sources`."""
         source = replace(source, owner=file.owner, counts=file.identity)
         match self._classify(file):
@@ -271,7 +188,7 @@ class _BatchDecoder:
             source = self._add_damage(file, source)
         return source
 
-    def _classify(self, file: _LogFile) -> _FileIs:
+    def _classify(self, file: LogFile) -> _FileIs:
         if file.known is None:
             return _FileIs.NEW
         if file.known.is_forgotten:
@@ -285,13 +202,13 @@ class _BatchDecoder:
             return _FileIs.OUTDATED
         return _FileIs.TOUCHED if file.known.path == file.path else _FileIs.COPY
 
-    def _add_frames(self, file: _LogFile, source: InputRecord) -> InputRecord:
+    def _add_frames(self, file: LogFile, source: InputRecord) -> InputRecord:
         """Sort a file's frames, and hold them until `write`."""
         recording = file.recording
         router = router_of(self._context, file.path, file.device)
         frames = sort_frames(recording.frames, router)
         times = [table["t"].cast(pa.int64()) for table in recording.tables.values()]
-        span = frames.span or _span_of(recording.tables)
+        span = _span_of(frames, recording.tables)
         check_days(span, [recording.frames.rows[:, TIME], *times])
         log = LogRecord(
             id=file.owner,
@@ -319,10 +236,8 @@ class _BatchDecoder:
         self._held[file.device][log.id] = _HeldLog(file.start_digest, log, output, recording.tables)
         self.held_bytes += recording.frames.rows.nbytes + recording.frames.heap.nbytes
         self.held_bytes += sum(table.nbytes for table in recording.tables.values())
-        start_digest, group = self._group_of(file.device, file.known.content if file.known else "")
-        if group and start_digest != file.start_digest:  # its start time was mended
-            self._transaction.put(logs_of(file.device), start_digest, [o for o in group if o.id != log.id])
-        self._record(file.device, file.start_digest, log)
+        self._index.follow_mended_start(file)
+        self._index.record(file.device, file.start_digest, log)
         if file.known and file.known.path != log.path:
             self._turn_into_duplicate(file.known.path, log)
         if self._context.announce:
@@ -331,7 +246,7 @@ class _BatchDecoder:
             source, note="; ".join([*recording.notices, *frames.notices, *clock_notices(recording, span)])
         )
 
-    def _with_history(self, log: LogRecord, file: _LogFile) -> LogRecord:
+    def _with_history(self, log: LogRecord, file: LogFile) -> LogRecord:
         """Carry over what stays forgotten of the log's earlier rows, unless it is redone."""
         known = file.known
         if self._context.redoes(file.key):
@@ -347,16 +262,16 @@ class _BatchDecoder:
             tail=b"" if known.forgotten_until.keys() - {ALL_TABLES} else log.tail,
         )
 
-    def _add_copy(self, file: _LogFile, source: InputRecord) -> InputRecord:
+    def _add_copy(self, file: LogFile, source: InputRecord) -> InputRecord:
         assert file.known
         note = f"its frames are already in the lake, from {file.known.path}"
         return replace(source, status="duplicate", note=note)
 
-    def _add_touched(self, file: _LogFile, source: InputRecord) -> InputRecord:
+    def _add_touched(self, file: LogFile, source: InputRecord) -> InputRecord:
         earlier = self._transaction.get(INPUTS, file.path) or source
         return replace(source, note=earlier.note, counts=earlier.counts | source.counts, run="")
 
-    def _add_damage(self, file: _LogFile, source: InputRecord) -> InputRecord:
+    def _add_damage(self, file: LogFile, source: InputRecord) -> InputRecord:
         recording = file.recording
         lost = Reject(
             file.path, recording.damage, offset=recording.whole_bytes, bytes_lost=recording.lost_bytes
@@ -390,48 +305,46 @@ class _BatchDecoder:
         """Write a log's already decoded signals, drop the rows that it replaces, and record its counts."""
         transaction = self._transaction
         log, output = held.log, held.output
-        for name, rows in write_groups(transaction, device, log.stem, log.id, held.tables).items():
+        notices: list[str] = []
+        for name, rows in write_groups(transaction, device, log.stem, log.id, held.tables, notices).items():
             output.tables[NO_DBC].add(name)
             output.log.counts["rows"] += rows
         for table, tag in map(split_share, set().union(*output.tables.values())):
-            if days := [day for name, day in log.forgotten_until.items() if name in (ALL_TABLES, table)]:
+            if days := [
+                day
+                for name, day in log.forgotten_until.items()
+                if _is_forgotten_with(output.router, table, name)
+            ]:
                 transaction.withhold(
                     f"{device}/{table}", Rows([log.id + tag], days=DaysBetween("", day_folder(max(days))))
                 )
         decoding = replace_rows(transaction, self._context.dbcs, device, output, log.decoding, log.span)
-        self._record(device, held.start_digest, replace(log, decoding=decoding))
+        self._index.record(device, held.start_digest, replace(log, decoding=decoding))
         if source := transaction.get(INPUTS, log.path):
             counts = source.counts | {name: output.log.counts[name] for name in COUNTS}
-            transaction.put(INPUTS, log.path, replace(source, counts=counts))
+            note = "; ".join(filter(None, [source.note, *notices]))
+            transaction.put(INPUTS, log.path, replace(source, counts=counts, note=note))
         self.unknown.update(output.log.unknown)
-
-    def _record(self, device: str, start_digest: str, log: LogRecord) -> None:
-        recorded = self._transaction.get(logs_of(device), start_digest) or []
-        others = [other for other in recorded if other.id != log.id]
-        self._transaction.put(logs_of(device), start_digest, [*others, log])
 
     def _is_outdated(self, device: str, log: LogRecord) -> bool:
         if log.id in self._held[device]:
             return False
         return is_outdated(self._context, self._transaction.snapshot, device, log, log.decoding)
 
-    def _reread(self, log: LogRecord) -> bytes | None:
-        with suppress(FileNotFoundError, PermissionError, BadInputError):
-            store, key = open_parent(log.path)
-            return unwrap(store.read(key), self._password)
-        return None
 
-    @cached_property
-    def _passwords(self) -> dict[str, str]:
-        if not (entry := self._context.passwords):
-            return {}
-        content = parse_control(entry.key, open_store(self._context.root).read(entry.key), dict[str, str], [])
-        return {device.strip().upper(): password for device, password in content.items()}
-
-    def _password(self, device: str) -> str | None:
-        return self._passwords.get(device, self._passwords.get("DEFAULT"))
-
-
-def _span_of(tables: dict[str, pa.Table]) -> tuple[int, int] | None:
-    times = [table["t"][row].value for table in tables.values() for row in (0, -1)]
+def _span_of(frames: SortedLog, tables: dict[str, pa.Table]) -> tuple[int, int] | None:
+    times = [*(frames.span or ()), *(table["t"][row].value for table in tables.values() for row in (0, -1))]
     return (min(times), max(times)) if times else None
+
+
+def _is_forgotten_with(router: Router, table: str, forgotten: str) -> bool:
+    """Tell whether what was forgotten of one table also stays out of another, to which a new unit leads."""
+    if forgotten in (ALL_TABLES, table):
+        return True
+    old, new = router.origin(forgotten), router.origin(table)
+    if not (old and new and is_later(new.table, old.table)):
+        return False
+    return (
+        table == forgotten.replace(f"{old.bus}_{old.table}", f"{new.bus}_{new.table}", 1)
+        and old[:2] == new[:2]
+    )

@@ -109,7 +109,7 @@ def recognise(
     for log in candidates:
         if log.path == path:  # the file was repaired or written again
             return log, True
-    return None, False
+    return next((log for log in candidates if differs_only_in_start(recording, log)), None), False
 
 
 def _one_starts_the_other(
