@@ -59,6 +59,9 @@ def test_accumulation_shapes_the_workspace_while_the_lake_keeps_every_event(beam
 
 def test_a_commit_that_comes_early_does_not_split_a_chunk(beamline, monkeypatch):
     monkeypatch.setattr(update, "FULL_AT_BYTES", 1)
+    monkeypatch.setattr(
+        "buslake.neutron.kafka.reader.BATCH_BYTES", 2_000_000
+    )  # more batches than are decoded at once
     beamline.start("1", 0)
     beamline.send("events", *[wire.ev44("bank", 0, [ns(1)], [0], [1] * 12_000, [7] * 12_000)] * 500)
     beamline.capture(accumulation="replace")
