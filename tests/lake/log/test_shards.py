@@ -167,6 +167,32 @@ def test_of_two_writers_of_one_checkpoint_both_go_on_from_the_stored_one(tmp_pat
     assert logs[0].known.base.files() == logs[1].known.base.files() != []
 
 
+def test_a_forget_spares_the_files_of_a_later_checkpoint_that_is_being_written(tmp_path):
+    put(Lake(str(tmp_path)), notes(20))
+    forgetting, lake = Lake(str(tmp_path)).log, Lake(str(tmp_path))
+    head, create = forgetting.head(), lake.store.create
+
+    def create_after_the_sweep(key, data):
+        if key.endswith(".msgpack"):
+            forgetting.write_checkpoint(head, keep_older=False)
+        return create(key, data)
+
+    lake.store.create = create_after_the_sweep
+    expected = put(lake, notes(20, seed=1))
+    assert verify(Lake(str(tmp_path))) == (0, [], [], [])
+    assert lake.snapshot().items(NOTES) == expected
+
+
+def test_no_sound_checkpoint_gives_way_to_one_whose_files_are_gone(tmp_path):
+    lake = Lake(str(tmp_path))
+    put(lake, {"a": "small"})
+    put(lake, notes(20))
+    shutil.rmtree(tmp_path / "_lake/shards")
+    with pytest.raises(ConflictError):
+        put(lake, {"zzz": "last"})
+    assert Lake(str(tmp_path)).snapshot().base.number == 1
+
+
 class Killed(BaseException):
     pass
 

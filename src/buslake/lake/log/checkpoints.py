@@ -4,7 +4,6 @@ A checkpoint holds small sections and recent changes itself, and names the files
 Those files are written first and deleted last, so a kill at any step leaves only files to spare.
 """
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -73,6 +72,8 @@ class Checkpoints:
         now = int(time.time())
         checkpoint = head.fold()
         self._spill(checkpoint)
+        if self.files.absent(checkpoint.files()):  # a sound checkpoint must not give way to this one
+            raise ConflictError("the lake's checkpoint was replaced while the next was being written")
         if keep_older:
             retired = head.base.retired | dict.fromkeys({*head.base.files()} - {*checkpoint.files()}, now)
             checkpoint.retired = {name: at for name, at in retired.items() if at > now - GRACE_SECONDS}
@@ -85,7 +86,7 @@ class Checkpoints:
         outdated = stored[:-2] if keep_older else [number for number in stored if number < head.number]
         for number in outdated:
             self._store.delete(checkpoint_key(number))
-        self._sweep(checkpoint, now - GRACE_SECONDS if keep_older else math.inf)
+        self._sweep(checkpoint, now - GRACE_SECONDS, keep_older)
         return self._opened(checkpoint)
 
     def _opened(self, checkpoint: Checkpoint) -> Snapshot:
@@ -102,22 +103,23 @@ class Checkpoints:
                 for piece in state.slices(Section(name, Raw)):
                     parts += _split(piece.records()) if _is_full(name, piece.shard) else [piece.shard]
         new = [part for parts in sections.values() for part in parts if isinstance(part, Records)]
-        files = iter(self.files.write([part.pack() for part in new]))
+        files = iter(self.files.write(checkpoint.number, [part.pack() for part in new]))
         for name, parts in sections.items():
             checkpoint.shards[name] = [
                 _stored(name, part, next(files)) if isinstance(part, Records) else part for part in parts
             ]
 
-    def _sweep(self, written: Checkpoint, made_before: float) -> None:
-        """Delete the files that no checkpoint names."""
-        if not (written.files() or written.retired or made_before == math.inf):
+    def _sweep(self, written: Checkpoint, made_before: float, keep_older: bool) -> None:
+        """Delete the files that no checkpoint names. New ones for a later checkpoint stay: it may be on its way."""
+        if keep_older and not (written.files() or written.retired):
             return  # a small lake is spared the listing
-        spare = self.files.made_before(made_before).difference(written.files(), written.retired)
+        spare = self.files.made_before(made_before, 0 if keep_older else written.number)
+        spare.difference_update(written.files(), written.retired)
         for number in self.numbers() if spare else []:
             with suppress(FileNotFoundError, DamagedLakeError):
                 if number != written.number:
                     other, is_newer = self.read(number), number > written.number
-                    spare -= {*other.files(), *(other.retired if is_newer and made_before < math.inf else ())}
+                    spare -= {*other.files(), *(other.retired if is_newer and keep_older else ())}
         self.files.delete(spare)
 
 

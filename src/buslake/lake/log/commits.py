@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from buslake.errors import DamagedLakeError, SettingsError, UnknownOutcomeError
+from buslake.errors import ConflictError, DamagedLakeError, SettingsError, UnknownOutcomeError
 from buslake.lake.log import encoding
 from buslake.lake.log.checkpoints import Checkpoints
 from buslake.lake.log.groups import GROUP, Record
@@ -129,7 +129,7 @@ class CommitLog:
         A job does so as it ends, which is also the time for a checkpoint that its groups have put off.
         """
         if self._ends_with_group():
-            with suppress(OSError):
+            with suppress(OSError, ConflictError):
                 self._checkpoint_unless_recent()
         if self._head.number != self.noted_progress():
             with suppress(OSError):  # the note may lag

@@ -1,6 +1,8 @@
 """The files that hold the bulk of large sections. Checkpoints share them, so each is stored twice."""
 
 import errno
+import math
+import re
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -18,14 +20,14 @@ _MOST_AHEAD = 32
 
 
 class ShardFiles:
-    """A file never changes. Its name is the time of its making and a digest of its bytes."""
+    """A file never changes. Its name is the time of its making, its first checkpoint and a digest of its bytes."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._fetched: dict[str, bytes] = {}
 
-    def write(self, contents: list[bytes]) -> list[str]:
-        names = [f"{new_stamp()}-{xxhash.xxh3_64_hexdigest(data)}" for data in contents]
+    def write(self, checkpoint: int, contents: list[bytes]) -> list[str]:
+        names = [f"{new_stamp()}-{checkpoint}-{xxhash.xxh3_64_hexdigest(data)}" for data in contents]
         copies = [(key, data) for name, data in zip(names, contents, strict=True) for key in _keys(name)]
         self._store.each(lambda copy: self._store.write(*copy), copies)
         return names
@@ -90,9 +92,10 @@ class ShardFiles:
         for key, _ in self.faults(name):
             self._store.write(key, self.read(name))
 
-    def made_before(self, time: float) -> set[str]:
+    def made_before(self, time: float, checkpoint: int) -> set[str]:
+        """Those that were made before a time, or for an earlier checkpoint than this."""
         names = {entry.key.rpartition("/")[2] for entry in self._store.walk(SHARDS)}
-        return {name for name in names if stamp_time(name) < time}
+        return {name for name in names if stamp_time(name) < time or _made_for(name) < checkpoint}
 
     def delete(self, names: Collection[str]) -> None:
         self._store.each(self._store.delete, [key for name in names for key in _keys(name)])
@@ -109,6 +112,11 @@ class ShardFiles:
 
 def _keys(name: str) -> list[str]:
     return [f"{folder}/{name}" for folder in _FOLDERS]
+
+
+def _made_for(name: str) -> float:
+    found = re.search(r"-(\d+)-", name)
+    return int(found[1]) if found else math.inf
 
 
 def _is_sound(name: str, data: bytes) -> bool:
