@@ -187,3 +187,43 @@ def test_columns_that_share_another_groups_time_channel_are_in_its_table():
     struct.pack_into("<Q", file, file.index(b"##DG") + 24, column)
     found, notices = columns(bytes(file + bytes(200)))
     assert (found["a"], found["b"], notices) == ([1, 2], [3, 4], [])
+
+
+def test_a_list_of_states_keeps_its_numbers_though_a_dbc_gave_it_a_factor_of_one():
+    assert read(
+        octets("gear", [0, 1, 9], conversion=(8, [0, 0, 1, 1], ["P", "D", linear(1)])),
+        octets("heat", [0, 1, 255], conversion=(7, [0, 255], ["Open", "Short", linear(1)])),
+        octets("flow", [0, 1, 2], conversion=(7, [0, 1], ["Off", "Low", linear(2)])),
+    ) == {
+        "gear": [0, 1, 9],
+        "heat": [None, 1, None],
+        "heat_label": ["Open", None, "Short"],
+        "flow": [None, None, 4],
+        "flow_label": ["Off", "Low", None],
+    }
+
+
+@pytest.mark.parametrize("formula", ["exp(X-1)*2", "max(x,2)", "X11*2"])
+def test_an_mdf_3_formula_is_read_as_it_was_written(formula):
+    conversion = ChannelConversion(conversion_type=10, formula=formula)
+    assert columns(version_3(Signal([1.0], [0.0], name="v", conversion=conversion)))[0]["v"] == [2]
+
+
+def test_the_members_of_an_invalid_structure_are_null():
+    file = File(signal_file(Group("G", [Channel("s", [b"\1", b"\2"], 10, invalid=(1,))])))
+    member, _ = channel_block(file, 0, octets("x", [0]), 8, 0)
+    struct.pack_into("<Q", file, file.rindex(b"##CN", 0, member) + 32, member)
+    assert columns(bytes(file + bytes(200)))[0]["x"] == [1, None]
+
+
+@pytest.mark.parametrize(
+    ("cut", "padding", "kept"),
+    [(0, b"", [7, 0x0102, 0]), (1, b"\0", [7, 0x0102]), (11, b"\0", [7]), (11, b"\xff", [7])],
+)
+def test_padding_after_an_unfinalized_file_gives_no_false_values(cut, padding, kept):
+    file = File(signal_file(Group("G", [Channel("x", [bytes(2)])])))
+    file[:8], file[60] = b"UnFinMF ", 0x05
+    struct.pack_into("<Q", file, file.index(b"##DG") + 40, file.block(b"DT", [], b""))
+    file += b"".join(struct.pack("<dH", *record) for record in enumerate([7, 0x0102, 0]))
+    found, notices = columns(bytes(file[: len(file) - cut] + padding * 64))
+    assert (found["x"], bool(notices)) == (kept, bool(padding))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from buslake.can.logs.containers import MAX_LOG_BYTES
 from buslake.errors import BadInputError
 
+LENGTH_IS_STALE = 0x04
+"""In byte 60 of an unfinalized file: the last block of records runs on beyond the length that it states."""
 MAX_BLOCKS = 200_000
 _HEADER = struct.Struct("<4s4xQQ")
 

@@ -133,11 +133,21 @@ def _scales(conversion: Any) -> bool:
     if kind in (_VALUE_TO_TEXT, _RANGE_TO_TEXT):
         ranges, default = _table(conversion)
         parts = [default, *(entry.meaning for entry in ranges)]
+        numbers = [part for part in parts if not isinstance(part, str)]
+        is_enumeration = bool(numbers) and _is_enumeration(conversion)
         return any(
-            _scales(part) if _kind(part) in (_VALUE_TO_TEXT, _RANGE_TO_TEXT) else not isinstance(part, str)
-            for part in parts
+            _scales(part) or not (is_enumeration or _kind(part) in (_VALUE_TO_TEXT, _RANGE_TO_TEXT))
+            for part in numbers
         )
+    if isinstance(conversion, _Formula):
+        return True
     return (conversion.a, conversion.b) != (1, 0) if kind == _LINEAR else kind not in (0, _BIT_FIELD)
+
+
+def _is_enumeration(conversion: Any) -> bool:
+    """Tools that decode with a DBC give even a list of states a factor of 1. Its first values tell it from markers."""
+    ranges = labelled_ranges(conversion)
+    return len({text for lower, upper, text in ranges for value in range(3) if lower <= value <= upper}) > 1
 
 
 def _table(conversion: Any) -> tuple[list[_Range], Any]:
@@ -173,8 +183,7 @@ def _apply(raw: NDArray[Any], meaning: Any) -> tuple[NDArray[np.float64], NDArra
     if isinstance(meaning, float | int):
         return np.full(len(raw), float(meaning)), None
     if isinstance(meaning, _Formula) or kind == _FORMULA:
-        text = meaning.formula if kind else meaning.text
-        return _evaluate(text, raw.astype(np.float64)), None
+        return _evaluate(_formula_of(meaning), raw.astype(np.float64)), None
     if kind in (_RANGE_TO_VALUE, _VALUE_TO_TEXT, _RANGE_TO_TEXT):
         return _look_up(raw, meaning)
     if kind in _ARITHMETIC:
@@ -201,8 +210,18 @@ def _look_up(raw: NDArray[Any], conversion: Any) -> tuple[NDArray[np.float64], N
     return values[positions], labels[positions]
 
 
+def _formula_of(meaning: Any) -> str:
+    """In MDF 3 asammdf turns every x into X1, that of `exp` too, so the text is taken as it was written."""
+    if isinstance(meaning, _Formula):
+        return meaning.text
+    if _is_version_3(meaning):
+        return str(meaning.formula_field.partition(b"\0")[0], "latin-1")
+    return str(meaning.formula)
+
+
 def _evaluate(formula: str, x: NDArray[np.float64]) -> NDArray[np.float64]:
-    names = {"x": x, "x1": x, "pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
+    names: dict[str, Any] = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
+    names |= dict.fromkeys(("x", "x1", "x11"), x)  # asammdf writes X1 as X11 when it converts to MDF 3
 
     def value(node: ast.expr) -> Any:
         match node:

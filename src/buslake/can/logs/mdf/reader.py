@@ -6,7 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from buslake.can.frames import TIME, Recording
-from buslake.can.logs.mdf.blocks import MdfBlock, MdfBlocks, TooManyBlocksError, UnsupportedError, check_size
+from buslake.can.logs.mdf.blocks import (
+    LENGTH_IS_STALE,
+    MdfBlock,
+    MdfBlocks,
+    TooManyBlocksError,
+    UnsupportedError,
+    check_size,
+)
 from buslake.can.logs.mdf.layout import (
     FRAME,
     KIND,
@@ -24,7 +31,6 @@ from buslake.kernels import Bytes
 
 _PROPERTY = re.compile(r'<e name="(serial number|session|split)"[^<>]*>([^<]*)</e>')
 _DOUBTFUL_BYTES = 256
-_LENGTH_IS_STALE = 0x04
 _MAX_FRAMES = 160_000_000
 """A little more than a logger's shortest records make of the largest log."""
 _RUNS_INTO_PADDING = "its last frame runs into padding, which may have filled it up, and was left out"
@@ -106,7 +112,7 @@ def _find_frames(blocks: MdfBlocks, header: MdfBlock, recording: Recording) -> t
     data = blocks.data
     data_groups = list(blocks.chain(header.links[0], b"DG", 3))
     last = max((group.links[2] for group in data_groups), default=0)
-    is_stale = recording.can_grow and bool(data[60] & _LENGTH_IS_STALE)
+    is_stale = recording.can_grow and bool(data[60] & LENGTH_IS_STALE)
     sources, empty = [], []
     has_signals = lacks_bus = False
     for group in data_groups:

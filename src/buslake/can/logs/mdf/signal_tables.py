@@ -39,6 +39,8 @@ class _Found(NamedTuple):
     problem: str = ""
     members: tuple[Any, ...] = ()
     """In MDF 3 an array's elements are channels of their own."""
+    structures: tuple[Any, ...] = ()
+    """Those that it is a member of. It is invalid where one of them is."""
 
 
 def read_tables(mdf: Any, data: bytes, groups: list[int], recording: Recording) -> None:
@@ -159,7 +161,9 @@ def _follow(
             yield _Found(name, channel, outer, str(error))
             continue
         if part and depth < _MAX_NESTING and blocks.read(part).kind == b"CN":
-            yield from _follow(blocks, parsed, part, elements, depth + 1)
+            for member in _follow(blocks, parsed, part, elements, depth + 1):
+                is_one = channel is not None and elements is _SCALAR
+                yield member._replace(structures=(*member.structures, channel)) if is_one else member
         else:
             is_plain = channel is not None and not part
             yield _Found(name, channel, elements, "" if is_plain else "its type or layout is not supported")
@@ -191,9 +195,8 @@ def _columns(records: Records, found: _Found, is_repeated: bool) -> Iterator[tup
         raise UnreadableError(found.problem)
     description = _describe(found.channel, is_repeated)
     places = [(member, FIRST) for member in found.members]
-    parts = [
-        _read(records, *place) for place in places or [(found.channel, s) for s in found.elements.values()]
-    ]
+    places = places or [(found.channel, step) for step in found.elements.values()]
+    parts = [_read(records, channel, step, found.structures) for channel, step in places]
     named = {} if found.members else dict(zip(found.elements, parts, strict=True))
     if "" not in named:
         labels = [part.labels for part in parts if part.labels is not None]
@@ -209,9 +212,11 @@ def _columns(records: Records, found: _Found, is_repeated: bool) -> Iterator[tup
             yield Channel(channel.name, channel.source, channel.unit, holds_labels=True), part.labels
 
 
-def _read(records: Records, channel: Any, step: Step) -> Physical:
+def _read(records: Records, channel: Any, step: Step, structures: tuple[Any, ...]) -> Physical:
     values, labels = physical(records.raw(channel, step), channel.conversion, is_wide=channel.bit_count > 53)
     invalid = records.invalid(channel, step)
+    for structure in structures:
+        invalid |= records.invalid(structure)
     if not invalid.any():
         return Physical(values, labels)
     valid_rows = pa.array(np.arange(records.count), mask=invalid)

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,6 +20,7 @@ from buslake.can.frames import (
     join,
 )
 from buslake.can.identifiers import EXTENDED, ID_MASK, LIN
+from buslake.can.logs.mdf.blocks import LENGTH_IS_STALE, MdfBlocks
 from buslake.can.logs.mdf.conversions import physical
 from buslake.can.logs.mdf.layout import (
     ALL_INVALID,
@@ -28,6 +30,7 @@ from buslake.can.logs.mdf.layout import (
     HAS_INVALIDATION_BIT,
     NO_BUS,
     OTHER_BUS_EVENT,
+    channel_groups,
     deciding_channels,
 )
 from buslake.can.logs.mdf.samples import Records
@@ -36,6 +39,7 @@ from buslake.can.logs.mdf.streams import MAX_RECORD_BYTES
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
 
+_BLOCK = re.compile(rb"##[A-Z]{2}\0{4}")
 _HOUR_S = 3600
 _OVERHANG_BYTES = 8
 _VIRTUAL = (3, 6)
@@ -54,7 +58,7 @@ def read_via_asammdf(data: bytes, recording: Recording, zone: str) -> Recording:
         if frame_groups:
             _read_frames(mdf, frame_groups, recording)
         else:
-            read_tables(mdf, data, signal_groups, recording)
+            _read_signals(mdf, data, recording)
     if frame_groups and signal_groups:
         add_signals(data, recording)
     elif not (frame_groups or recording.tables):
@@ -70,9 +74,33 @@ def add_signals(data: bytes, recording: Recording) -> None:
     """Read the signals that lie beside a bus log's frames. Damage to them does not cost the frames."""
     try:
         with _opened(data) as mdf:
-            read_tables(mdf, data, _classify_groups(mdf)[1], recording)
+            _read_signals(mdf, data, recording)
     except BadInputError as error:
         recording.notices.append(f"the signals beside its frames were not read: {error}")
+
+
+def _read_signals(mdf: Any, data: bytes, recording: Recording) -> None:
+    if (end := _padding_start(mdf, data)) == len(data):
+        read_tables(mdf, data, _classify_groups(mdf)[1], recording)
+        return
+    recording.notices.append("it ends in padding; a record of signals that runs into it was left out")
+    with _opened(data[:end]) as unpadded:
+        read_tables(unpadded, data, _classify_groups(unpadded)[1], recording)
+
+
+def _padding_start(mdf: Any, data: bytes) -> int:
+    """Where a run of 0x00 or 0xFF that no record is long enough for ends an unfinalized file, or else its length."""
+    if not (data.startswith(b"UnFinMF ") and data[60] & LENGTH_IS_STALE and data[-1] in b"\x00\xff"):
+        return len(data)
+    blocks = MdfBlocks(data)
+    data_groups = blocks.chain(mdf.header.first_dg_addr, b"DG", 3)
+    last, first_group = max(((group.links[2], group.links[1]) for group in data_groups), default=(0, 0))
+    if data[last : last + 4] != b"##DT" or _BLOCK.search(data, last + 4):
+        return len(data)
+    sizes = (g.size + g.invalidation_bytes for g in channel_groups(blocks, first_group) if not g.flags & 1)
+    longest = max(sizes, default=0)
+    end = max(last + 24, len(data.rstrip(data[-1:])))
+    return end if len(data) - end >= longest else len(data)
 
 
 @contextmanager
