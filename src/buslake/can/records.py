@@ -96,6 +96,8 @@ class LogRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     can_grow: bool
     zone: str = ""
     """The time zone that its start time was read in, if it needed one."""
+    signals: str = ""
+    """A digest of the signals that its file holds already decoded."""
     session: int | None = None
     split: int | None = None
     broken_transfers: int = 0

@@ -118,3 +118,34 @@ def test_signals_beside_frames_are_stored_and_described(folder, lake):
     assert sql(
         lake, "select signal, original_name, unit, comment, labels from meta.signals where message = 'Rig'"
     ) == [("Oil_Heat", "Oil.Heat", "°C", "Sump", {255: "Fault"})]
+
+
+def test_a_group_that_loses_its_source_keeps_its_table_and_a_stranger_gets_its_own(lake):
+    write(lake, group("Engine", "rpm", "ECU"), group("10ms", "a b"), group("10ms", "x y"))
+    assert write(lake, group("Engine", "rpm oil"))[0] == {"Engine": 1}
+    assert write(lake, group("10ms", "p q"))[0] == {"10ms": 1}
+
+
+def test_signals_that_are_added_to_a_known_log_are_stored(folder, lake):
+    frames = bus_log([(0, 256, b"\7\0")], Form())
+    for content in (frames, signal_file(group("Gps", "Lat"), base=frames)):
+        decode(put(folder, {"a.dbc": SPEED_DBC, "a.mf4": content}), lake)
+    assert sql(lake, "select Kph, Lat from can.can2_speed, can.gps") == [(7, 0)]
+
+
+def test_the_same_signals_under_a_mended_start_replace_their_rows_but_others_do_not(folder, lake):
+    for start_s, value in ((0, 1), (600, 1), (1200, 2)):
+        decode(
+            put(folder, {"a.mf4": signal_file(Group("Rig", [doubles("x", [value])]), start_s=start_s)}), lake
+        )
+    assert sql(lake, "select x, minute(t) from can.rig order by t") == [(1, 10), (2, 20)]
+
+
+def test_a_table_with_an_array_has_no_columns_but_its_own(folder, lake):
+    decode(put(folder, {"a.mf4": signal_file(Group("Rig", [Channel("b", [b"\1\2"], 10)]))}), lake)
+    assert sql(lake, "select column_name from (describe can.rig)") == [
+        ("t",),
+        ("b",),
+        ("device",),
+        ("date_created",),
+    ]

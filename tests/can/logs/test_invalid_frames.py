@@ -11,11 +11,13 @@ from tests.can.signal_files import Channel, Group, octets, signal_file
 from tests.support import sql
 
 
-def bus_log(member="ID", **marks):
+def bus_log(member="ID", start_s=0, **marks):
     members = [octets("ID", [5, 5, 5]), octets("DataLength", [2, 2, 2]), octets("Dir", [0, 0, 0])]
     members.append(Channel("DataBytes", [bytes([n, 0]) for n in (1, 2, 3)], 10))
     members = [channel._replace(**marks) if channel.name == member else channel for channel in members]
-    return signal_file(Group("CAN", [c._replace(name=f"CAN_DataFrame.{c.name}") for c in members]))
+    return signal_file(
+        Group("CAN", [c._replace(name=f"CAN_DataFrame.{c.name}") for c in members]), start_s=start_s
+    )
 
 
 @pytest.mark.parametrize("read", [read_log, lambda data, zone: read_via_asammdf(data, Recording(), zone)])
@@ -60,3 +62,10 @@ def test_a_copy_without_padding_brings_the_frame_that_was_in_doubt(folder, lake,
     for name, data in [("padded", speeds([1, 2]) + bytes(100)), ("whole", speeds([1, 2]))][::order]:
         decode(put(folder, {"a.dbc": SPEED_DBC, f"{name}.MF4": data}), lake)
     assert sql(lake, "select Kph from can.can1_speed order by t") == [(1,), (2,)]
+
+
+def test_a_mended_start_replaces_a_log_that_has_invalid_frames(folder, lake):
+    for start_s in (0, 600):
+        content = bus_log(start_s=start_s, invalid=(0,))
+        decode(put(folder, {"a.dbc": SPEED_DBC.replace("256", "5"), "a.mf4": content}), lake)
+    assert sql(lake, "select Kph from can.can1_speed order by t") == [(2,), (3,)]

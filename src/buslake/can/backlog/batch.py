@@ -223,6 +223,7 @@ class _BatchDecoder:
             span=span,
             can_grow=recording.can_grow,
             zone=recording.zone,
+            signals=file.fingerprint.signals,
             session=recording.session,
             split=recording.split,
             broken_transfers=frames.counts["broken_transfers"],

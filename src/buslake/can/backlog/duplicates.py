@@ -25,6 +25,8 @@ class Fingerprint(NamedTuple):
     """A digest of the trusted bytes."""
     prefix_digests: str
     """Short digests of the first 4 KiB, 8 KiB, 16 KiB and so on, end to end."""
+    signals: str
+    """A digest of the signals that it holds already decoded, if any, with their times counted from its start."""
 
 
 def fingerprint_of(trusted: memoryview, recording: Recording) -> Fingerprint:
@@ -47,16 +49,29 @@ def fingerprint_of(trusted: memoryview, recording: Recording) -> Fingerprint:
         content=xxhash.xxh3_64_hexdigest(repr((header, all_frames)).encode()),
         digest=digest.hexdigest(),
         prefix_digests=prefix_digests,
+        signals=_signals_digest(recording),
     )
 
 
+def _signals_digest(recording: Recording) -> str:
+    digest = xxhash.xxh3_64()
+    for table in recording.tables.values():
+        times = [table["t"][row].value - recording.start_ns // 1000 for row in (0, -1)]
+        digest.update(repr((table.column_names, table.num_rows, times)).encode())
+        for chunk in (chunk for column in table.columns[1:] for chunk in column.chunks):
+            for buffer in filter(None, chunk.buffers()):
+                digest.update(buffer)
+    return digest.hexdigest() if recording.tables else ""
+
+
 def differs_only_in_start(recording: Recording, log: LogRecord) -> bool:
-    """Tell whether a file holds a known log's frames under another start time."""
-    rows, heap = recording.frames
+    """Tell whether a file holds a known log's frames, or else its signals, under another start time."""
+    rows = recording.frames.rows
     if not len(rows) or not log.span:
-        return False
-    written_ns = recording.written_start_ns + 1000 * (log.span[0] - int(rows[:, TIME].min()))
-    frames = _checksum(rows, heap, recording.start_ns // 1000)
+        return bool(log.signals) and log.signals == _signals_digest(recording)
+    first_us = min([int(rows[:, TIME].min()), *(table["t"][0].value for table in recording.tables.values())])
+    written_ns = recording.written_start_ns + 1000 * (log.span[0] - first_us)
+    frames = _checksum(*(recording.written_frames or recording.frames), recording.start_ns // 1000)
     return log.content == xxhash.xxh3_64_hexdigest(repr((_header(recording, written_ns), frames)).encode())
 
 
@@ -102,7 +117,10 @@ def recognise(
             # The logger's own bytes replace a finalized form, because only they can tell a cut copy.
             # They also replace the same bytes with padding after them, which put the last frame in doubt.
             is_surer = recording.whole_bytes == log.whole_bytes and len(trusted) > log.trusted_bytes
-            return log, recording.can_grow and (is_surer or not log.can_grow)
+            has_new_signals = fingerprint.signals not in ("", log.signals) and (
+                log.path == path or not log.signals
+            )
+            return log, has_new_signals or (recording.can_grow and (is_surer or not log.can_grow))
     for log in candidates:
         if _one_starts_the_other(trusted, fingerprint, log, reread):
             return log, (recording.whole_bytes, len(trusted)) > (log.whole_bytes, log.trusted_bytes)

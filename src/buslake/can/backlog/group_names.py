@@ -86,15 +86,20 @@ class Naming:
     def _relative(self, arrival: _Arrival) -> str | None:
         """The table of the same group as it was before it gained or lost channels."""
         own = set(arrival.channels)
-        is_known_by_name = arrival.group.name and self._groups[arrival.group] == 1
+        group = arrival.group
+        tables = sum(table.group == group for table in self._tables.values())
+        is_known_by_name = group.name and self._groups[group] == tables == 1
         candidates = []
         for key, table in self._tables.items():
-            if table.group == arrival.group and key not in self._used:
+            is_same = table.group == group
+            # A group loses its source when it gains a channel from another.
+            may_be_same = table.group.name == group.name and not (table.group.source and group.source)
+            if (is_same or may_be_same) and key not in self._used:
                 theirs = set(_channel_names(table.columns.values()))
                 likeness = len(own & theirs) / len(own | theirs)
-                if is_known_by_name or likeness > 0.5 or own <= theirs or theirs <= own:
-                    candidates.append((-likeness, key))
-        return min(candidates)[1] if candidates else None
+                if (is_same and is_known_by_name) or likeness > 0.5 or own <= theirs or theirs <= own:
+                    candidates.append((not is_same, -likeness, key))
+        return min(candidates)[-1] if candidates else None
 
     def _new_table(self, arrival: _Arrival) -> GroupTable:
         group = arrival.group

@@ -233,7 +233,7 @@ class _Update:
             for path, rows in groupby(connection.execute(select).fetchall(), lambda row: row[0]):
                 _, *columns = (row[1:] for row in rows)
                 # Files of one digest may differ in whether their times have a zone.
-                is_plain = all(kind and not kind.endswith("ZONE") for _, kind in columns)
+                is_plain = all(kind and not kind.endswith(("ZONE", "]")) for _, kind in columns)
                 if (
                     is_plain
                     and path in digests
