@@ -29,7 +29,7 @@ from buslake.lake.log.snapshot import DELETED, FORMAT, Changes, Commit, Section,
 from buslake.lake.parquet.arrow_writer import ArrowWriter, Encoding, W
 from buslake.lake.parquet.selection import FileSelection, Rows
 from buslake.lake.staging import Staged, Staging
-from buslake.storage.base import new_stamp, stamp_time
+from buslake.storage.base import Store, new_stamp, stamp_time
 
 T = TypeVar("T")
 
@@ -83,6 +83,19 @@ class Transaction:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._staging.discard(keep=self._kept)
+
+    @property
+    def store(self) -> Store:
+        return self._store
+
+    def beside(self) -> "Transaction":
+        """Another transaction of the same job, on the latest state, for records that must not wait for this one."""
+        return Transaction(self._log, self._job, self._commit_lock, self._log.head())
+
+    def written(self) -> list[Staged]:
+        """The files written here so far, each readable under its staged key."""
+        self._staging.wait()
+        return list(self._added)
 
     def get(self, section: Section[T], key: str) -> T | None:
         """A record as this transaction would leave it."""

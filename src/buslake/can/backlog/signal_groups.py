@@ -51,7 +51,7 @@ def _settle_names(batch: Transaction, schemas: dict[str, pa.Schema]) -> Naming:
     """
     naming = Naming(_known(batch.snapshot), schemas, lambda _: {})
     while naming.changed:
-        with suppress(ConflictError), _beside(batch) as transaction:
+        with suppress(ConflictError), batch.beside() as transaction:
             transaction.depend_on(GROUP_TABLES)
             naming = Naming(_known(transaction.snapshot), schemas, partial(_inherited, transaction))
             for key, table in naming.changed.items():
@@ -59,10 +59,6 @@ def _settle_names(batch: Transaction, schemas: dict[str, pa.Schema]) -> Naming:
             transaction.commit()
             break
     return naming
-
-
-def _beside(batch: Transaction) -> Transaction:
-    return Transaction(batch._log, batch._job, batch._commit_lock, batch._log.head())
 
 
 def _known(snapshot: Snapshot) -> dict[str, GroupTable]:
@@ -90,7 +86,7 @@ def _inherited(transaction: Transaction, name: str) -> dict[str, Column] | None:
     }
     columns: dict[str, tuple[str, Column]] = {}
     for key in samples.values():
-        with suppress(FileNotFoundError, pa.ArrowInvalid), transaction._store.open(key) as stream:
+        with suppress(FileNotFoundError, pa.ArrowInvalid), transaction.store.open(key) as stream:
             for field in list(pq.read_schema(stream))[1:]:
                 columns.setdefault(field.name.lower(), (field.name, Column(Channel(""), kind_of(field.type))))
     return dict(columns.values())
