@@ -11,6 +11,7 @@ class MapSummary(Summary):
     tables: int
     adopted_files: int
     rejects: list[str]
+    vendor_rows_replaced: int = 0
 
     @property
     def failed(self) -> bool:
@@ -19,9 +20,13 @@ class MapSummary(Summary):
     def lines(self) -> list[str]:
         adopted = f", after taking over {counted(self.adopted_files, 'file')}" if self.adopted_files else ""
         rejects = f"; {len(self.rejects):,} could not be read:" if self.rejects else "."
+        replaced = (
+            f"Replaced {counted(self.vendor_rows_replaced, 'row')} of the vendor's by those of decoded logs."
+        )
         return [
             f"Mapped {counted(self.tables, 'table')} in buslake.duckdb{adopted}{rejects}",
             *first_few(self.rejects),
+            *([replaced] if self.vendor_rows_replaced else []),
         ]
 
 
