@@ -1,6 +1,8 @@
 """Events: a signal crossing two thresholds, with its state carried from day to day."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 
 import msgspec
@@ -14,7 +16,10 @@ from buslake.can.derived import chunks
 from buslake.can.derived.chunks import TIME, Stream, gathered, numbers, side_by_side, stack, times
 from buslake.can.derived.series import DeviceTables, sweep_with_state
 from buslake.can.inputs.rules import Event, Events, General
-from buslake.can.records import EVENTS, adopted_events_owner
+from buslake.can.records import ADOPTION, EVENTS, KIND, adopted_events_owner
+from buslake.can.vendor_rows import overlapping
+from buslake.lake.log.records import files_of
+from buslake.lake.parquet.selection import Rows
 from buslake.lake.transaction import Transaction
 
 POSITION_AGE_US = 10 * 10**6
@@ -22,6 +27,8 @@ POSITION_AGE_US = 10 * 10**6
 _AGE = "age"
 """The column that holds that limit until the event is located."""
 _HELD_BYTES = 2 << 20
+_PAUSE_US = 60 * 10**6
+"""Values that are further apart than this, and than two rasters, have a time without data between them."""
 
 
 def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events) -> int:
@@ -34,6 +41,13 @@ def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events
     positions = rules.general.messages_gps if rules.general.include_gps_data else []
     age = max([POSITION_AGE_US, *(event.raster for event in rules.events)])
     written = 0
+    superseded: set[str] = set()
+    examined: defaultdict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
+
+    @cache
+    def stored_owners() -> set[str]:
+        files = transaction.snapshot.items(files_of(EVENTS)) if transaction.get(ADOPTION, KIND) else {}
+        return {owner for file in files.values() for owner, _ in file.parts}
 
     def inputs(day: int) -> object:
         signals = [(m, tables.sampled_content(m, day, e.raster)) for _, e, m, days in watched if day in days]
@@ -42,11 +56,13 @@ def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events
     def compute(day: int, state: bytes, owner: str) -> bytes:
         nonlocal written
         levels = msgspec.json.decode(state or b"{}", type=dict[str, int])
-        names = {event.event_name for _, event, _, days in watched if day in days}
-        transaction.drop([adopted_events_owner(tables.device, day, name) for name in names], [EVENTS])
         streams = []
         for index, event, message, days in watched:
             if day in days:
+                if (theirs := adopted_events_owner(tables.device, day, event.event_name)) in stored_owners():
+                    superseded.add(theirs)
+                    for signal, spans in _times_with_values(tables, day, event, message):
+                        examined[event.event_name, message, signal] += spans
                 found = gathered(
                     _events(tables, day, event, message, levels, f"{index}/{message}"), _HELD_BYTES
                 )
@@ -63,7 +79,23 @@ def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events
 
     days = {day for *_, found in watched for day in found}
     sweep_with_state(transaction, f"events/{tables.device}", EVENTS, days, inputs, compute)
+    if superseded:  # the vendor's events stay where we had no values to find our own in
+        is_examined = overlapping(("t", "t"), ("EventName", "Message", "Signal"), examined)
+        transaction.drop_rows(EVENTS, Rows(superseded, conditions=(is_examined,)))
     return written
+
+
+def _times_with_values(
+    tables: DeviceTables, day: int, event: Event, message: str
+) -> Iterator[tuple[str, list[tuple[int, int]]]]:
+    """The spans in which each trigger signal has values, widened by what a raster or rounding may shift."""
+    margin = event.raster + 1
+    for rows in tables.sampled(message, day, event.raster, event.trigger_signals):
+        for signal in event.trigger_signals:
+            if (stamps := times(rows)[~np.isnan(numbers(rows, signal))]).size:
+                breaks = np.flatnonzero(np.diff(stamps) > max(_PAUSE_US, 2 * margin))
+                firsts, lasts = stamps[np.append(0, breaks + 1)], stamps[np.append(breaks, -1)]
+                yield signal, list(zip((firsts - margin).tolist(), (lasts + margin).tolist(), strict=True))
 
 
 def _events(

@@ -1,11 +1,13 @@
 """Trip summaries. A trip belongs to the day on which it starts, however long it lasts."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from operator import itemgetter
+from typing import cast
 
 import msgspec
 import numpy as np
@@ -17,8 +19,10 @@ from buslake.can.derived.chunks import TIME, Stream, numbers, times
 from buslake.can.derived.series import DeviceTables, digest, sweep_days
 from buslake.can.inputs.rules import Aggregation, Details, TripLimits, Trips
 from buslake.can.records import ADOPTION, KIND, TRIPS, trips_owner
+from buslake.can.vendor_rows import FIGURE, TRIP_TIMES, overlapping
 from buslake.lake.log.snapshot import Section
 from buslake.lake.parquet.arrow_writer import Encoding
+from buslake.lake.parquet.selection import Rows
 from buslake.lake.transaction import Transaction
 
 _SCHEMA = pa.schema(
@@ -34,6 +38,8 @@ class _TripDay(msgspec.Struct, frozen=True):
     inputs: str
     through: int
     """The day on which its last trip ends."""
+    owner: str = ""
+    """That of its rows. Format 1 has none, and used `trips_owner`, which the vendor's rows have."""
 
 
 def period(rules: Trips) -> tuple[int, int]:
@@ -73,6 +79,8 @@ def compute_trips(transaction: Transaction, tables: DeviceTables, rules: Trips) 
         if any(a <= day <= b for a, b in periods)
     }
     written = 0
+    superseded: set[str] = set()
+    figures: defaultdict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
 
     def update(day: int, record: _TripDay | None) -> _TripDay:
         nonlocal written
@@ -90,13 +98,20 @@ def compute_trips(transaction: Transaction, tables: DeviceTables, rules: Trips) 
                 {"DeviceID": device, "Cluster": cluster} | row for row in _summaries(tables, details, trips)
             )
             written += len(trips)
-        owner = trips_owner(device, day)
-        transaction.drop([owner], [TRIPS])
+        owner = f"{trips_owner(device, day)}/derived"
+        transaction.drop([record.owner or trips_owner(device, day) if record else owner], [TRIPS])
+        if transaction.get(ADOPTION, KIND):  # the vendor cuts trips at midnight, by its host's clock
+            superseded.update(trips_owner(device, near) for near in range(day - 1, through + 2))
+            for row in rows:
+                span = cast(tuple[int, int], itemgetter(*TRIP_TIMES)(row))
+                figures[itemgetter(*FIGURE)(row)].append(span)
         table = pa.Table.from_pylist(rows, _SCHEMA).sort_by("TripStart")
         transaction.write(TRIPS, f"{day_folder(day)}/{device}", table, owner, Encoding(tuple(_SCHEMA.names)))
-        return _TripDay(inputs(day, through), through)
+        return _TripDay(inputs(day, through), through, owner)
 
     sweep_days(transaction, f"trips/{device}", _TripDay, days, update)
+    if figures:
+        transaction.drop_rows(TRIPS, Rows(superseded, conditions=(overlapping(TRIP_TIMES, FIGURE, figures),)))
     return written
 
 

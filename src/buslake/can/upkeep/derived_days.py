@@ -15,6 +15,7 @@ class _Record(msgspec.Struct):
 
     inputs: str
     through: int | None = None
+    owner: str = ""
 
 
 class DerivedDay(NamedTuple):
@@ -50,5 +51,7 @@ def derived_days(snapshot: Snapshot, names: list[str]) -> list[DerivedDay]:
         for key, record in snapshot.items(section).items():
             day = int(key)
             owner = trips_owner(device, day) if table == TRIPS else f"{name}/{day}/{record.inputs}"
-            found.append(DerivedDay(device, table, day, record.through or day, owner, section))
+            found.append(
+                DerivedDay(device, table, day, record.through or day, record.owner or owner, section)
+            )
     return found
