@@ -1,8 +1,10 @@
 """Writing the frames of several logs of one device as tables: a file per table and day."""
 
+import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
@@ -23,6 +25,10 @@ from buslake.lake.transaction import Transaction
 _GROUP_ROWS = 1 << 17
 _GROUP_VALUES = 4 << 20
 _MAX_NAME = 200
+_SMALL_FILE_ROWS = 2000
+_small_files = threading.Lock()
+"""Small files are mostly Python's work, at which two threads together are slower than one, so they take turns."""
+_Work = dict[tuple[Destination, int], dict[int, Integers]]
 _decoder = lru_cache(maxsize=8192)(SignalDecoder)
 
 
@@ -44,12 +50,21 @@ def write_tables(transaction: Transaction, device: str, outputs: Sequence[LogOut
 
     Returns how many values of each `Message.Signal` were out of range.
     """
-    by_signal: Counter[str] = Counter()
     if not outputs:
-        return by_signal
+        return Counter()
     heap = _one_heap([output.log for output in outputs])
+    work = _by_destination_and_day(outputs)
+    rows = sum(len(piece) for pieces in work.values() for piece in pieces.values())
+    with _small_files if rows < _SMALL_FILE_ROWS * len(work) else nullcontext():
+        return _write_all(transaction, device, outputs, work, heap)
+
+
+def _write_all(
+    transaction: Transaction, device: str, outputs: Sequence[LogOutput], work: _Work, heap: Bytes
+) -> Counter[str]:
+    by_signal: Counter[str] = Counter()
     counts = np.zeros((3, len(outputs)), np.int64)
-    for (destination, day), pieces in _by_destination_and_day(outputs).items():
+    for (destination, day), pieces in work.items():
         owners = [output.owner + destination.tag for output in outputs]
         router = outputs[next(iter(pieces))].router
         nulls = router.null_out_of_range or destination.message.marks_absence_by_range
@@ -78,9 +93,7 @@ def _one_heap(logs: list[SortedLog]) -> Bytes:
     return logs[0].heap if len(logs) == 1 else np.concatenate([log.heap for log in logs])
 
 
-def _by_destination_and_day(
-    outputs: Sequence[LogOutput],
-) -> dict[tuple[Destination, int], dict[int, Integers]]:
+def _by_destination_and_day(outputs: Sequence[LogOutput]) -> _Work:
     """Take the frames out of the logs. Each piece is kept under the place of its log in `outputs`."""
     pieces: defaultdict[tuple[Destination, int], dict[int, Integers]] = defaultdict(dict)
     for index, output in enumerate(outputs):

@@ -31,7 +31,7 @@ from buslake.lake.parquet.thrift import (
 from buslake.version import VERSION
 
 _MAGIC = b"PAR1"
-_WORTH_COMPRESSING = 256
+_WORTH_COMPRESSING = 1024
 _SAMPLE_BYTES = 2048
 
 # The enumerations and structs of the specification, with the fields that we write.
