@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 
+from buslake.can.vendor.adoption import adopt_files
+from buslake.lake.lake import Lake
 from tests.can.builders import DEVICE, SPEED_DBC, at, decode, put, speeds, tables_by_listing, tables_by_sql
 from tests.can.rules import event
-from tests.can.vendor.files import vendor_file
+from tests.can.vendor.files import as_format_1, vendor_file
 from tests.lake.upkeep.jobs import compact, forget, repair
 from tests.support import cli, sql
 
@@ -74,3 +76,28 @@ def test_the_vendors_rows_are_named_if_the_log_is_lost_and_their_original_forgot
     forget(lake, device="11112222")
     shutil.rmtree(lake / "_lake")
     assert "20240501_adopted" in "".join(repair(lake).beyond_restoring)
+
+
+def test_the_vendors_rows_are_named_if_only_other_files_have_an_original(lake):
+    day = f"{DEVICE}/CAN1_Speed/2024/05/01"
+    for n in (1, 2):
+        vendor_file(lake, f"{day}/0000000{n}_00000001.parquet", t=[at(n)], Kph=[float(n)])
+    adopt_files(Lake(str(lake)))
+    compact(lake)
+    (lake / "_replaced" / day / "00000002_00000001.parquet").unlink()
+    lose(lake, f"{day}/*-*.parquet")
+    assert "the vendor's tool wrote its rows" in "".join(repair(lake).beyond_restoring)
+    assert sql(lake, KPH) == [(1,)]
+
+
+def test_an_original_that_comes_back_spares_other_rows_that_format_1_took_over(lake):
+    day = f"{DEVICE}/CAN1_Speed/2024/05/01"
+    for n, more in [(1, {}), (2, {}), (3, {"Gear": [1.0, 1.0]}), (4, {"Gear": [1.0, 1.0]})]:
+        vendor_file(lake, f"{day}/0000000{n}_00000001.parquet", t=[at(1), at(2)], Kph=[n, n + 0.5], **more)
+    adopt_files(Lake(str(lake)))
+    compact(lake)
+    as_format_1(lake)
+    (lake / "_replaced" / day / "00000002_00000001.parquet").unlink()
+    lose(lake, f"{day}/00000004*-*.parquet")
+    repair(lake)
+    assert sorted(sql(lake, KPH)) == [(n / 2,) for n in range(2, 10)]

@@ -23,6 +23,7 @@ from buslake.can.records import (
 )
 from buslake.can.upkeep.derived_days import derived_days, sections_by_device
 from buslake.can.vendor.adoption import describe_file, record_adoption
+from buslake.can.vendor.rewrites import drop_untagged
 from buslake.lake.log.keys import ASIDE, REPLACED
 from buslake.lake.log.records import FROM_FOREIGN, REJECTS, files_of, table_of
 from buslake.lake.parquet.selection import Period, Rows
@@ -90,12 +91,16 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
     transaction = loss.transaction
     originals = {entry.key.removeprefix(f"{REPLACED}/"): entry for entry in loss.replaced}
     folders = {key.rpartition("/")[0] for key in originals}
+    kept = {(key.rpartition("/")[0], vendor_file_of(ADOPTED, key).stem) for key in originals}
     wanted = set(folders) if loss.report.log_damage else set()
     for key, lost in loss.files.items():
         owners = {split_share(owner)[0].partition("/")[0] for owner, _ in lost.parts}
-        if lost.digest and ADOPTED in owners and key.rpartition("/")[0] in folders:
-            wanted.add(key.rpartition("/")[0])
-        elif owners & {ADOPTED, "adopted events"} and not key.endswith(
+        folder = key.rpartition("/")[0]
+        if lost.digest and ADOPTED in owners and folder in folders:
+            wanted.add(folder)
+            if all((folder, vendor_file_of(o, key).stem) in kept for o, _ in lost.parts if is_adopted(o)):
+                continue
+        if owners & {ADOPTED, "adopted events"} and not key.endswith(
             ("/messages.parquet", "/devicemeta.parquet")
         ):
             loss.report.beyond_restoring.append(f"{key}: the vendor's tool wrote its rows; decode their logs")
@@ -113,12 +118,14 @@ def _bring_back_vendor_rows(loss: Loss) -> None:
                 ours = {
                     name: stored for name, stored in loss.records(files_of(table)).items() if stored.digest
                 }
-                # Every original of the day comes back, so rows that do not name their file go by time alone.
-                copies = {ADOPTED} | {
+                sound = {name: stored for name, stored in ours.items() if name not in loss.files}
+                drop_untagged(transaction, loss.store, table, entry.key, file, sound)
+                copies = {
                     owner
                     for stored in ours.values()
                     for owner, _ in stored.parts
                     if is_adopted(owner)
+                    and owner != ADOPTED
                     and vendor_file_of(owner, key).stem == vendor_file_of(ADOPTED, key).stem
                 }
                 transaction.drop_rows(table, Rows(copies, period=Period("t", *file.span), files=ours))
