@@ -12,6 +12,8 @@ from buslake.lake.transaction import Transaction
 Spans = Mapping[tuple[str, ...], Sequence[tuple[int, int]]]
 """First and last times, by the values of some columns."""
 
+PAUSE_US = 60 * 10**6
+"""Values that are further apart than this, and than two rasters, have a time without data between them."""
 TRIP_TIMES = ("TripStart", "TripEnd")
 FIGURE = ("DeviceID", "Message", "Signal", "Aggregation")
 """The columns that tell the rows of one trip apart."""
@@ -22,9 +24,18 @@ class _Adopted:
         return is_adopted(str(owner))
 
 
-def supersede(transaction: Transaction, table: str, first_us: int, last_us: int) -> None:
-    """Remove the vendor's rows whose `t` lies between two times, both included."""
-    transaction.drop_rows(table, Rows(_Adopted(), period=Period("t", first_us, last_us)))
+def supersede(transaction: Transaction, table: str, ours: pa.Table, raster_us: int) -> None:
+    """Remove the vendor's rows of a custom message where we have rows, or between two with no pause between them."""
+    times = times_of(ours, "t")
+    pauses = np.flatnonzero(np.diff(times) > max(PAUSE_US, 2 * raster_us))
+    firsts, lasts = times[np.r_[0, pauses + 1]] - raster_us, times[np.r_[pauses, -1]] + raster_us
+
+    def test(rows: pa.Table) -> Mask:
+        theirs = times_of(rows, "t")
+        return np.asarray(theirs <= lasts[np.searchsorted(firsts, theirs, "right") - 1])
+
+    period = Period("t", int(firsts[0]), int(lasts[-1]))
+    transaction.drop_rows(table, Rows(_Adopted(), period=period, conditions=(Condition(("t",), test),)))
 
 
 def overlapping(times: tuple[str, str], names: tuple[str, ...], spans: Spans) -> Condition:

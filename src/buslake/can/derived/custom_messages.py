@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from buslake.can.days import DAY_US, write_by_day
+from buslake.can.days import write_by_day
 from buslake.can.derived import chunks
 from buslake.can.derived.chunks import TIME, gathered, numbers, side_by_side, stack, times
 from buslake.can.derived.functions import FunctionContext
@@ -85,10 +85,10 @@ class _CustomDays:
         for result in gathered(results, chunks.WRITTEN_BYTES):
             write_by_day(self._transaction, self.table, self._custom.custom_message_name, result, owner)
             self.rows_written += result.num_rows
+            if result.num_rows and self._transaction.get(ADOPTION, KIND):
+                supersede(self._transaction, self.table, result, self._custom.raster)
         if previous is before:  # there were no rows
             return state
-        if self._transaction.get(ADOPTION, KIND):
-            supersede(self._transaction, self.table, day * DAY_US, (day + 1) * DAY_US - 1)
         return msgspec.json.encode(previous) if self._function.has_state else b""
 
     def _messages_on(self, day: int) -> list[str]:

@@ -17,7 +17,7 @@ from buslake.can.derived.chunks import TIME, Stream, gathered, numbers, side_by_
 from buslake.can.derived.series import DeviceTables, sweep_with_state
 from buslake.can.inputs.rules import Event, Events, General
 from buslake.can.records import ADOPTION, EVENTS, KIND, adopted_events_owner
-from buslake.can.vendor_rows import overlapping
+from buslake.can.vendor_rows import PAUSE_US, overlapping
 from buslake.lake.log.records import files_of
 from buslake.lake.parquet.selection import Rows
 from buslake.lake.transaction import Transaction
@@ -27,8 +27,6 @@ POSITION_AGE_US = 10 * 10**6
 _AGE = "age"
 """The column that holds that limit until the event is located."""
 _HELD_BYTES = 2 << 20
-_PAUSE_US = 60 * 10**6
-"""Values that are further apart than this, and than two rasters, have a time without data between them."""
 
 
 def compute_events(transaction: Transaction, tables: DeviceTables, rules: Events) -> int:
@@ -93,7 +91,7 @@ def _times_with_values(
     for rows in tables.sampled(message, day, event.raster, event.trigger_signals):
         for signal in event.trigger_signals:
             if (stamps := times(rows)[~np.isnan(numbers(rows, signal))]).size:
-                breaks = np.flatnonzero(np.diff(stamps) > max(_PAUSE_US, 2 * margin))
+                breaks = np.flatnonzero(np.diff(stamps) > max(PAUSE_US, 2 * margin))
                 firsts, lasts = stamps[np.append(0, breaks + 1)], stamps[np.append(breaks, -1)]
                 yield signal, list(zip((firsts - margin).tolist(), (lasts + margin).tolist(), strict=True))
 
