@@ -1,5 +1,6 @@
 """What a capture keeps in the lake's log, beside its files."""
 
+import time
 from typing import Literal
 
 import msgspec
@@ -53,6 +54,22 @@ class StreamState(msgspec.Struct, frozen=True, kw_only=True):
     ids_are_detectors: bool = False
 
 
+class StreamLayout(msgspec.Struct, frozen=True):
+    """What a `nexus_structure` says of a run's streams. Runs with the same layout share one record."""
+
+    topics: dict[str, list[str]] = {}
+    """By type."""
+    monitors: list[str] = []
+    """The sources whose events or histograms are a monitor's."""
+    units: dict[str, str] = {}
+    """By source."""
+
+    @property
+    def id(self) -> str:
+        """A digest, which is empty if the layout is."""
+        return "" if self == StreamLayout() else xxhash.xxh3_64_hexdigest(msgspec.json.encode(self))
+
+
 class StartRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """A run start (pl72), without its long texts, and what the capture has learnt of that run."""
 
@@ -69,6 +86,15 @@ class StartRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     finished: dict[str, bool] = {}
     """For each listener that met this run, whether it has read past the run's end."""
     is_forgotten: bool = False
+    file_stem: str = ""
+    layout_id: str | None = None
+    """Its key in LAYOUTS. None in a lake of format 1, until a capture has read the stored structure."""
+
+    @property
+    def title(self) -> str:
+        """The run's name in the lake. `name` is what was sent, which at ESS is empty."""
+        named = self.name or self.file_stem or self.job_id
+        return named or time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(self.start_ns // 10**9))
 
 
 class StopRecord(msgspec.Struct, frozen=True, gc=False):
@@ -133,6 +159,7 @@ LOST_STREAMS = Section("neutron/lost-streams", bool)
 STREAM_STATES = Section("neutron/checkpoints", StreamState)
 WORKSPACES = Section("neutron/workspaces", Workspace)
 GEOMETRY_SIZES = Section("neutron/geometries", int)
+LAYOUTS = Section("neutron/layouts", StreamLayout)
 
 
 def starts_of(instrument: str) -> Section[StartRecord]:
@@ -143,6 +170,10 @@ def starts_of(instrument: str) -> Section[StartRecord]:
 def stops_of(instrument: str) -> Section[StopRecord]:
     """An instrument's run stops, by job id, name and time."""
     return Section(f"neutron/stops/{instrument}", StopRecord)
+
+
+def layout_of(snapshot: Snapshot, start: StartRecord) -> StreamLayout:
+    return snapshot.get(LAYOUTS, start.layout_id or "") or StreamLayout()
 
 
 def source_path(stream_key: str) -> str:

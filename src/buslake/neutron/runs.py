@@ -32,6 +32,11 @@ def stored_runs(snapshot: Snapshot, instrument: str) -> list[InstrumentRun]:
     return resolve(snapshot.items(starts_of(instrument)), snapshot.items(stops_of(instrument)).values())
 
 
+def incomplete_runs(snapshot: Snapshot, instrument: str) -> set[str]:
+    """The ids of the runs that are not known to be read in full."""
+    return {run.run_id for run in stored_runs(snapshot, instrument) if not all(run.start.finished.values())}
+
+
 def resolve(starts: Mapping[str, StartRecord], stops: Iterable[StopRecord]) -> list[InstrumentRun]:
     """The runs in order of their start."""
     ordered = sorted(starts.items(), key=lambda item: (item[1].start_ns, item[1].sent_ns, item[0]))

@@ -7,10 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from buslake import defaults
+from buslake.neutron.structure import TOPIC_NAME
 from buslake.settings import LakeSettings, Location
 
 START_MODES = ("now", "start-of-run", "earliest")
-TOPIC_NAME = r"^[A-Za-z0-9._-]{1,249}$"
 ADDRESS = r"^[\w.:\[\]-]+(, ?[\w.:\[\]-]+)*$"
 
 _PASSED_THROUGH = re.compile(

@@ -17,6 +17,7 @@ from buslake.lake.transaction import Transaction
 from buslake.neutron.geometry.pixels import PixelLocator
 from buslake.neutron.records import (
     GEOMETRY_SIZES,
+    LAYOUTS,
     StartRecord,
     StopRecord,
     lost_starts_of,
@@ -60,6 +61,7 @@ class RunStore:
                     continue
                 if command.run_id not in starts:
                     starts[command.run_id] = self._with_geometry(transaction, command)
+                    transaction.declare(LAYOUTS, command.layout.id, command.layout)
                     texts.append({**command.texts, "instrument": self.instrument, "run_id": command.run_id})
                 finished = {self._listener: False} | starts[command.run_id].finished
                 starts[command.run_id] = msgspec.structs.replace(starts[command.run_id], finished=finished)

@@ -8,7 +8,8 @@ from xml.etree.ElementTree import Element
 
 from buslake.errors import BadInputError, SettingsError
 from buslake.neutron.records import Accumulation, ListenerKind
-from buslake.neutron.settings import ADDRESS, TOPIC_NAME, CaptureSettings
+from buslake.neutron.settings import ADDRESS, CaptureSettings
+from buslake.neutron.structure import TOPIC_NAME
 from buslake.neutron.xmlfile import read_xml
 
 MAX_FACILITIES_MIB = 16

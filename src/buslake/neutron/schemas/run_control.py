@@ -1,14 +1,16 @@
 """Decoders of the messages that start and stop runs: pl72 and 6s4t."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 
 import numpy as np
 import xxhash
 
-from buslake.neutron.records import StartRecord, StopRecord
+from buslake.neutron.records import StartRecord, StopRecord, StreamLayout
 from buslake.neutron.schemas.batch import MessageBatch
 from buslake.neutron.schemas.flatbuffer import FlatTables, Values
+from buslake.neutron.structure import layout_in
 from buslake.neutron.tables import LAST_TIME_NS
 
 MAX_NAME_BYTES = 1024
@@ -34,6 +36,7 @@ class RunStart:
     spectrum_map: SpectrumMap
     row: int
     """The message's place in its batch."""
+    layout: StreamLayout = field(default_factory=StreamLayout)
 
 
 RunCommand = RunStart | StopRecord
@@ -51,7 +54,8 @@ def pl72(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
     declared = mapping.scalar(2, "i4")
     for index, name, job_id, sent, start_ns in _commands(batch, tables, starts, name_slot=2, job_slot=5):
         row = int(tables.rows[index])
-        texts = {field: vectors.text(index) for field, vectors in strings.items()}
+        texts = {key: vectors.text(index) for key, vectors in strings.items()}
+        layout = layout_in(texts["nexus_structure"])
         start = StartRecord(
             name=name,
             job_id=job_id,
@@ -59,11 +63,19 @@ def pl72(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
             stop_ns=_nanoseconds(int(stops[index])) or None,
             sent_ns=sent,
             n_periods=max(int(periods[index]), 1),
+            file_stem=file_stem(texts["filename"]),
+            layout_id=layout.id,
         )
         identity = (name, job_id, int(starts[index]) or batch.messages[row].timestamp()[1])
         spectrum_map = SpectrumMap(spectra.one(index), detectors.one(index), int(declared[index]))
         if batch.payloads.intact[row]:
-            yield RunStart(xxhash.xxh3_64_hexdigest(repr(identity).encode()), start, texts, spectrum_map, row)
+            run_id = xxhash.xxh3_64_hexdigest(repr(identity).encode())
+            yield RunStart(run_id, start, texts, spectrum_map, row, layout)
+
+
+def file_stem(filename: str) -> str:
+    """A file's name without its suffix and its folders, whichever kind of slash parts them."""
+    return PureWindowsPath(filename[-MAX_NAME_BYTES:]).stem
 
 
 def run_stop(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
