@@ -1,8 +1,9 @@
 """Fetch Apache Kafka through Maven and run one broker on loopback, until Ctrl-C.
 
-    python scripts/kafka.py FOLDER [--port 9092] [--set KEY=VALUE ...]
+    python scripts/kafka.py FOLDER [--port 9092] [--join OTHER_FOLDER] [--set KEY=VALUE ...]
 
 It needs Java 17 and Maven. FOLDER holds the broker's data, so starting it there again keeps the topics.
+With --join it becomes one more broker in the cluster of the one that runs in OTHER_FOLDER.
 """
 
 import argparse
@@ -24,7 +25,11 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def start(folder: Path, port: int, overrides: dict[str, str]) -> None:
+def read_properties(path: Path) -> dict[str, str]:
+    return {key: value for key, _, value in (line.partition("=") for line in path.read_text().splitlines())}
+
+
+def start(folder: Path, port: int, first: Path | None, overrides: dict[str, str]) -> None:
     """Become the broker, so that a signal to this process reaches Kafka itself."""
     controller = f"127.0.0.1:{free_port()}"
     listeners = overrides.pop("listeners", f"PLAINTEXT://127.0.0.1:{port}")
@@ -45,14 +50,20 @@ def start(folder: Path, port: int, overrides: dict[str, str]) -> None:
         "transaction.state.log.min.isr": "1",
         "transaction.state.log.num.partitions": "1",
         "message.max.bytes": str(100 << 20),
-    } | overrides
+    }
+    cluster = "A" + base64.urlsafe_b64encode(uuid.uuid4().bytes).decode()[1:22]
+    if first:
+        cluster = read_properties(first / "data" / "meta.properties")["cluster.id"]
+        voters = read_properties(first / "server.properties")["controller.quorum.voters"]
+        properties |= {"process.roles": "broker", "node.id": str(port), "listeners": listeners}
+        properties["controller.quorum.voters"] = voters
+    properties |= overrides
     folder.mkdir(parents=True, exist_ok=True)
     config = folder / "server.properties"
     config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
     java = ["java", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-cp", f"{fetch('kafka')}/*"]
     java.append("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn")
     if not (folder / "data" / "meta.properties").exists():
-        cluster = "A" + base64.urlsafe_b64encode(uuid.uuid4().bytes).decode()[1:22]
         arguments = ["format", "--cluster-id", cluster, "--config", str(config)]
         subprocess.run([*java, "kafka.tools.StorageTool", *arguments], check=True, stdout=subprocess.DEVNULL)
     print(f"Kafka {KAFKA_VERSION} is starting on {listeners}", flush=True)
@@ -63,10 +74,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--port", type=int, default=9092)
+    parser.add_argument("--join", type=Path, metavar="OTHER_FOLDER")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a broker setting")
     options = parser.parse_args()
     overrides = {key: value for key, _, value in (pair.partition("=") for pair in options.set)}
-    start(options.folder.resolve(), options.port, overrides)
+    start(options.folder.resolve(), options.port, options.join, overrides)
 
 
 if __name__ == "__main__":

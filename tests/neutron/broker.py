@@ -13,12 +13,14 @@ SCRIPT = [sys.executable, str(ROOT / "scripts" / "kafka.py")]
 
 
 class Broker:
-    def __init__(self, folder, port=None, **properties):
+    def __init__(self, folder, port=None, joins=None, **properties):
+        """A broker that `joins` another one has its port for its id."""
         self.folder, self.port = folder, port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         # Tests stamp records with dates long past, which retention by time would delete.
         properties = {"log.retention.ms": -1, "auto.create.topics.enable": "false", **properties}
         self._command = [*SCRIPT, str(folder), "--port", str(self.port)]
+        self._command += ["--join", str(joins.folder)] if joins else []
         self._command += [f"--set={key}={value}" for key, value in properties.items()]
         self._log = folder.with_suffix(".log")
 

@@ -69,6 +69,7 @@ class KafkaCluster:
         self._last_error = ""
         self._security_error: str | None = None
         self._has_topic_ids = False
+        self._has_failed = False
         self._known: dict[str, TopicInfo] | None = None
         self._config: dict[str, Any] = {
             "client.id": "buslake",
@@ -94,6 +95,7 @@ class KafkaCluster:
     def connect(self) -> None:
         """Learn the cluster's id, and whether it gives ids to its topics."""
         metadata = self._request(lambda: self._admin.list_topics(timeout=REQUEST_S))
+        self._has_failed = False
         self.id = metadata.cluster_id or ""
         # Topics are described by the controller, which librdkafka's mock cluster lacks.
         self._has_topic_ids = metadata.controller_id in metadata.brokers
@@ -112,6 +114,8 @@ class KafkaCluster:
 
     def topics(self, names: Collection[str]) -> dict[str, TopicInfo]:
         """Those of the named topics that exist."""
+        if self._has_failed:  # the client would wait for ever for a controller that has died
+            self.connect()
         found = self._request(
             lambda: dict(self._describe(names) if self._has_topic_ids else self._list(names))
         )
@@ -154,7 +158,7 @@ class KafkaCluster:
                 for message in consumer.consume(10_000, POLL_S / 4):
                     last_answer = time.monotonic()
                     key = partition_of(message)
-                    if fault := self.fault_of(message):
+                    if (key in ends or key not in ranges) and (fault := self.fault_of(message)):
                         raise TransientError(fault)
                     if key in ends and not message.error() and offset_of(message) < ends[key]:
                         batch.append(message)
@@ -211,6 +215,7 @@ class KafkaCluster:
             answer = request()
         except KafkaException as error:
             self._last_error = error.args[0].str()
+            self._has_failed = True
             raise self._no_answer_error() from None
         self._run_error_callbacks()
         self._security_error = None
