@@ -8,6 +8,7 @@ import xxhash
 
 from buslake.lake.log.records import sources_of
 from buslake.lake.log.snapshot import Section, Snapshot
+from buslake.neutron.tables import MINUTE_NS
 
 ListenerKind = Literal["event", "histo"]
 Accumulation = Literal["add", "replace", "append"]
@@ -34,6 +35,17 @@ class TopicState(msgspec.Struct, frozen=True):
     positions: dict[int, PartitionPosition]
 
 
+class UnreadSpan(msgspec.Struct, frozen=True, array_like=True):
+    """Offsets of one partition that a stream has passed without reading, and the times that they may hold."""
+
+    first: int
+    stop: int
+    since_ns: int
+    until_ns: int
+    status: Literal["skipped", "wanted", "gone"]
+    """A capture reads the wanted ones before anything else. Those that are gone have been reported."""
+
+
 class StreamState(msgspec.Struct, frozen=True, kw_only=True):
     """Where the capture of a stream stands. A stream is one instrument and one listener.
 
@@ -52,6 +64,8 @@ class StreamState(msgspec.Struct, frozen=True, kw_only=True):
     topics: list[TopicState] = []
     tof_bin_ns: int = 0
     ids_are_detectors: bool = False
+    lists_unread: bool = False
+    """False in a lake of format 1, until a capture has worked out from its rows what was never read."""
 
 
 class StreamLayout(msgspec.Struct, frozen=True):
@@ -87,6 +101,7 @@ class StartRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """For each listener that met this run, whether it has read past the run's end."""
     is_forgotten: bool = False
     file_stem: str = ""
+    instrument_name: str = ""
     layout_id: str | None = None
     """Its key in LAYOUTS. None in a lake of format 1, until a capture has read the stored structure."""
 
@@ -127,6 +142,13 @@ class UpdateRecord(msgspec.Struct, frozen=True, array_like=True):
     """By table name, and for rejects by their folder."""
     offsets: OffsetRanges
     gaps: list[tuple[str, int, int, int | None, str]]
+
+    @property
+    def times(self) -> tuple[int, int]:
+        """The span of its pulses, or without any the hour before its commit."""
+        if not self.pulse_minutes:
+            return self.committed_ns - 60 * MINUTE_NS, self.committed_ns
+        return min(self.pulse_minutes) * MINUTE_NS, (max(self.pulse_minutes) + 1) * MINUTE_NS
 
     def has_message(self, topic: str, partition: int, offset: int) -> bool:
         return any(
@@ -186,6 +208,14 @@ def topic_identity(cluster_id: str, topic_id: str) -> str:
     return xxhash.xxh32_hexdigest(f"{cluster_id}/{topic_id}".encode())
 
 
+def partition_key(topic: TopicState, partition: int) -> str:
+    return f"{topic.name}/{topic_identity(topic.cluster, topic.topic_id)}/{partition}"
+
+
+def stream_key_of(instrument: str, listener: str) -> str:
+    return f"{instrument.casefold()}/{listener}"
+
+
 def updates_of(stream_key: str, day: str) -> Section[UpdateRecord]:
     """The updates that were committed on a day, given as YYYY-MM-DD, by their ids."""
     return Section(f"neutron/updates/{stream_key}/{day}", UpdateRecord)
@@ -193,6 +223,11 @@ def updates_of(stream_key: str, day: str) -> Section[UpdateRecord]:
 
 def recorded_days(snapshot: Snapshot, stream_key: str) -> list[str]:
     return snapshot.names(updates_of(stream_key, "").name)
+
+
+def unread_of(stream_key: str) -> Section[list[UnreadSpan]]:
+    """By `partition_key`. An update that could not be restored is listed by its id."""
+    return Section(f"neutron/unread/{stream_key}", list[UnreadSpan])
 
 
 def lost_updates_of(stream_key: str) -> Section[LostUpdate]:

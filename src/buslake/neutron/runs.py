@@ -6,14 +6,29 @@ Both are functions of the whole set of messages, so the order in which they were
 import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+from msgspec.structs import replace
+
+from buslake.lake.log.records import FILES, files_of
 from buslake.lake.log.snapshot import Snapshot
-from buslake.neutron.records import StartRecord, StopRecord, starts_of, stops_of
-from buslake.neutron.tables import LAST_TIME_NS
+from buslake.neutron.records import (
+    STREAM_STATES,
+    ListenerKind,
+    StartRecord,
+    StopRecord,
+    lost_updates_of,
+    starts_of,
+    stops_of,
+    stream_key_of,
+    unread_of,
+)
+from buslake.neutron.tables import GAPS, LAST_TIME_NS
 
 LONGEST_NOTICE_NS = 30 * 86400 * 10**9
 """A stop time further than this beyond its sending stands for "until further notice"."""
+LONGEST_OPEN_NS = 86400 * 10**9
+"""A run with no stop goes on after the short jobs that begin within this time. A later one shows its stop lost."""
 
 
 class InstrumentRun(NamedTuple):
@@ -23,7 +38,7 @@ class InstrumentRun(NamedTuple):
     start: StartRecord
     stop_ns: int | None
     end_ns: int | None
-    """The stop, or without one the next run's start."""
+    """The stop, or without one the start of the run that takes its place."""
     closed_ns: int | None
     """When the run had ended and that had been announced. The grace period counts from here."""
 
@@ -34,29 +49,84 @@ def stored_runs(snapshot: Snapshot, instrument: str) -> list[InstrumentRun]:
 
 def incomplete_runs(snapshot: Snapshot, instrument: str) -> set[str]:
     """The ids of the runs that are not known to be read in full."""
-    return {run.run_id for run in stored_runs(snapshot, instrument) if not all(run.start.finished.values())}
+    unread = {listener: set(_unread_times(snapshot, key)) for listener, key in _streams(instrument).items()}
+    return {
+        run.run_id
+        for run in stored_runs(snapshot, instrument)
+        for listener, is_finished in run.start.finished.items()
+        if not is_finished
+        or run.end_ns is None
+        or any(since < run.end_ns and run.start.start_ns < until for since, until in unread[listener])
+    }
+
+
+def sections_behind(instrument: str) -> list[str]:
+    """The names of all the sections that `incomplete_runs` reads."""
+    of_streams = [
+        of(key).name for key in _streams(instrument).values() for of in (unread_of, lost_updates_of)
+    ]
+    of_runs = [starts_of(instrument).name, stops_of(instrument).name]
+    return [STREAM_STATES.name, FILES + GAPS.folder, *of_runs, *of_streams]
+
+
+def _streams(instrument: str) -> dict[str, str]:
+    return {listener: stream_key_of(instrument, listener) for listener in get_args(ListenerKind)}
+
+
+def _unread_times(snapshot: Snapshot, stream_key: str) -> Iterator[tuple[int, int]]:
+    for spans in snapshot.items(unread_of(stream_key)).values():
+        yield from ((span.since_ns, span.until_ns) for span in spans)
+    yield from (lost.record.times for lost in snapshot.items(lost_updates_of(stream_key)).values())
+    if (state := snapshot.get(STREAM_STATES, stream_key)) and not state.lists_unread:
+        gap_files = snapshot.items(files_of(GAPS.folder)).values()
+        has_gaps = any(owner == stream_key for file in gap_files for owner, _ in file.parts)
+        yield 0, LAST_TIME_NS if has_gaps else state.since_ns
 
 
 def resolve(starts: Mapping[str, StartRecord], stops: Iterable[StopRecord]) -> list[InstrumentRun]:
     """The runs in order of their start."""
     ordered = sorted(starts.items(), key=lambda item: (item[1].start_ns, item[1].sent_ns, item[0]))
-    matched = _match([start for _, start in ordered], stops)
+    records = [start for _, start in ordered]
+    matched = _match(records, stops)
+    binding = [_binding_stop(start, matched[index]) for index, start in enumerate(records)]
     runs = []
     for index, (run_id, start) in enumerate(ordered):
-        stop = _binding_stop(start, matched[index])
-        if stop:
+        later = range(index + 1, len(records))
+        successors = (records[n] for n in later if not (binding[n] and _lies_within(records[n], start)))
+        if stop := binding[index]:
             end = max(stop.stop_ns, start.start_ns)
             runs.append(InstrumentRun(run_id, start, end, end, max(end, stop.sent_ns)))
-        elif index + 1 < len(ordered):
-            following = ordered[index + 1][1]
-            runs.append(
-                InstrumentRun(
-                    run_id, start, None, following.start_ns, max(following.start_ns, following.sent_ns)
-                )
-            )
+        elif successor := next(successors, None):
+            end = successor.start_ns
+            runs.append(InstrumentRun(run_id, start, None, end, max(end, successor.sent_ns)))
         else:
             runs.append(InstrumentRun(run_id, start, None, None, None))
     return runs
+
+
+def _lies_within(short: StartRecord, open_run: StartRecord) -> bool:
+    """Whether a run that has stopped was a job beside an open one. With no job ids, runs come one at a time."""
+    are_jobs = bool(short.job_id and open_run.job_id and short.job_id != open_run.job_id)
+    return (are_jobs or bool(short.stop_ns)) and short.start_ns - open_run.start_ns < LONGEST_OPEN_NS
+
+
+def reopened(before: Mapping[str, InstrumentRun], runs: Iterable[InstrumentRun]) -> list[InstrumentRun]:
+    """The runs, with those whose end has moved to a later time unfinished again."""
+
+    def reopen(run: InstrumentRun) -> InstrumentRun:
+        old = before.get(run.run_id, run)
+        if (run.end_ns or LAST_TIME_NS) <= (old.end_ns or LAST_TIME_NS):
+            return run
+        return run._replace(start=replace(run.start, finished=dict.fromkeys(run.start.finished, False)))
+
+    return [reopen(run) for run in runs]
+
+
+def run_at(runs: Sequence[InstrumentRun], time_ns: int) -> InstrumentRun | None:
+    """The run in progress at a time, else the last to end before it, else the first to come."""
+    begun = [run for run in reversed(runs) if run.start.start_ns <= time_ns]
+    first = runs[0] if runs else None
+    return max(begun, key=lambda run: min(run.end_ns or LAST_TIME_NS, time_ns + 1), default=first)
 
 
 def windows(

@@ -7,8 +7,9 @@ from buslake.neutron.kafka.cluster import Partition
 from buslake.neutron.kafka.reader import StreamReader
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import Workspace
-from buslake.neutron.runs import InstrumentRun
+from buslake.neutron.runs import InstrumentRun, run_at
 from buslake.neutron.settings import CaptureSettings
+from buslake.neutron.tables import LAST_TIME_NS
 
 
 class RunTransitions:
@@ -26,18 +27,13 @@ class RunTransitions:
         """In the mode "stop", the finished run that ends the capture."""
 
     def live(self) -> InstrumentRun | None:
-        """The run to show: in the mode "stop" the first still to finish, else the newest that has begun."""
+        """The run to show: in the mode "stop" the first still to finish, else the one in progress."""
         if self._mode == "stop":
             if self.stopped_after:
                 return self.stopped_after
             if followed := self._followed():
                 return followed[0]
-        now = time.time_ns()
-        runs = self._runs.runs
-        for run in reversed(runs):
-            if run.start.start_ns <= now:
-                return run
-        return runs[0] if runs else None
+        return run_at(self._runs.runs, time.time_ns())
 
     def workspaces(self) -> dict[str, Workspace]:
         """The live workspace, and in the mode "rename" one more for each run that has just ended."""
@@ -47,7 +43,7 @@ class RunTransitions:
             now = time.time_ns()
             for run in self._followed():
                 if run.end_ns is not None and run.end_ns <= now:
-                    workspaces[f"{name}_{run.start.name or run.run_id}"] = self._workspace(run)
+                    workspaces[f"{name}_{run.start.title}"] = self._workspace(run)
         return workspaces
 
     def fully_read(self, reader: StreamReader) -> list[InstrumentRun]:
@@ -59,17 +55,17 @@ class RunTransitions:
         done = []
         awaited = self.live() if self._mode == "stop" else None
         for run in self._runs.unfinished:
+            if awaited and run is not awaited and run.start.start_ns >= (awaited.end_ns or LAST_TIME_NS):
+                break
             if run.closed_ns is not None and (deadline := run.closed_ns + self._grace_ns) <= reader.ends_ns:
                 end_offsets = self._end_offsets.setdefault((run.run_id, deadline), reader.ends)
                 if reader.reached(end_offsets, deadline):
                     done.append(run)
-            if run is awaited:
-                break
         return done
 
     def finish(self, runs: list[InstrumentRun]) -> None:
         """Record runs as finished. Their data must be committed first."""
-        awaited = [run for run in self._followed() if run in runs]
+        awaited = [run for run in self._followed()[:1] if run in runs]
         self._runs.finish(runs)
         finished = {run.run_id for run in runs}
         self._end_offsets = {key: ends for key, ends in self._end_offsets.items() if key[0] not in finished}

@@ -64,6 +64,7 @@ def pl72(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
             sent_ns=sent,
             n_periods=max(int(periods[index]), 1),
             file_stem=file_stem(texts["filename"]),
+            instrument_name=texts["instrument_name"][:MAX_NAME_BYTES],
             layout_id=layout.id,
         )
         identity = (name, job_id, int(starts[index]) or batch.messages[row].timestamp()[1])

@@ -50,7 +50,7 @@ def _forget_of_instrument(erasure: Erasure, instrument: str, streams: list[str])
     if selectors.before:
         cutoff_ns = min(max((selectors.before - date(1970, 1, 1)).days * 1440 * MINUTE_NS, 0), LATEST_NS)
     runs = stored_runs(erasure.transaction.snapshot, instrument)
-    chosen = [run for run in runs if name in (None, run.start.name, run.run_id)]
+    chosen = [run for run in runs if name in (None, run.start.title, run.run_id)]
     selected = [stream for stream in streams if selectors.has_input(source_path(stream))]
     if name and not chosen:
         return
