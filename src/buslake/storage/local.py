@@ -18,7 +18,7 @@ _TO_KEY = {0xDC00 + byte: 0x10FF00 + byte - 0x80 for byte in range(0x80, 0x100)}
 _TO_PATH = {private: surrogate for surrogate, private in _TO_KEY.items()}
 
 _SYNCING_THREADS = 8
-_MANY_FILES = 256
+_MANY_FILES = 16
 """For so many, syncing the whole file system is quicker, although it also writes out other programs' files."""
 
 

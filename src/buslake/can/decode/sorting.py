@@ -33,6 +33,8 @@ class SortedLog:
     destinations: dict[Destination, Integers] = field(default_factory=dict)
     """Each destination's frames, in time order."""
     heap: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
+    uses_heap: set[Destination] = field(default_factory=set)
+    """The destinations that have payloads of over eight bytes."""
     keys: list[int] = field(default_factory=list)
     unknown: dict[int, int] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
@@ -88,11 +90,11 @@ def _add_transfers(
 
 def rebase(log: SortedLog, base: int) -> None:
     """Make a log's long payloads point into a heap in which its own starts at `base`."""
-    if not base or not log.heap.size:
+    if not base:
         return
-    for destination, rows in log.destinations.items():
-        moved = rows.copy()  # two destinations may share their frames
-        moved[:, WORD] += np.where((rows[:, HEAD] & LENGTH_MASK) > 8, base, 0)
+    for destination in log.uses_heap & log.destinations.keys():
+        moved = log.destinations[destination].copy()  # two destinations may share their frames
+        moved[:, WORD] += np.where((moved[:, HEAD] & LENGTH_MASK) > 8, base, 0)
         log.destinations[destination] = moved
 
 
@@ -118,8 +120,8 @@ def _distribute(
     """
     slots = workspace("slots", np.int32, len(rows))
     for bits in (_FIRST_TABLE_BITS, 20):
-        census = np.zeros((min(1 << (bits - 2), MAX_IDENTIFIERS), 2), np.int64)
-        found, first, last = _census(rows, bits, np.full(1 << bits, -1, np.int32), slots, census)
+        census = np.empty((min(1 << (bits - 2), MAX_IDENTIFIERS), 3), np.int64)
+        found, first, last = _census(rows, bits, np.empty(1 << bits, np.int32), slots, census)
         if found >= 0:
             break
     else:
@@ -127,8 +129,10 @@ def _distribute(
     routes: dict[Route, int] = {}
     targets = []
     counts = census[:found, 1] if segments is None else np.bincount(slots, segments).astype(np.int64)
-    for key, count in zip(census[:found, 0].tolist(), counts.tolist(), strict=True):
+    for (key, _, longest), count in zip(census[:found].tolist(), counts.tolist(), strict=True):
         route, digests = router.match(key)
+        if route and longest > 8:
+            log.uses_heap.update(route.destinations)
         log.keys.append(key)
         targets.append(routes.setdefault(route, len(routes)) if route else -1)
         if not digests:
@@ -154,7 +158,8 @@ def _distribute(
 def _census(
     rows: Integers, bits: int, table: NDArray[np.int32], slots: NDArray[np.int32], census: Integers
 ) -> tuple[int, int, int]:
-    """Number the different keys and count each. Returns how many there are, or -1 if too many."""
+    """Give `census` each different key, its count and its longest payload. Returns how many, or -1 if too many."""
+    table.fill(-1)
     found = 0
     first = last = rows[0, TIME]
     for row in range(len(rows)):
@@ -167,10 +172,12 @@ def _census(
             if found == len(census):
                 return -1, first, last
             table[place] = found
-            census[found, 0] = key
+            census[found, 0], census[found, 1], census[found, 2] = key, 0, 0
             found += 1
-        slots[row] = table[place]
-        census[table[place], 1] += 1
+        slot = slots[row] = table[place]
+        census[slot, 1] += 1
+        if (rows[row, HEAD] & LENGTH_MASK) > census[slot, 2]:
+            census[slot, 2] = rows[row, HEAD] & LENGTH_MASK
     return found, first, last
 
 

@@ -18,14 +18,22 @@ def times_with_pauses(rows: Integers) -> ColumnChunk:
     if jumps.are_too_many(len(starts), len(times)):
         return ColumnChunk(b"", times.tobytes())
     out = workspace("times", np.uint8, 4 * len(times) + 1024 * len(starts))
-    steps = np.empty(4 * encodings.BLOCK, np.int64)
-    pages = []
+    pages = np.empty((len(starts), 2), np.int64)
+    edges = np.array([*starts, len(times)], np.int64)
+    end = _write_stretches(out, times, edges, np.empty(4 * encodings.BLOCK, np.int64), pages)
+    return ColumnChunk(b"", out.data[:end], deltas=True, pages=pages.tolist())
+
+
+@kernel
+def _write_stretches(out: Bytes, times: Integers, edges: Integers, steps: Integers, pages: Integers) -> int:
+    """Write the times between each two edges as a page, and give `pages` its rows and bytes. Returns the end."""
     at = 0
-    for stretch in np.split(times, starts[1:]):
-        end = encodings.write_deltas(out, at, stretch, steps)
-        pages.append((len(stretch), end - at))
+    for page in range(len(pages)):
+        stretch = times[edges[page] : edges[page + 1]]
+        end = encodings.deltas(out, at, stretch, len(stretch), steps)
+        pages[page, 0], pages[page, 1] = len(stretch), end - at
         at = end
-    return ColumnChunk(b"", out.data[:at], deltas=True, pages=pages)
+    return at
 
 
 def bytes_column(signal: Signal, rows: Integers, heap: Bytes) -> ColumnChunk:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from buslake.kernels import Bytes, Integers, i64, inlined, kernel, shift_down, store, subroutine
+from buslake.kernels import Bytes, Integers, i64, inlined, shift_down, store, subroutine
 from buslake.lake.parquet.jumps import WIDEST_DELTA
 
 BLOCK = 64
@@ -125,9 +125,3 @@ def deltas(out: Bytes, at: int, values: Integers, count: int, steps: Integers) -
             width = out[widths + part] = bit_width(bits)
             at = _pack(out, at, block, BLOCK // 8, width)
     return at
-
-
-@kernel
-def write_deltas(out: Bytes, at: int, values: Integers, steps: Integers) -> int:
-    """`deltas`, for callers that are not kernels."""
-    return deltas(out, at, values, len(values), steps)

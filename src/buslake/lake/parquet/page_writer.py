@@ -253,6 +253,8 @@ def _page(
 
 def _would_shrink(chunk: ColumnChunk) -> bool:
     """Whether compression is likely to pay. A large page is judged by a sample, since noise costs time to try."""
+    if len(chunk.data) < len(chunk.pages) * _WORTH_COMPRESSING:
+        return False
     if len(chunk.data) < 4 * _SAMPLE_BYTES:
         return len(chunk.dictionary) + len(chunk.data) >= _WORTH_COMPRESSING
     middle = len(chunk.data) // 2
