@@ -84,6 +84,26 @@ class StreamLayout(msgspec.Struct, frozen=True):
         return "" if self == StreamLayout() else xxhash.xxh3_64_hexdigest(msgspec.json.encode(self))
 
 
+class Motor(msgspec.Struct, frozen=True, array_like=True):
+    """A log that a position depends on."""
+
+    source: str
+    topic: str = ""
+    """Empty for an IDF's log, which has only a name."""
+    statistic: str = "first_value"
+    """Which of its values in the run counts, in an IDF's words."""
+
+
+class MotorReading(msgspec.Struct, frozen=True, array_like=True):
+    """The value that a run's positions were worked out with."""
+
+    motor: Motor
+    value: float | None = None
+    moves: bool = False
+    is_late: bool = False
+    """Whether its first value comes after the run's start."""
+
+
 class StartRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """A run start (pl72), without its long texts, and what the capture has learnt of that run."""
 
@@ -97,6 +117,9 @@ class StartRecord(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     geometry: str | None = None
     geometry_id: str | None = None
     geometry_note: str | None = None
+    components: str | None = None
+    """The source, sample and monitors as JSON. Lakes of format 1 have none until their runs are placed again."""
+    motors: list[MotorReading] = []
     finished: dict[str, bool] = {}
     """For each listener that met this run, whether it has read past the run's end."""
     is_forgotten: bool = False

@@ -1,245 +1,234 @@
-"""Pixel positions and shapes from a Mantid instrument definition file (IDF)."""
+"""Positions and shapes from a Mantid instrument definition file (IDF)."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import chain, groupby
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import msgspec
 import numpy as np
 
 from buslake.errors import BadInputError
-from buslake.neutron.geometry import idf_locations
-from buslake.neutron.geometry.idf_locations import number, whole_number
-from buslake.neutron.geometry.model import Bank, Floats, Geometry, check_pixel_count, moved
+from buslake.neutron.geometry import idf_ids, idf_locations
+from buslake.neutron.geometry.idf_frames import Frames, Place, Placer, default
+from buslake.neutron.geometry.model import (
+    Bank,
+    Component,
+    Floats,
+    Geometry,
+    MotorValue,
+    check_pixel_count,
+    moved,
+)
 from buslake.neutron.schemas.flatbuffer import Integers
 
 MAX_COMPONENTS = 200_000
 MAX_LOCATIONS = 2_000_000
 
 _NO_ID = np.iinfo(np.int64).min
+_POINTS = ("detector", "monitor", "source", "samplepos")
 _SOLIDS = {"sphere", "cylinder", "hollow-cylinder", "infinite-cylinder", "slice-of-cylinder-ring", "cone"}
 _SOLIDS |= {"infinite-cone", "infinite-plane", "cuboid", "hexahedron", "tapered-guide", "torus"}
 
 
-@dataclass(frozen=True)
-class _Pixels:
+class _Kind(NamedTuple):
+    """What the pixels of a bank have in common. The source and the sample count as pixels until the end."""
+
+    type: Element
+    role: str
+    name: str
+    """Empty for detectors, which go by the name of their top-level component."""
+    idlist: str | None
+
+
+class _Pixels(NamedTuple):
     """The pixels below a type, in document order, for each of the frames that the type is placed in."""
 
     positions: Floats
     """Indexed by frame, pixel and axis."""
     ids: Integers
+    """Those of panels. The others are numbered last."""
     kinds: Integers
-    """The number of each pixel's own type."""
-
-    @classmethod
-    def joined(cls, frames: int, parts: Sequence["_Pixels"]) -> "_Pixels":
-        check_pixel_count(frames * sum(len(part.ids) for part in parts))
-        none = np.zeros(0, np.int64)
-        return cls(
-            np.concatenate([np.zeros((frames, 0, 3)), *(part.positions for part in parts)], axis=1),
-            np.concatenate([none, *(part.ids for part in parts)]),
-            np.concatenate([none, *(part.kinds for part in parts)]),
-        )
 
 
-def read(root: Element) -> Geometry:
-    return _Definition(root).geometry()
+def read(root: Element, start: datetime, value_of: MotorValue) -> Geometry:
+    return _Definition(root, start, value_of).geometry()
 
 
 class _Definition:
     """Places all the copies of a type at once, so a million pixels take a few array operations."""
 
-    def __init__(self, root: Element) -> None:
+    def __init__(self, root: Element, start: datetime, value_of: MotorValue) -> None:
         self._root = root
-        self._types = root.findall("type")
-        self._numbers = {kind.get("name"): index for index, kind in enumerate(self._types)}
-        self._lists = {ids.get("idname"): ids for ids in root.findall("idlist")}
+        self._types = {kind.get("name"): kind for kind in root.findall("type")}
+        self._lists = {ids.get("idname"): ids for ids in root.iter("idlist")}
         self._problems: dict[str, None] = {}
+        self._placer = Placer(root, start, value_of, self._problem)
+        self._kinds: dict[_Kind, int] = {}
+        self._places: dict[Element, list[tuple[bool, Place]]] = {}
+        self._matters: dict[Element, bool | None] = {}
         self._components = 0
         self._locations = 0
 
-        def default(tag: str, name: str, value: str = "") -> str:
-            element = root.find(f"defaults/{tag}")
-            return (value if element is None else element.get(name, value)).lower()
-
-        if not default("length", "unit", "metre").startswith(("metre", "meter")):
-            raise BadInputError("its lengths are not in metres")
-        self._angle = 1.0 if default("angle", "unit").startswith("rad") else math.pi / 180
-        self._delta_offsets = default("offsets", "spherical") == "delta"
-        self._facing = root.find("defaults/components-are-facing")
-        self._linked = {
-            link.get("name", "").rpartition("/")[2]: parameter
-            for link in root.findall("component-link")
-            if (parameter := idf_locations.moving_parameter(link))
-        }
-        self._unmet_links = set(self._linked)
-
     def geometry(self) -> Geometry:
-        banks: list[Bank] = []
+        along, up = (
+            default(self._root, f"reference-frame/{tag}", "axis") for tag in ("along-beam", "pointing-up")
+        )
+        geometry = Geometry(along_beam=along or "z", up=up or "y")
+        instrument = self._placer.instrument()
         total = 0
         for component in self._root.findall("component"):
-            pixels = self._place(component, np.eye(4)[None], ())
+            pixels = _joined(1, self._place(component, instrument, None, frozenset()))
             total += len(pixels.ids)
             check_pixel_count(total)
-            banks += self._banks(_name(component), pixels)
-        for name in self._unmet_links:  # such as one pixel of a panel, or the whole instrument
-            self._problem(f"nothing is placed: a <component-link> moves {name}, which was not found")
-            for bank in banks:
-                bank.positions[:] = np.nan
-        return Geometry(banks, list(self._problems))
+            self._add(geometry, _name(component), pixels)
+        for link in self._placer.other_links:
+            name = link.get("id") or link.get("name", "")
+            self._problem(f"a <component-link> moves the part {name}, so pixels are left unplaced")
+            for bank in geometry.banks:
+                bank.positions[bank.ids == int(name) if name.isdecimal() else ...] = np.nan
+        geometry.problems = list(self._problems)
+        return geometry
 
-    def _banks(self, name: str, pixels: _Pixels) -> list[Bank]:
-        """Split a top-level component's pixels into a bank per type. Those with no id are left out."""
-        if (pixels.ids == _NO_ID).any():
-            self._problem(f"{name} has pixels with no idlist")
-        order = np.flatnonzero(pixels.ids != _NO_ID)
-        if not len(order):
-            return []
-        order = order[np.argsort(pixels.kinds[order], kind="stable")]
-        banks = []
-        for chosen in np.split(order, np.flatnonzero(np.diff(pixels.kinds[order])) + 1):
-            kind = self._types[pixels.kinds[chosen[0]]]
-            is_monitor = _role(kind) == "monitor"
-            banks.append(
-                Bank(name, pixels.ids[chosen], pixels.positions[0, chosen], is_monitor, *_shape(kind))
-            )
-        return banks
-
-    def _place(self, component: Element, parents: Floats, above: tuple[int, ...]) -> _Pixels:
-        """The pixels of a component in each of its parent frames. `above` is the types that enclose it."""
-        index = self._type_of(component)
-        kind = self._types[index]
-        role = _role(kind)
-        places = [child for child in component if child.tag in ("location", "locations")]
-        count = sum(map(idf_locations.count_of, places))
-        leaf = role in ("detector", "monitor")
-        self._count_work(count if leaf else max(count, count * len(parents)))
-        if index in above:
-            raise BadInputError(f"the type {kind.get('name')} contains itself")
-        if not count or not (leaf or role.endswith("detector") or kind.find("component") is not None):
-            return _Pixels.joined(len(parents), [])
-        singles = [single for place in places for single in idf_locations.single_locations(place)]
-        motions = np.stack([self._motion(component, single, parents) for single in singles])
-        if leaf:
-            check_pixel_count(len(parents) * count)
-            pixels = _Pixels(moved(parents, motions[:, :3, 3]), np.full(count, _NO_ID), np.full(count, index))
-        else:
-            frames = self._apply_facing(component, singles, parents[:, None] @ motions)
-            inner = self._contents(component, kind, frames.reshape(-1, 4, 4), (*above, index))
-            positions = inner.positions.reshape(len(parents), count * len(inner.ids), 3)
-            pixels = _Pixels(positions, np.tile(inner.ids, count), np.tile(inner.kinds, count))
-        if any(single.find("exclude") is not None for single in singles):
-            self._problem(f"{_name(component)} is not placed: it uses <exclude>")
-            pixels.positions[:] = np.nan
-        return self._assign_ids(component, pixels) if component.get("idlist") else pixels
-
-    def _contents(self, component: Element, kind: Element, frames: Floats, above: tuple[int, ...]) -> _Pixels:
-        """The pixels inside a type that is not itself a pixel."""
-        if _role(kind) == "rectangulardetector":
-            return self._panel(component, kind, frames)
-        if _role(kind).endswith("detector"):
-            self._problem(f"{_name(component)} is left out: it is a {kind.get('is')}")
-            return _Pixels.joined(len(frames), [])
-        parts = []
-        total = 0
-        for inner in kind.findall("component"):
-            parts.append(self._place(inner, frames, above))
-            total += len(frames) * len(parts[-1].ids)
-            check_pixel_count(total)
-        return _Pixels.joined(len(frames), parts)
-
-    def _panel(self, component: Element, kind: Element, frames: Floats) -> _Pixels:
-        """The pixels of a rectangular detector, numbered as its component says."""
-        across, up = (max(whole_number(kind, f"{axis}pixels"), 0) for axis in "xy")
-        check_pixel_count(max(across, up, len(frames) * across * up))
-        ix, iy = np.divmod(np.arange(across * up), max(up, 1))
-        x = number(kind, "xstart", 0) + ix * number(kind, "xstep", 0)
-        y = number(kind, "ystart", 0) + iy * number(kind, "ystep", 0)
-        y_first = (component.get("idfillbyfirst") or "y").lower() == "y"
-        along, rows, row_length = (iy, ix, up) if y_first else (ix, iy, across)
-        ids = whole_number(component, "idstart", 0) + along * whole_number(component, "idstep", 1)
-        ids += rows * whole_number(component, "idstepbyrow", row_length)
-        points = np.stack([x, y, np.zeros(len(ids))], axis=1)
-        return _Pixels(moved(frames, points), ids, np.full(len(ids), self._type_of(kind)))
-
-    def _motion(self, component: Element, location: Element, parents: Floats) -> Floats:
-        """A location's motion, or NaN, which leaves everything below it unplaced."""
-        name = location.get("name") or _name(component)
-        self._unmet_links.discard(name)
-        try:
-            parameter = self._linked.get(name) or idf_locations.moving_parameter(location)
-            if parameter := parameter or idf_locations.moving_parameter(component):
-                raise BadInputError(f"the parameter {parameter} moves it")
-            if self._delta_offsets and idf_locations.is_spherical(location) and parents[:, :3, 3].any():
-                raise BadInputError('it uses <offsets spherical="delta">')
-            return idf_locations.motion(location, self._angle)
-        except BadInputError as error:
-            self._problem(f"{name} is not placed: {error}")
-            return np.full((4, 4), np.nan)
-
-    def _apply_facing(self, component: Element, singles: Sequence[Element], frames: Floats) -> Floats:
-        for index, location in enumerate(singles):
-            facing = next(iter(location.findall("facing")), self._facing)
-            if facing is not None and "val" not in facing.attrib:
-                unplaced = np.isnan(frames[:, index]).sum()
-                frames[:, index] = idf_locations.faced(
-                    frames[:, index], idf_locations.point(facing, self._angle)
+    def _add(self, geometry: Geometry, name: str, pixels: _Pixels) -> None:
+        """Number a top-level component's pixels, and split them into a bank per kind."""
+        kinds = list(self._kinds)
+        positions, ids = pixels.positions[0], pixels.ids.copy()
+        present = np.unique(pixels.kinds).tolist()
+        for idlist in filter(None, dict.fromkeys(kinds[number].idlist for number in present)):
+            waiting = np.isin(pixels.kinds, [number for number in present if kinds[number].idlist == idlist])
+            if idlist not in self._lists:
+                raise BadInputError(f"the idlist {idlist} is not defined")
+            listed = idf_ids.listed_ids(self._lists[idlist])
+            if len(listed) == waiting.sum():
+                ids[waiting] = listed
+            else:
+                self._problem(f"{name} has {waiting.sum()} pixels for the {len(listed)} ids of {idlist}")
+                kind = kinds[pixels.kinds[waiting][0]]
+                geometry.banks.append(_bank(name, kind, listed, np.full((len(listed), 3), np.nan)))
+        order = np.argsort(pixels.kinds, kind="stable")
+        for number, chosen in zip(
+            present, np.split(order, np.flatnonzero(np.diff(pixels.kinds[order])) + 1), strict=False
+        ):
+            kind = kinds[number]
+            if kind.role in ("source", "samplepos"):  # of several, Mantid takes the last
+                last = Component(
+                    "source" if kind.role == "source" else "sample", kind.name, positions[chosen[-1]]
                 )
-                if np.isnan(frames[:, index]).sum() > unplaced:
-                    self._problem(f"{_name(component)} is not placed: its <facing> is a half turn")
-        return frames
+                geometry.components = [*(c for c in geometry.components if c.kind != last.kind), last]
+            elif ids[chosen[0]] != _NO_ID:
+                geometry.banks.append(bank := _bank(kind.name or name, kind, ids[chosen], positions[chosen]))
+                if bank.is_monitor:
+                    placed = zip(bank.positions, bank.ids.tolist(), strict=True)
+                    geometry.components += [Component("monitor", kind.name, *monitor) for monitor in placed]
+            elif kind.idlist is None:
+                self._problem(f"{name} has pixels with no idlist")
 
-    def _assign_ids(self, component: Element, pixels: _Pixels) -> _Pixels:
-        """Give an idlist's ids to the pixels that have none. If the counts differ, those ids are left unplaced."""
-        waiting = pixels.ids == _NO_ID
-        name = component.get("idlist")
-        if not waiting.any():
-            return pixels
-        if name not in self._lists:
-            raise BadInputError(f"the idlist {name} is not defined")
-        ids = _listed_ids(self._lists[name])
-        if len(ids) == waiting.sum():
-            pixels.ids[waiting] = ids
-            return pixels
-        self._problem(f"{_name(component)} has {waiting.sum()} pixels for the {len(ids)} ids of {name}")
-        frames = len(pixels.positions)
-        check_pixel_count(frames * len(ids))
-        lost = _Pixels(
-            np.full((frames, len(ids), 3), np.nan), ids, np.full(len(ids), pixels.kinds[waiting][0])
-        )
-        kept = _Pixels(pixels.positions[:, ~waiting], pixels.ids[~waiting], pixels.kinds[~waiting])
-        return _Pixels.joined(frames, [kept, lost])
+    def _place(
+        self, component: Element, parents: Frames, idlist: str | None, excluded: frozenset[str | None]
+    ) -> Iterator[_Pixels]:
+        """The pixels of a component in each of its parent frames, without the locations that are excluded."""
+        kind = self._type_of(component)
+        if not self._holds_pixels(kind):
+            return
+        role = _role(kind)
+        idlist = component.get("idlist") or idlist
+        copies = len(parents.built)
+        listed = self._places_of(component, 1 if role in _POINTS else copies)
+        places = [place for is_single, place in listed if not (is_single and place.name in excluded)]
+        if role in _POINTS and places:
+            check_pixel_count(copies * len(places))
+            kinds = [self._number(_point_kind(component, kind, place, idlist)) for place in places]
+            yield _Pixels(
+                self._placer.positions(places, parents), np.full(len(places), _NO_ID), np.array(kinds)
+            )
+            return
+        for exclusions, group in groupby(places, _exclusions):
+            alike = list(group)
+            frames = self._placer.frames(alike, parents, can_face=role != "structureddetector")
+            if role in idf_ids.PANELS:
+                ids, points = idf_ids.panel(component, kind, role, len(frames.final))
+                pixel = _Kind(self._types.get(kind.get("type"), kind), "detector", "", None)
+                inner = _Pixels(moved(frames.final, points), ids, np.full(len(ids), self._number(pixel)))
+            else:
+                parts = (self._place(part, frames, idlist, exclusions) for part in kind.findall("component"))
+                inner = _joined(len(frames.final), chain.from_iterable(parts))
+            positions = inner.positions.reshape(copies, len(alike) * len(inner.ids), 3)
+            yield _Pixels(positions, np.tile(inner.ids, len(alike)), np.tile(inner.kinds, len(alike)))
+
+    def _places_of(self, component: Element, copies: int) -> list[tuple[bool, Place]]:
+        """A component's places, each with whether it is a <location>. Mantid excludes none of a <locations>.
+
+        They are counted against the limits. Types nest, so a short file can ask for any amount of work.
+        """
+        elements = [child for child in component if child.tag in ("location", "locations")]
+        self._components += 1
+        self._locations += copies * sum(map(idf_locations.count_of, elements))
+        if self._components > MAX_COMPONENTS or self._locations > MAX_LOCATIONS:
+            raise BadInputError(
+                f"it is over the limit of {MAX_COMPONENTS:,} components or {MAX_LOCATIONS:,} locations"
+            )
+        if component not in self._places:
+            self._places[component] = [
+                (single is element, self._placer.place(component, single))
+                for element in elements
+                for single in idf_locations.single_locations(element)
+            ]
+        return self._places[component]
+
+    def _holds_pixels(self, kind: Element) -> bool:
+        """Whether a type is or contains something to place. Slits and choppers do not, so their logs do not matter."""
+        if kind not in self._matters:
+            self._matters[kind] = None
+            is_leaf = _role(kind) in (*_POINTS, *idf_ids.PANELS)
+            parts = (
+                [] if is_leaf else [self._holds_pixels(self._type_of(c)) for c in kind.findall("component")]
+            )
+            self._matters[kind] = is_leaf or any(parts)
+        if self._matters[kind] is None:
+            raise BadInputError(f"the type {kind.get('name')} contains itself")
+        return bool(self._matters[kind])
+
+    def _number(self, kind: _Kind) -> int:
+        return self._kinds.setdefault(kind, len(self._kinds))
 
     def _problem(self, text: str) -> None:
         """Note a problem once, in the order that they are met."""
         self._problems[text] = None
 
-    def _type_of(self, element: Element) -> int:
-        if element.get("type") not in self._numbers:
+    def _type_of(self, element: Element) -> Element:
+        if element.get("type") not in self._types:
             raise BadInputError(f"the type {element.get('type')} is not defined")
-        return self._numbers[element.get("type")]
-
-    def _count_work(self, locations: int) -> None:
-        """Count a component against the limits. Types nest, so a short file can ask for any amount of work."""
-        self._components += 1
-        self._locations += locations
-        if self._components > MAX_COMPONENTS or self._locations > MAX_LOCATIONS:
-            raise BadInputError(
-                f"it is over the limit of {MAX_COMPONENTS:,} components or {MAX_LOCATIONS:,} locations"
-            )
+        return self._types[element.get("type")]
 
 
-def _listed_ids(idlist: Element) -> Integers:
-    spans = []
-    for entry in idlist.findall("id"):
-        first, last = (
-            whole_number(entry, "val" if "val" in entry.attrib else end) for end in ("start", "end")
-        )
-        step = whole_number(entry, "step", 1) or 1
-        spans.append(range(first, last + (1 if step > 0 else -1), step))
-    check_pixel_count(sum(map(len, spans)))
-    return np.concatenate([np.zeros(0, np.int64), *(np.arange(s.start, s.stop, s.step) for s in spans)])
+def _joined(frames: int, parts: Iterable[_Pixels]) -> _Pixels:
+    none = np.zeros(0, np.int64)
+    held = [_Pixels(np.zeros((frames, 0, 3)), none, none)]
+    total = 0
+    for part in parts:
+        total += frames * len(part.ids)
+        check_pixel_count(total)
+        held.append(part)
+    positions, ids, kinds = zip(*held, strict=True)
+    return _Pixels(np.concatenate(positions, axis=1), np.concatenate(ids), np.concatenate(kinds))
+
+
+def _point_kind(component: Element, kind: Element, place: Place, idlist: str | None) -> _Kind:
+    role = _role(kind)
+    if role == "detector" and "monitor" in (component.get("mark-as"), place.location.get("mark-as")):
+        role = "monitor"
+    has_id = role in ("detector", "monitor")
+    return _Kind(kind, role, "" if role == "detector" else place.name, idlist if has_id else None)
+
+
+def _exclusions(place: Place) -> frozenset[str | None]:
+    return frozenset(exclude.get("sub-part") for exclude in place.location.findall("exclude"))
+
+
+def _bank(name: str, kind: _Kind, ids: Integers, positions: Floats) -> Bank:
+    return Bank(name, ids, positions, kind.role == "monitor", *_shape(kind.type))
 
 
 def _name(component: Element) -> str:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from buslake.errors import BadInputError
 from buslake.neutron.geometry.model import Floats, check_pixel_count, rotation, translation
 
 _SPHERICAL = (("r", "r"), ("t", "theta"), ("p", "phi"))
 _STEPPED = ("x", "y", "z", "r", "t", "p", "rot")
-_MOVING = {"x", "y", "z", "r-position", "t-position", "p-position", "rotx", "roty", "rotz"}
 
 
 def number(element: Element, name: str, default: float | None = None) -> float:
@@ -29,12 +29,6 @@ def whole_number(element: Element, name: str, default: int | None = None) -> int
     if not value.is_integer() or abs(value) >= 2**32:
         raise BadInputError(f"<{element.tag}> needs a whole number for {name}, not {element.get(name)!r}")
     return int(value)
-
-
-def moving_parameter(element: Element) -> str | None:
-    """The name of a <parameter> that moves its component. Its value usually comes from a run's logs."""
-    names = (parameter.get("name", "").lower() for parameter in element.findall("parameter"))
-    return next((name for name in names if name in _MOVING), None)
 
 
 def is_spherical(element: Element) -> bool:
@@ -68,13 +62,23 @@ def single_locations(location: Element) -> Iterator[Element]:
         yield Element("location", attributes)
 
 
-def point(element: Element, radians_per_unit: float) -> tuple[float, float, float]:
-    if not is_spherical(element):
-        return number(element, "x", 0), number(element, "y", 0), number(element, "z", 0)
+def spherical(element: Element, radians_per_unit: float) -> tuple[float, float, float]:
+    """The radius and the two angles, in radians. All are 0 for an element that gives x, y and z."""
     radius, theta, phi = (number(element, short, number(element, long, 0)) for short, long in _SPHERICAL)
-    theta, phi = theta * radians_per_unit, phi * radians_per_unit
-    across = radius * math.sin(theta)
-    return across * math.cos(phi), across * math.sin(phi), radius * math.cos(theta)
+    return radius, theta * radians_per_unit, phi * radians_per_unit
+
+
+def cartesian(points: ArrayLike) -> Floats:
+    """Spherical points, whose last axis holds the radius and the two angles, as x, y and z."""
+    radius, theta, phi = np.moveaxis(np.asarray(points), -1, 0)
+    across = radius * np.sin(theta)
+    return np.stack([across * np.cos(phi), across * np.sin(phi), radius * np.cos(theta)], axis=-1)
+
+
+def point(element: Element, radians_per_unit: float) -> Floats:
+    if is_spherical(element):
+        return cartesian(spherical(element, radians_per_unit))
+    return np.array([number(element, axis, 0) for axis in "xyz"])
 
 
 def motion(location: Element, radians_per_unit: float) -> Floats:
@@ -99,17 +103,15 @@ def motion(location: Element, radians_per_unit: float) -> Floats:
     return total
 
 
-def faced(frames: Floats, target: tuple[float, float, float]) -> Floats:
-    """Frames turned the short way, so that their z axes point away from a target.
+def facing_turns(frames: Floats, target: Floats) -> Floats:
+    """The short turn of each frame, about its own axes, that points its z axis away from a target.
 
-    A frame that points straight at the target has no short way, and Mantid's versions differ on
-    it: its axes become NaN.
+    A frame that points straight at the target has no short way. Mantid gives it half a turn about z.
     """
     away = np.einsum("nji,nj->ni", frames[:, :3, :3], frames[:, :3, 3] - target)
     length = np.linalg.norm(away, axis=1, keepdims=True)
     away = np.where(length < 1e-12, (0, 0, 1), away / length)
     cross = np.cross(np.eye(3), np.cross((0, 0, 1), away)[:, None, :])
-    closeness = np.where(away[:, 2] > -1 + 1e-12, 1 + away[:, 2], np.nan)
-    turned = frames.copy()
-    turned[:, :3, :3] = frames[:, :3, :3] @ (np.eye(3) + cross + cross @ cross / closeness[:, None, None])
-    return turned
+    turns: Floats = np.eye(3) + cross + cross @ cross / (1 + away[:, 2, None, None])
+    turns[away[:, 2] < -1 + 1e-12] = np.diag([-1, -1, 1])
+    return turns

@@ -1,16 +1,21 @@
 """What both geometry readers give, and the rigid motions that they share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from buslake.errors import BadInputError
+from buslake.neutron.records import Motor
 from buslake.neutron.schemas.flatbuffer import Integers
 
 MAX_PIXELS = 20_000_000
 
 Floats = NDArray[np.float64]
+MotorValue = Callable[[Motor], float]
+"""Gives a log's value for the run, or NaN, which leaves what it moves unplaced."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,25 @@ class Bank:
     shape_json: str | None = None
 
 
+@dataclass(frozen=True)
+class Component:
+    """The source, the sample or a monitor."""
+
+    kind: Literal["source", "sample", "monitor"]
+    name: str
+    position: Floats
+    pixel_id: int | None = None
+    source: str | None = None
+    """The name of a monitor's stream."""
+
+
 @dataclass
 class Geometry:
     banks: list[Bank] = field(default_factory=list)
+    components: list[Component] = field(default_factory=list)
+    along_beam: str = "z"
+    """The axis that the beam follows, for want of a source."""
+    up: str = "y"
     problems: list[str] = field(default_factory=list)
     """Each construct that could not be placed."""
 

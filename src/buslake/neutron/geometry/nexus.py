@@ -1,47 +1,42 @@
-"""Pixel positions and shapes from NeXus geometry."""
+"""Positions and shapes from NeXus geometry."""
 
 import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
 import numpy as np
 
 from buslake.errors import BadInputError
-from buslake.neutron.geometry import nexus_json
+from buslake.neutron.geometry import nexus_json, transformations
 from buslake.neutron.geometry.model import (
     Bank,
+    Component,
     Floats,
     Geometry,
+    MotorValue,
     check_pixel_count,
     moved,
-    rotation,
-    translation,
 )
 from buslake.neutron.geometry.nexus_json import NexusNode
+from buslake.neutron.geometry.transformations import lengths, one_value
 from buslake.neutron.schemas.flatbuffer import Integers
-
-MAX_CHAIN = 100
 
 Array = TypeVar("Array", Floats, Integers)
 
-_METRES = {"m": 1.0, "cm": 1e-2, "mm": 1e-3, "nm": 1e-9}
-_METRES |= dict.fromkeys(("um", "\u00b5m", "\u03bcm", "micron", "microns"), 1e-6)
-_METRES |= {
-    prefix + word: size
-    for prefix, size in {"": 1.0, "centi": 1e-2, "milli": 1e-3, "micro": 1e-6, "nano": 1e-9}.items()
-    for word in ("metre", "metres", "meter", "meters")
-}
-_RADIANS = dict.fromkeys(("deg", "degree", "degrees", "\u00b0"), math.pi / 180)
-_RADIANS |= dict.fromkeys(("rad", "radian", "radians"), 1.0) | {"mrad": 1e-3}
 _SHAPES = {"NXoff_geometry": "mesh", "NXcylindrical_geometry": "cylinder"}
-_OTHER_PLACEMENTS = {"distance", "polar_angle", "azimuthal_angle"}
+_COUNT_SCHEMAS = ("ev42", "ev43", "ev44", "hs00", "hs01", "da00")
 
 
-def read(text: str) -> Geometry:
-    """Place the detectors and monitors of a `nexus_structure`."""
+def read(text: str, value_of: MotorValue) -> Geometry:
+    """Place the detectors, monitors, source and sample of a `nexus_structure`."""
     geometry = Geometry()
+    groups = defaultdict(list)
     total = 0
     for node in nexus_json.parse(text).walk():
+        groups[node.nx_class].append(node)
         if node.nx_class not in ("NXdetector", "NXmonitor"):
             continue
         try:
@@ -49,11 +44,52 @@ def read(text: str) -> Geometry:
         except BadInputError as error:
             geometry.problems.append(f"{node.path}: {error}")
             continue
+        total += 0 if ids is None else ids.size
+        check_pixel_count(total)
         if ids is not None:
-            total += ids.size
-            check_pixel_count(total)
-            geometry.banks.append(_bank(node, ids, geometry.problems))
+            geometry.banks.append(_bank(node, ids, value_of, geometry.problems))
+    geometry.components = _components(groups, geometry, value_of)
     return geometry
+
+
+def _components(
+    groups: Mapping[str | None, list[NexusNode]], geometry: Geometry, value_of: MotorValue
+) -> list[Component]:
+    """The sample, the source and the monitors. A sample that is given no place is at the origin, as NeXus has it."""
+
+    def position(node: NexusNode, distance_from: Floats) -> Floats:
+        try:
+            if not node.get("depends_on") and (distance := node.get("distance")):
+                along = one_value(lengths(distance), distance)
+                is_source = node.nx_class in ("NXsource", "NXmoderator")
+                return distance_from + np.array([0, 0, -abs(along) if is_source else along])
+            if node.get("depends_on") or node.nx_class == "NXsample":
+                return transformations.placement(node, value_of, is_point=True)[:3, 3]
+        except BadInputError as error:
+            geometry.problems.append(f"{node.path} is not placed: {error}")
+        return np.full(3, np.nan)
+
+    def placed(*classes: str) -> list[NexusNode]:
+        nodes = [node for name in classes for node in groups[name]]
+        return [node for node in nodes if node.children.keys() & {"depends_on", "distance"}] or nodes
+
+    samples = [Component("sample", node.name, position(node, np.zeros(3))) for node in placed("NXsample")[:1]]
+    found = samples or [Component("sample", "sample", np.zeros(3))]
+    sample = found[0].position
+    found += [
+        Component("source", node.name, position(node, sample))
+        for node in placed("NXsource", "NXmoderator")[:1]
+    ]
+    banks = {bank.component: bank for bank in geometry.banks if bank.is_monitor and len(bank.ids) == 1}
+    for node in groups["NXmonitor"]:
+        streams = (stream for inner in node.walk() for stream in inner.streams if stream.source)
+        source = next((str(s.source) for s in streams if s.writer_module in _COUNT_SCHEMAS), None)
+        bank = banks.get(node.name)
+        if bank and not node.get("depends_on"):
+            bank.positions[:] = position(node, sample)
+        at = bank.positions[0] if bank else position(node, sample)
+        found.append(Component("monitor", node.name, at, int(bank.ids[0]) if bank else None, source))
+    return found
 
 
 def _ids(component: NexusNode) -> Integers | None:
@@ -61,37 +97,70 @@ def _ids(component: NexusNode) -> Integers | None:
     return _integers(dataset) if dataset else None
 
 
-def _bank(component: NexusNode, ids: Integers, problems: list[str]) -> Bank:
+def _bank(component: NexusNode, ids: Integers, value_of: MotorValue, problems: list[str]) -> Bank:
     positions = np.full((ids.size, 3), np.nan)
     shape: tuple[str | None, str | None] = (None, None)
+    is_monitor = component.nx_class == "NXmonitor"
     try:
-        positions = moved(_placement(component), _offsets(component, ids))
+        if not is_monitor or ids.size > 1 or component.get("depends_on"):  # else it is placed as a component
+            positions = moved(transformations.placement(component, value_of), _offsets(component, ids))
     except BadInputError as error:
         problems.append(f"{component.path} is not placed: {error}")
     try:
         shape = _shape(component)
     except BadInputError as error:
         problems.append(f"{component.path} has no shape: {error}")
-    return Bank(component.name, ids.ravel(), positions, component.nx_class == "NXmonitor", *shape)
+    return Bank(component.name, ids.ravel(), positions, is_monitor, *shape)
 
 
 def _offsets(component: NexusNode, ids: Integers) -> Floats:
     """Each pixel's place in its component's own frame."""
-    axes = [component.get(f"{axis}_pixel_offset") for axis in "xyz"]
-    if not any(axes) and (whole := component.get("detector_shape")):
+    datasets = {axis: found for axis in "xyz" if (found := component.get(f"{axis}_pixel_offset"))}
+    if not datasets and (whole := component.get("detector_shape")):
         return _centres(whole, ids.ravel())
-    if not any(axes) and ids.size > 1:
+    if not datasets and ids.size > 1:
         raise BadInputError("it has no x_pixel_offset")
-    offsets = np.zeros((ids.size, 3))
-    for column, dataset in enumerate(axes):
-        if dataset:
-            values = _lengths(dataset)
-            both_are_grids = values.squeeze().ndim > 1 and ids.squeeze().ndim > 1
-            other_grid = both_are_grids and values.squeeze().shape != ids.squeeze().shape
-            if values.size not in (1, ids.size) or other_grid:
-                raise BadInputError(f"{dataset.name} has the shape {values.shape}, and its ids {ids.shape}")
-            offsets[:, column] = values.ravel()
-    return offsets
+    values = {axis: lengths(dataset) for axis, dataset in datasets.items()}
+    grid = ids.squeeze().shape
+    sizes = tuple(values[axis].size for axis in "zyx" if axis in values and values[axis].size > 1)
+    if len(grid) == 1 and math.prod(sizes) == ids.size:  # a flat list of the ids of a grid
+        grid = sizes
+    offsets = np.zeros((*grid, 3))
+    for axis, dataset in datasets.items():
+        named = _named_dimension(component, dataset) if grid == ids.shape else None
+        spread = _spread(values[axis], grid, "xyz".index(axis), named)
+        if spread is None:
+            raise BadInputError(f"{dataset.name} has the shape {values[axis].shape}, and its ids {ids.shape}")
+        offsets[..., "xyz".index(axis)] = spread
+    return offsets.reshape(-1, 3)
+
+
+def _named_dimension(component: NexusNode, dataset: NexusNode) -> int | None:
+    """The dimension of the ids that a list of offsets runs along, if an attribute says so."""
+    axes = component.attributes.get("axes")
+    names = re.split(r"[:,]\s*", axes) if isinstance(axes, str) else axes
+    if isinstance(names, list) and dataset.name in names:
+        return names.index(dataset.name)
+    if (index := component.attribute(f"{dataset.name}_indices") or "").isdecimal():
+        return int(index)
+    return int(index) - 1 if (index := dataset.attribute("axis") or "").isdecimal() else None
+
+
+def _spread(values: Floats, grid: tuple[int, ...], axis: int, named: int | None) -> Floats | None:
+    """Offsets in a shape that broadcasts to a grid of ids, or None if they do not fit it.
+
+    A list runs along the dimension that is named, else the only one of its length, else with x fastest.
+    """
+    values = values.squeeze()
+    if values.size == 1 or values.shape == grid[-values.ndim :] and values.ndim > 1:
+        return values
+    if values.size == math.prod(grid) and 1 in (values.ndim, len(grid)):
+        return values.reshape(grid)
+    fitting = [index for index, size in enumerate(grid) if (size,) == values.shape]
+    for dimension in (named, *(fitting if len(fitting) == 1 else ()), len(grid) - 1 - axis):
+        if dimension in fitting:
+            return values.reshape([-1 if index == dimension else 1 for index in range(len(grid))])
+    return None
 
 
 def _centres(shape: NexusNode, ids: Integers) -> Floats:
@@ -119,53 +188,6 @@ def _centres(shape: NexusNode, ids: Integers) -> Floats:
     return means[np.searchsorted(known, ids)]
 
 
-def _placement(component: NexusNode) -> Floats:
-    """The motion from a component's frame to the instrument's, along its `depends_on` chain."""
-    dataset = component.get("depends_on")
-    if dataset is None:
-        classes = {child.nx_class for child in component.children.values()}
-        if _OTHER_PLACEMENTS & component.children.keys() or classes & {"NXtransformations", "NXgeometry"}:
-            raise BadInputError("it describes a position, but has no depends_on")
-        return np.eye(4)
-    if (path := dataset.text()) is None:
-        raise BadInputError("its depends_on has no fixed value")
-    motion = np.eye(4)
-    group = component
-    for _ in range(MAX_CHAIN):
-        if path in (".", "", None):
-            return motion
-        step = group.get(str(path))
-        if step is None or step.parent is None:
-            raise BadInputError(f"depends_on names {path}, which does not exist")
-        motion = _motion(step) @ motion
-        group = step.parent
-        inner = step.get("depends_on")
-        path = step.attribute("depends_on") or (inner.text() if inner else None)
-    raise BadInputError(f"depends_on leads in a circle, or through over {MAX_CHAIN} steps")
-
-
-def _motion(step: NexusNode) -> Floats:
-    """The motion of one transformation in a `depends_on` chain."""
-    value = step.get("value") or step  # an NXlog holds its value in a dataset
-    if step.streamed or value.streamed:
-        raise BadInputError(f"{step.path} is streamed, so it has no fixed value")
-    amounts = np.unique(value.numbers())
-    attributes = NexusNode("", None, value.attributes | step.attributes)
-    if len(amounts) != 1:
-        raise BadInputError(f"{step.path} has {len(amounts)} values instead of one")
-    kind = (attributes.attribute("transformation_type") or "").lower()
-    units = attributes.attribute("units")
-    vector = _triple(attributes.attributes.get("vector"), f"the vector of {step.path}")
-    offset = _triple(attributes.attributes.get("offset", (0, 0, 0)), f"the offset of {step.path}")
-    offset_units = attributes.attribute("offset_units") or (units if kind == "translation" else None)
-    shift = translation(offset * _scale(offset_units, _METRES, "m", step))
-    if kind == "translation":
-        return shift @ translation(vector * amounts[0] * _scale(units, _METRES, "m", step))
-    if kind == "rotation":
-        return shift @ rotation(vector, amounts[0] * _scale(units, _RADIANS, "deg", step))
-    raise BadInputError(f"{step.path} is neither a translation nor a rotation")
-
-
 def _shape(component: NexusNode) -> tuple[str | None, str | None]:
     """The kind of a pixel's shape, and for one that all pixels share its arrays, in the pixel's own frame."""
     shape = component.get("pixel_shape") or component.get("shape")
@@ -191,7 +213,7 @@ def _field(group: NexusNode, name: str) -> NexusNode:
 
 
 def _vertices(shape: NexusNode) -> Floats:
-    return _rows(_lengths(_field(shape, "vertices")), 3, f"{shape.path}/vertices")
+    return _rows(lengths(_field(shape, "vertices")), 3, f"{shape.path}/vertices")
 
 
 def _indexes(shape: NexusNode, name: str, limit: int, width: int = 1) -> Integers:
@@ -212,21 +234,3 @@ def _integers(dataset: NexusNode) -> Integers:
     if (values != values.round()).any() or (abs(values) > 2**53).any():
         raise BadInputError(f"{dataset.path} holds a value that is not a whole number")
     return values.astype(np.int64)
-
-
-def _lengths(dataset: NexusNode) -> Floats:
-    return dataset.numbers() * _scale(dataset.attribute("units"), _METRES, "m", dataset)
-
-
-def _triple(values: object, where: str) -> Floats:
-    triple = nexus_json.numbers(values, where).ravel()
-    if len(triple) != 3:
-        raise BadInputError(f"{where} has not three numbers")
-    return triple
-
-
-def _scale(units: str | None, scales: dict[str, float], default: str, node: NexusNode) -> float:
-    """The factor from some units to metres or radians. With no units `default` applies, as in Mantid."""
-    if (name := (units or default).lower()) not in scales:
-        raise BadInputError(f"{node.path} has the unknown units {units!r}")
-    return scales[name]

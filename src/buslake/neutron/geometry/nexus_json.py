@@ -14,9 +14,14 @@ MAX_STRUCTURE_MIB = 1024
 MAX_LINKS = 16
 
 
-class _Config(msgspec.Struct):
+class Config(msgspec.Struct):
+    """The settings of a dataset, a link or a stream."""
+
     name: Any = None
     source: Any = None
+    topic: Any = None
+    writer_module: Any = None
+    value_units: Any = None
     values: msgspec.Raw = msgspec.Raw()
 
 
@@ -28,7 +33,8 @@ class _Item(msgspec.Struct):
     module: Any = None
     target: Any = None
     values: msgspec.Raw = msgspec.Raw()
-    config: _Config | None = None
+    config: Config | None = None
+    stream: Config | None = None
     attributes: Any = None
     children: "list[_Item | str | None] | None" = None
     nexus_structure: "_Item | None" = None
@@ -44,8 +50,8 @@ class NexusNode:
     children: dict[str, "NexusNode"] = field(default_factory=dict)
     values: msgspec.Raw | None = None
     link: "str | NexusNode | None" = None
-    streamed: bool = False
-    """Whether a stream fills this group while the run counts."""
+    streams: list[Config] = field(default_factory=list)
+    """Those that fill this group while the run counts."""
 
     @property
     def path(self) -> str:
@@ -117,10 +123,12 @@ def _add_children(group: NexusNode, item: _Item) -> None:
     for child in item.children or ():
         if not isinstance(child, _Item):
             continue  # a placeholder that the control system did not fill in
-        config = child.config or _Config()
+        config = child.config or child.stream or Config()
         kind = child.module or child.type
         if kind not in ("group", "dataset", "link", None):
-            group.streamed = True
+            config.writer_module = str(config.writer_module or kind)
+            config.value_units = config.value_units or _text(_attributes(child.attributes).get("units"))
+            group.streams.append(config)
             continue
         node = NexusNode(str(config.name or child.name), group, _attributes(child.attributes))
         node.values = config.values or child.values or None

@@ -1,24 +1,27 @@
 """A run's pixels: from its `nexus_structure`, else from an IDF, joined with its detector-spectrum map."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from buslake.errors import BadInputError, SettingsError
-from buslake.neutron.geometry import idf, nexus
+from buslake.errors import BadInputError
+from buslake.neutron.geometry import components, idf, nexus
+from buslake.neutron.geometry.idf_folder import MAX_IDF_MIB, IdfFolder
 from buslake.neutron.geometry.model import Bank, Geometry
+from buslake.neutron.geometry.motors import Motors, notes_on
+from buslake.neutron.records import MotorReading
 from buslake.neutron.rows import from_columns
 from buslake.neutron.schemas.run_control import RunStart, SpectrumMap
 from buslake.neutron.tables import GEOMETRIES
-from buslake.neutron.xmlfile import read_xml
+from buslake.neutron.xmlfile import parse_xml, read_text
 
-MAX_IDF_MIB = 128
+STRUCTURE = "nexus_structure"
+MAP_IGNORED = "the detector-spectrum map is ignored: n_spectra is not the length of its arrays"
+
 _PROBLEMS_NAMED = 10
 
 
@@ -31,91 +34,104 @@ class RunPixels:
     """A digest of the rows, if there are any."""
     origin: str | None
     note: str | None
+    components: str
+    motors: list[MotorReading]
+    """The logs that the positions depend on, with the values that were used."""
+    idf: str | None
+    """The text of the IDF, if that is the origin."""
 
 
 class PixelLocator:
-    def __init__(self, idf_folder: str | None, instrument: str) -> None:
-        self._folder = Path(idf_folder).expanduser() if idf_folder else None
-        self._instrument = instrument
-        if self._folder and not self._folder.is_dir():
-            raise SettingsError(f"idf_folder: {idf_folder} is not a folder")
+    """Finds a run's pixels. A fault in the geometry is reported in the note, and never raised."""
 
-    def locate(self, run: RunStart) -> RunPixels:
-        """Find a run's pixels. A fault in the geometry is reported in the note, and never raised."""
-        problems: list[str] = []
-        banks: list[Bank] = []
-        origin = None
-        structure = run.texts["nexus_structure"]
-        if structure.strip():
-            origin = "nexus_structure"
-            banks = _banks(lambda: nexus.read(structure), origin, problems)
-        any_placed = any(np.isfinite(bank.positions).any() for bank in banks if not bank.is_monitor)
-        if self._folder and not any_placed:
-            name = run.texts["instrument_name"] or self._instrument
-            if path := _definition_in_force(self._folder, name, run.start.start_ns, problems):
-                defined = _banks(lambda: _read_idf(path, path.stat().st_mtime_ns), path.name, problems)
-                if defined:
-                    banks = defined
-                    origin = path.name
-        if not banks:
-            origin = None
+    def __init__(self, idf_folder: str | None, instrument: str, facilities: str | None = None) -> None:
+        self._folder = IdfFolder(idf_folder, facilities) if idf_folder else None
+        self._instrument = instrument
+        self._fixed: tuple[str, Geometry] | None = None
+        """The last IDF whose positions are the same in every run."""
+
+    def has_definition(self, name: str) -> bool:
+        return self._folder is not None and (self._folder.path / name).is_file()
+
+    def locate(self, run: RunStart, readings: Sequence[MotorReading] = ()) -> RunPixels:
+        mapping = run.spectrum_map
+        is_sound = mapping.declared == len(mapping.spectra) == len(mapping.detectors)
+        usable = mapping if mapping.declared and is_sound else None
+        problems = [MAP_IGNORED] if mapping.declared and not is_sound else []
+        return self.place(run.texts, run.start.start_ns, usable, readings, problems)
+
+    def place(
+        self,
+        texts: Mapping[str, str],
+        start_ns: int,
+        mapping: SpectrumMap | None,
+        readings: Sequence[MotorReading],
+        problems: list[str],
+        idf_name: str | None = None,
+    ) -> RunPixels:
+        """Place a run from its texts. `idf_name` is the file that it was placed from before, whose text they may hold."""
+        start = datetime.fromtimestamp(start_ns / 1e9, UTC)
+        motors = Motors(readings)
+        geometry, origin, definition = Geometry(), STRUCTURE, None
+        if texts[STRUCTURE].strip():
+            geometry = _read(lambda: nexus.read(texts[STRUCTURE], motors), STRUCTURE, problems)
+        detectors = [bank for bank in geometry.banks if not bank.is_monitor]
+        awaits_logs = bool(detectors) and any(reading.value is None for reading in motors.asked.values())
+        is_placed = awaits_logs or any(np.isfinite(bank.positions).any() for bank in detectors)
+        if not is_placed and (found := self._definition(texts, start, idf_name, problems)):
+            name, text = found
+            its_motors = Motors(readings)
+            defined = _read(lambda: self._read_idf(name, text, start, its_motors), name, problems)
+            if defined.banks:
+                geometry, origin, definition, motors = defined, name, text, its_motors
+        if not geometry.banks:
             problems.append("no geometry" + ("" if self._folder else ", and no idf_folder is set"))
-        rows, geometry_id = _rows(banks, _usable_map(run.spectrum_map, problems), problems)
+        asked = list(motors.asked.values())
+        with np.errstate(all="ignore"):
+            described = components.describe(geometry, problems)
+        rows, geometry_id = _rows(geometry.banks, mapping, problems)
+        problems += notes_on(asked)
         more = [f"and {len(problems) - _PROBLEMS_NAMED} more"] if len(problems) > _PROBLEMS_NAMED else []
         note = "; ".join(problem[:300] for problem in problems[:_PROBLEMS_NAMED] + more)
-        return RunPixels(rows, geometry_id, origin, note or None)
+        return RunPixels(
+            rows, geometry_id, origin if geometry.banks else None, note or None, described, asked, definition
+        )
+
+    def _definition(
+        self, texts: Mapping[str, str], start: datetime, name: str | None, problems: list[str]
+    ) -> tuple[str, str] | None:
+        """The name and the text of a run's IDF."""
+        if name and texts.get("idf"):
+            return name, texts["idf"]
+        if self._folder is None:
+            return None
+        try:
+            instrument = texts["instrument_name"] or self._instrument
+            path = self._folder.path / name if name else self._folder.in_force(instrument, start)
+            return path.name, read_text(path, MAX_IDF_MIB)
+        except (BadInputError, OSError) as error:
+            problems.append(str(error))
+            return None
+
+    def _read_idf(self, name: str, text: str, start: datetime, motors: Motors) -> Geometry:
+        if self._fixed and self._fixed[0] == text:
+            return self._fixed[1]
+        root = parse_xml(text, name)
+        geometry = idf.read(root, start, motors)
+        is_dated = any(value.attrib.keys() & {"valid-from", "valid-to"} for value in root.iter("value"))
+        self._fixed = None if motors.asked or is_dated else (text, geometry)
+        return geometry
 
 
-def _banks(read: Callable[[], Geometry], origin: str, problems: list[str]) -> list[Bank]:
+def _read(read: Callable[[], Geometry], origin: str, problems: list[str]) -> Geometry:
     try:
         with np.errstate(all="ignore"):  # a position that overflows ends as NULL
             geometry = read()
     except Exception as error:  # if this were raised, the same message would stop every restart
         problems.append(f"{origin} cannot be read: {error}")
-        return []
+        return Geometry()
     problems += geometry.problems
-    return geometry.banks
-
-
-@lru_cache(maxsize=1)
-def _read_idf(path: Path, modified_ns: int) -> Geometry:
-    """Read an IDF, or give the last one read. The result is shared, so callers must not change it."""
-    return idf.read(read_xml(path, MAX_IDF_MIB))
-
-
-@lru_cache(maxsize=256)
-def _validity(path: Path, modified_ns: int) -> tuple[datetime, datetime]:
-    root = read_xml(path, MAX_IDF_MIB)
-    dates = (root.get("valid-from") or "0001-01-01", root.get("valid-to") or "9999-01-01")
-    first, last = (
-        instant.replace(tzinfo=instant.tzinfo or UTC) for instant in map(datetime.fromisoformat, dates)
-    )
-    return first, last
-
-
-def _definition_in_force(folder: Path, instrument: str, start_ns: int, problems: list[str]) -> Path | None:
-    """Of the instrument's files that are valid at the run's start, the one with the latest valid-from."""
-    start = datetime.fromtimestamp(start_ns / 1e9, UTC)
-    valid = []
-    for path in sorted(folder.glob("*.[xX][mM][lL]")):
-        if path.name.casefold().startswith(f"{instrument}_definition".casefold()):
-            try:
-                first, last = _validity(path, path.stat().st_mtime_ns)
-            except (BadInputError, ValueError, OSError) as error:
-                problems.append(f"{path.name} may be the definition in force, and cannot be read: {error}")
-                return None
-            if first <= start <= last:
-                valid.append((first, path))
-    if not valid:
-        problems.append(f"no {instrument}_Definition*.xml in {folder} is valid on {start:%Y-%m-%d}")
-    return max(valid)[1] if valid else None
-
-
-def _usable_map(mapping: SpectrumMap, problems: list[str]) -> SpectrumMap | None:
-    if mapping.declared and not mapping.declared == len(mapping.spectra) == len(mapping.detectors):
-        problems.append("the detector-spectrum map is ignored: n_spectra is not the length of its arrays")
-        return None
-    return mapping if mapping.declared else None
+    return geometry
 
 
 def _rows(
