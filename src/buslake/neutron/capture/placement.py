@@ -1,7 +1,7 @@
 """What the lake holds that a stored run is placed again from: its start, its spectrum map and its motors' logs."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from buslake.lake.log.records import FILES
 from buslake.lake.sql.relations import Relation, Scanner, literal
 from buslake.lake.sql.sessions import open_for_query
 from buslake.lake.sql.text import no_rows
-from buslake.neutron.geometry.motors import reading_of
+from buslake.neutron.geometry.motors import is_wanting, reading_of
 from buslake.neutron.records import Motor, MotorReading
 from buslake.neutron.runs import InstrumentRun
 from buslake.neutron.schemas.run_control import SpectrumMap
@@ -40,19 +40,19 @@ def stored_map(lake: Lake, geometry_id: str | None) -> SpectrumMap | None:
     return SpectrumMap(*(column.to_numpy() for column in rows.columns), len(rows)) if len(rows) else None
 
 
-def readings(lake: Lake, instrument: str, run: InstrumentRun, motors: Sequence[Motor]) -> list[MotorReading]:
-    """What the stored logs say of some motors in a run. Older files are read only for those at rest for a day."""
+def readings(lake: Lake, instrument: str, run: InstrumentRun) -> list[MotorReading]:
+    """What the stored logs say of a run's motors. Older files are read only for those at rest for a day."""
+    motors = [reading.motor for reading in run.start.motors]
     found = _readings(lake, instrument, run, motors, run.start.start_ns - _RECENT_NS)
-    if quiet := [motor for motor in motors if found[motor].value is None or found[motor].is_late]:
+    if quiet := [motor for motor in motors if is_wanting(found[motor])]:
         found |= _readings(lake, instrument, run, quiet, 0)
-    return [found[motor] for motor in motors]
+    # A value that was forgotten since does not take a position away.
+    return [old if found[old.motor].value is None else found[old.motor] for old in run.start.motors]
 
 
 def _readings(
     lake: Lake, instrument: str, run: InstrumentRun, motors: Sequence[Motor], since_ns: int
-) -> Mapping[Motor, MotorReading]:
-    if not motors:
-        return {}
+) -> dict[Motor, MotorReading]:
     start_ns = run.start.start_ns
     until_ns = LAST_TIME_NS if run.end_ns is None else max(run.end_ns, start_ns + 1)
     names = ", ".join(literal(motor.source.rpartition(":")[2].lower()) for motor in motors)

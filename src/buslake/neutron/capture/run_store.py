@@ -4,20 +4,27 @@ Starts and stops are committed at once, ahead of the offsets that they were read
 without delay. Storing one twice changes nothing, so both listeners of an instrument can store the same ones.
 """
 
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
-import msgspec
+import duckdb
 import pyarrow as pa
+from msgspec.structs import replace
 
 from buslake.errors import ConflictError
 from buslake.lake.lake import Lake
 from buslake.lake.parquet.selection import Rows, is_in
 from buslake.lake.transaction import Transaction
-from buslake.neutron.geometry.pixels import PixelLocator
+from buslake.neutron.capture import placement
+from buslake.neutron.geometry.motors import is_wanting
+from buslake.neutron.geometry.pixels import STRUCTURE, PixelLocator, RunPixels
 from buslake.neutron.records import (
     GEOMETRY_SIZES,
     LAYOUTS,
+    MotorReading,
     StartRecord,
     StopRecord,
     lost_starts_of,
@@ -28,6 +35,10 @@ from buslake.neutron.rows import encoding_of, file_name, from_dicts, run_rows
 from buslake.neutron.runs import InstrumentRun, resolve, stored_runs
 from buslake.neutron.schemas.run_control import RunCommand, RunStart
 from buslake.neutron.tables import GEOMETRIES, RUN_STARTS, RUNS, StoredTable
+
+_RUNS_PER_COMMIT = 50
+_SHARE_FOR_MOTORS = 0.05
+_READ_ATTEMPTS = 3
 
 _Edit = Callable[[Transaction, dict[str, StartRecord], dict[str, StopRecord]], None]
 
@@ -43,6 +54,7 @@ class RunStore:
         self._listener = listener
         self._grace_ns = grace_ns
         self._locator = locator
+        self._motors_due = 0.0
         self.runs: list[InstrumentRun] = []
         """The runs that this listener has met, in order of their start."""
         self.unfinished: list[InstrumentRun] = []
@@ -60,11 +72,13 @@ class RunStore:
                     stops.setdefault(repr((command.job_id, command.name, command.stop_ns)), command)
                     continue
                 if command.run_id not in starts:
-                    starts[command.run_id] = self._with_geometry(transaction, command)
+                    found = self._locator.locate(command)
+                    start = replace(command.start, grace_ns=self._grace_ns)
+                    starts[command.run_id] = self._with_geometry(transaction, start, found)
                     transaction.declare(LAYOUTS, command.layout.id, command.layout)
-                    texts.append({**command.texts, "instrument": self.instrument, "run_id": command.run_id})
+                    texts.append(self._row(command.run_id, command.texts, found.idf))
                 finished = {self._listener: False} | starts[command.run_id].finished
-                starts[command.run_id] = msgspec.structs.replace(starts[command.run_id], finished=finished)
+                starts[command.run_id] = replace(starts[command.run_id], finished=finished)
             _write(transaction, RUN_STARTS, from_dicts(RUN_STARTS, texts), self.instrument)
 
         self._change(edit)
@@ -78,15 +92,72 @@ class RunStore:
             transaction.delete(lost_starts_of(self.instrument), command.run_id)
             if (start := starts[command.run_id]).is_forgotten:
                 return
+            found = self._locator.locate(command, start.motors)
             if start.geometry_id and transaction.get(GEOMETRY_SIZES, start.geometry_id) is None:
-                new = self._with_geometry(transaction, command)
-                starts[command.run_id] = msgspec.structs.replace(
-                    new, grace_ns=start.grace_ns, finished=start.finished
-                )
-            of_run = Rows([self.instrument], conditions=(is_in("run_id", [command.run_id]),))
-            transaction.drop_rows(RUN_STARTS.folder, of_run)
-            texts = {**command.texts, "instrument": self.instrument, "run_id": command.run_id}
-            _write(transaction, RUN_STARTS, from_dicts(RUN_STARTS, [texts]), self.instrument)
+                starts[command.run_id] = self._with_geometry(transaction, start, found)
+            is_its_idf = found.geometry_id == starts[command.run_id].geometry_id
+            self._replace_texts(transaction, command.run_id, command.texts, found.idf if is_its_idf else None)
+
+        self._change(edit)
+
+    def follow_motors(self, at_once: bool) -> None:
+        """Place the unfinished runs again whose logs now give other values.
+
+        Unless that is wanted at once, it waits long enough to take little of a capture's time.
+        """
+        if at_once or time.monotonic() >= self._motors_due:
+            began = time.monotonic()
+            self._read_motors(self.unfinished)
+            self._motors_due = began + (time.monotonic() - began) / _SHARE_FOR_MOTORS
+
+    def place_earlier_runs(self) -> None:
+        """After older messages were stored, place the runs again that lacked a log's value at their start."""
+        self._read_motors([run for run in self.runs if any(map(is_wanting, run.start.motors))])
+
+    def place_released_runs(self, stop: threading.Event) -> None:
+        """Give the runs of a lake of format 1 their components, and the positions that it could not work out."""
+        run_ids = [
+            run.run_id
+            for run in reversed(self.runs)
+            if run.start.components is None and not run.start.is_forgotten
+            if run.start.geometry in (None, STRUCTURE) or self._locator.has_definition(run.start.geometry)
+        ]
+        for first in range(0, len(run_ids), _RUNS_PER_COMMIT):
+            if stop.is_set():
+                return
+            batch = run_ids[first : first + _RUNS_PER_COMMIT]
+            _unless_unreadable(partial(self._place, {run_id: [] for run_id in batch}))
+            self._read_motors([run for run in self.runs if run.run_id in batch])
+
+    def _read_motors(self, runs: Sequence[InstrumentRun]) -> None:
+        def read(run: InstrumentRun) -> None:
+            if (readings := placement.readings(self._lake, self.instrument, run)) != run.start.motors:
+                self._place({run.run_id: readings})
+
+        for run in runs:
+            if run.start.motors and not run.start.is_forgotten:
+                _unless_unreadable(partial(read, run))
+
+    def _place(self, readings: Mapping[str, Sequence[MotorReading]]) -> None:
+        """Commit the places of some stored runs, worked out anew with these readings of their motors."""
+
+        def edit(
+            transaction: Transaction, starts: dict[str, StartRecord], stops: dict[str, StopRecord]
+        ) -> None:
+            before = {starts[run_id].geometry_id for run_id in readings}
+            for run_id, known in readings.items():
+                start = starts[run_id]
+                texts = placement.stored_texts(self._lake, self.instrument, run_id)
+                is_lost = start.geometry_id and transaction.get(GEOMETRY_SIZES, start.geometry_id) is None
+                if texts is None or is_lost:
+                    continue  # a capture reads its start again
+                mapping = placement.stored_map(self._lake, start.geometry_id)
+                found = self._locator.locate_again(start, texts, mapping, known)
+                if found.origin or not start.geometry:
+                    starts[run_id] = self._with_geometry(transaction, start, found)
+                    if found.idf and not texts.get("idf"):
+                        self._replace_texts(transaction, run_id, texts, found.idf)
+            self._drop_unused(transaction, before - {start.geometry_id for start in starts.values()})
 
         self._change(edit)
 
@@ -98,7 +169,7 @@ class RunStore:
         ) -> None:
             for run in runs:
                 finished = starts[run.run_id].finished | {self._listener: True}
-                starts[run.run_id] = msgspec.structs.replace(starts[run.run_id], finished=finished)
+                starts[run.run_id] = replace(starts[run.run_id], finished=finished)
 
         self._change(edit)
 
@@ -129,18 +200,43 @@ class RunStore:
         transaction.drop([owner for owner, _ in owners], [RUNS.folder])
         transaction.write(RUNS.folder, file_name(), rows, owners, encoding_of(RUNS))
 
-    def _with_geometry(self, transaction: Transaction, command: RunStart) -> StartRecord:
-        """The start's record, with its pixels located and stored. Runs with the same pixels share one copy."""
-        found = self._locator.locate(command)
+    def _with_geometry(self, transaction: Transaction, start: StartRecord, found: RunPixels) -> StartRecord:
+        """A start's record, with its pixels stored. Runs with the same pixels share one copy."""
         if found.geometry_id and transaction.get(GEOMETRY_SIZES, found.geometry_id) is None:
             transaction.put(GEOMETRY_SIZES, found.geometry_id, found.rows.num_rows)
             _write(transaction, GEOMETRIES, found.rows, self.instrument)
-        return msgspec.structs.replace(
-            command.start,
-            grace_ns=self._grace_ns,
+        return replace(
+            start,
             geometry=found.origin,
             geometry_id=found.geometry_id,
             geometry_note=found.note,
+            components=found.components,
+            motors=found.motors,
+        )
+
+    def _drop_unused(self, transaction: Transaction, geometry_ids: set[str | None]) -> None:
+        """Drop pixels that this instrument no longer uses, unless another does."""
+        unused = set(filter(None, geometry_ids))
+        for name in transaction.snapshot.names(starts_of("").name):
+            if unused and name != self.instrument:
+                transaction.depend_on(starts_of(name))
+                unused -= {
+                    start.geometry_id for start in transaction.snapshot.items(starts_of(name)).values()
+                }
+        for geometry_id in unused:
+            transaction.delete(GEOMETRY_SIZES, geometry_id)
+            transaction.drop_rows(GEOMETRIES.folder, Rows(conditions=(is_in("geometry_id", [geometry_id]),)))
+
+    def _row(self, run_id: str, texts: Mapping[str, str], idf: str | None) -> dict[str, object]:
+        return {**texts, "idf": idf, "instrument": self.instrument, "run_id": run_id}
+
+    def _replace_texts(
+        self, transaction: Transaction, run_id: str, texts: Mapping[str, str], idf: str | None
+    ) -> None:
+        of_run = Rows([self.instrument], conditions=(is_in("run_id", [run_id]),))
+        transaction.drop_rows(RUN_STARTS.folder, of_run)
+        _write(
+            transaction, RUN_STARTS, from_dicts(RUN_STARTS, [self._row(run_id, texts, idf)]), self.instrument
         )
 
     def _remember(self, runs: Sequence[InstrumentRun]) -> None:
@@ -150,3 +246,11 @@ class RunStore:
 
 def _write(transaction: Transaction, table: StoredTable, rows: pa.Table, owner: str) -> None:
     transaction.write(table.folder, file_name(), rows, owner, encoding_of(table))
+
+
+def _unless_unreadable(work: Callable[[], None]) -> None:
+    """Do some work that queries the lake. A merge may overtake it, and a damaged file must not stop a capture."""
+    for _ in range(_READ_ATTEMPTS):
+        with suppress(duckdb.Error):
+            return work()
+    return None

@@ -49,6 +49,11 @@ def reading_of(
     return MotorReading(motor, float(value), moves, bool(times[0] > start_ns))
 
 
+def is_wanting(reading: MotorReading) -> bool:
+    """Whether the log's value at the run's start is unknown."""
+    return reading.value is None or reading.is_late
+
+
 def notes_on(readings: Sequence[MotorReading]) -> list[str]:
     notes = []
     for reading in sorted(readings, key=lambda reading: reading.value is not None):

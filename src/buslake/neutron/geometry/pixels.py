@@ -13,15 +13,15 @@ from buslake.neutron.geometry import components, idf, nexus
 from buslake.neutron.geometry.idf_folder import MAX_IDF_MIB, IdfFolder
 from buslake.neutron.geometry.model import Bank, Geometry
 from buslake.neutron.geometry.motors import Motors, notes_on
-from buslake.neutron.records import MotorReading
+from buslake.neutron.records import MotorReading, StartRecord
 from buslake.neutron.rows import from_columns
 from buslake.neutron.schemas.run_control import RunStart, SpectrumMap
 from buslake.neutron.tables import GEOMETRIES
 from buslake.neutron.xmlfile import parse_xml, read_text
 
 STRUCTURE = "nexus_structure"
-MAP_IGNORED = "the detector-spectrum map is ignored: n_spectra is not the length of its arrays"
 
+_MAP_IGNORED = "the detector-spectrum map is ignored: n_spectra is not the length of its arrays"
 _PROBLEMS_NAMED = 10
 
 
@@ -57,10 +57,22 @@ class PixelLocator:
         mapping = run.spectrum_map
         is_sound = mapping.declared == len(mapping.spectra) == len(mapping.detectors)
         usable = mapping if mapping.declared and is_sound else None
-        problems = [MAP_IGNORED] if mapping.declared and not is_sound else []
-        return self.place(run.texts, run.start.start_ns, usable, readings, problems)
+        problems = [_MAP_IGNORED] if mapping.declared and not is_sound else []
+        return self._place(run.texts, run.start.start_ns, usable, readings, problems)
 
-    def place(
+    def locate_again(
+        self,
+        start: StartRecord,
+        texts: Mapping[str, str],
+        mapping: SpectrumMap | None,
+        readings: Sequence[MotorReading],
+    ) -> RunPixels:
+        """Place a stored run from its row of `run_starts`, with the IDF that it had before."""
+        problems = [_MAP_IGNORED] if _MAP_IGNORED in (start.geometry_note or "") else []
+        idf_name = None if start.geometry == STRUCTURE else start.geometry
+        return self._place(texts, start.start_ns, mapping, readings, problems, idf_name)
+
+    def _place(
         self,
         texts: Mapping[str, str],
         start_ns: int,
@@ -69,7 +81,6 @@ class PixelLocator:
         problems: list[str],
         idf_name: str | None = None,
     ) -> RunPixels:
-        """Place a run from its texts. `idf_name` is the file that it was placed from before, whose text they may hold."""
         start = datetime.fromtimestamp(start_ns / 1e9, UTC)
         motors = Motors(readings)
         geometry, origin, definition = Geometry(), STRUCTURE, None

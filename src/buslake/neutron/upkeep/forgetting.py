@@ -121,7 +121,15 @@ def _forget_runs(erasure: Erasure, instrument: str, runs: list[InstrumentRun]) -
     for table in (tables.RUNS, tables.RUN_STARTS):
         erasure.drop(table.folder, of_runs)
     for run in runs:
-        start = replace(run.start, is_forgotten=True, geometry=None, geometry_id=None, geometry_note=None)
+        start = replace(
+            run.start,
+            is_forgotten=True,
+            geometry=None,
+            geometry_id=None,
+            geometry_note=None,
+            components=None,
+            motors=[],
+        )
         erasure.transaction.put(starts_of(instrument), run.run_id, start)
 
 
