@@ -51,10 +51,10 @@ def rows(contents, table, *columns):
     return found
 
 
-def located(structure="", folder=None, start_ms=SENT_MS, **fields):
+def located(structure="", folder=None, start_ms=SENT_MS, readings=(), **fields):
     text = structure if isinstance(structure, str) else json.dumps(structure)
     (run,) = decoded(wire.pl72("1", start_ms, structure=text, **fields)).commands
-    return PixelLocator(folder and str(folder), "TEST").locate(run)
+    return PixelLocator(folder and str(folder), "TEST").locate(run, readings)
 
 
 def positions(found):

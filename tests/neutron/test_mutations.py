@@ -5,6 +5,7 @@ import os
 import random
 import re
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import msgspec
 import numpy as np
@@ -140,7 +141,7 @@ def test_a_damaged_structure_is_read_or_refused(seed):
     dice, read = random.Random(seed), 0
     for structure in [ARM, CUBES] * 400:
         with suppress(BadInputError, msgspec.MsgspecError), np.errstate(all="ignore"):
-            read += check(nexus.read(json.dumps(scrambled(structure, dice, 0.008))))
+            read += check(nexus.read(json.dumps(scrambled(structure, dice, 0.008)), lambda _: 1))
     assert read > 200
 
 
@@ -155,5 +156,5 @@ def test_a_damaged_definition_is_read_or_refused(seed, tmp_path):
         text = re.sub(r"<[^<>]*/>", lambda m: m[0] * dice.choices([0, 1, 2], [1, 40, 1])[0], text)
         (tmp_path / "idf.xml").write_text(text)
         with suppress(BadInputError), np.errstate(all="ignore"):
-            read += check(idf.read(read_xml(tmp_path / "idf.xml", 1)))
+            read += check(idf.read(read_xml(tmp_path / "idf.xml", 1), datetime.now(UTC), lambda _: 1))
     assert read > 100

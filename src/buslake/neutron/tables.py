@@ -86,13 +86,13 @@ RUNS = StoredTable(
     declared(
         "run_name VARCHAR, start_time TIMESTAMP_NS, stop_time TIMESTAMP_NS, end_time TIMESTAMP_NS,"
         "finished BOOLEAN, job_id VARCHAR, n_periods BIGINT, geometry VARCHAR, geometry_note VARCHAR,"
-        "geometry_id VARCHAR, instrument VARCHAR, run_id VARCHAR"
+        "geometry_id VARCHAR, components VARCHAR, instrument VARCHAR, run_id VARCHAR"
     ),
 )
 RUN_STARTS = StoredTable(
     "run_starts",
     declared(
-        "instrument_name VARCHAR, filename VARCHAR, metadata VARCHAR, nexus_structure VARCHAR,"
+        "instrument_name VARCHAR, filename VARCHAR, metadata VARCHAR, nexus_structure VARCHAR, idf VARCHAR,"
         "instrument VARCHAR, run_id VARCHAR"
     ),
 )

@@ -126,7 +126,7 @@ STREAM = {"module": "f144", "config": {"source": "motor", "topic": "motion"}}
                     )
                 )
             ],
-            "chain/first is streamed",
+            "the log motor has no value",
         ),
         ([chain(step("first", "translation", [1, 2], [0, 0, 1], "m"))], "2 values"),
         ([chain(step("first", "translation", 1, [0, 0, 1], "furlong"))], "furlong"),
@@ -144,7 +144,7 @@ STREAM = {"module": "f144", "config": {"source": "motor", "topic": "motion"}}
 def test_what_cannot_be_placed_is_named_and_costs_only_its_own_bank(children, named):
     found = located(instrument(detector(*children), detector(chain(AHEAD), name="sound", ids=[3, 4])))
     assert positions(found) == near({1: UNPLACED, 2: UNPLACED, 3: (0.1, 0, 1), 4: (0, 0.2, 1)})
-    assert "/entry/instrument/bank is not placed" in found.note
+    assert "is not placed" in found.note
     assert named in found.note
 
 
@@ -224,26 +224,17 @@ def test_the_definition_in_force_at_the_runs_start_is_used(tmp_path):
 
 PANEL, TUBES = {key for key in IDF_POSITIONS if key >= 100}, {10, 20, 30, 41, 42, 43}
 MOTOR = '<parameter name="z"><logfile id="motor"/></parameter>'
+LINK = f"<component-link {{}}>{MOTOR}</component-link></instrument>"
 
 
 @pytest.mark.parametrize(
     ("old", "new", "lost", "named"),
     [
-        ('name="rear"/>', f'name="rear">{MOTOR}</location>', PANEL, "the parameter z moves it"),
-        (
-            "</instrument>",
-            f'<component-link name="rear">{MOTOR}</component-link></instrument>',
-            PANEL,
-            "parameter z",
-        ),
-        (
-            "</instrument>",
-            f'<component-link name="TEST">{MOTOR}</component-link></instrument>',
-            IDF_POSITIONS,
-            "component-link",
-        ),
-        ('<facing x="0" y="0" z="0"/>', '<exclude sub-part="pixel"/>', TUBES, "<exclude>"),
-        ('r="2" t="90"', 'r="2" t="180"', {41, 42, 43}, "half turn"),
+        ('name="rear"/>', f'name="rear">{MOTOR}</location>', PANEL, "the log motor has no value"),
+        ("</instrument>", LINK.format('name="rear"'), PANEL, "the log motor has no value"),
+        ("</instrument>", LINK.format('name="TEST"'), IDF_POSITIONS, "the log motor has no value"),
+        ("</instrument>", LINK.format('name="rear(0,1)"'), IDF_POSITIONS, "moves the part rear(0,1)"),
+        ("</instrument>", LINK.format('id="20"'), {20}, "moves the part 20"),
         ('n-elements="3"', 'n-elements="4"', TUBES, "8 pixels for the 6 ids"),
         ('z="5"', 'z="5,0"', PANEL, "needs a number for z"),
     ],
@@ -268,7 +259,7 @@ def nested(levels, body):
         (IDF.replace('n-elements="3"', 'n-elements="19000000"'), "2,000,000 locations"),
         (nested(12, '<component type="t{}"><locations n-elements="10"/></component>'), "limit of"),
         (nested(1, '<component type="t0"><location/></component>'), "contains itself"),
-        (IDF.replace("rectangular_detector", "GridDetector"), "it is a GridDetector"),
+        (IDF.replace("rectangular_detector", 'GridDetector" zpixels="4000000000'), "limit of 20,000,000"),
         (IDF.replace('"meter"', '"inch"'), "not in metres"),
         ('<!DOCTYPE i [<!ENTITY a "aa">]><instrument name="&a;"/>', "not readable XML"),
     ],

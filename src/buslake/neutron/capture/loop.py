@@ -84,7 +84,7 @@ class Capture:
         self._stop = stop
         self._remap = partial(remap, self.lake)
         self._writer = secrets.token_hex(8)
-        self._locator = PixelLocator(settings.idf_folder, self.stream.instrument)
+        self._locator = PixelLocator(settings.idf_folder, self.stream.instrument, settings.facilities)
         self._open = ExitStack()
         cluster = KafkaCluster(self.stream.address, {**settings.kafka, **secret}, stop)
         self._cluster = self._open.enter_context(closing(cluster))
@@ -141,6 +141,9 @@ class Capture:
             restore = partial(self.restorer.restore, self._merger.count_update)
             self._cluster.retry(restore, self.settings.broker_timeout)
         self.outcome.rows_restored = self.restorer.rows_restored
+        self._runs.place_released_runs(self._stop)
+        if self.outcome.rows_restored:
+            self._runs.place_earlier_runs()
 
     def follow(self, seconds: float, show: Callable[[CaptureStatus], None]) -> None:
         """Capture until the end, or until some seconds have passed and something new is committed."""
@@ -154,7 +157,7 @@ class Capture:
                 self._read(self._reader)
                 ending = self._reason_to_end(self._reader)
                 if ending or self._should_commit(self._reader):
-                    committed |= self._commit_and_finish_runs(self._reader)
+                    committed |= self._commit_and_finish_runs(self._reader, is_last=bool(ending))
                     self.outcome.ending = self._ending_by_run() or ending
                 self._report(self._reader, show)
                 if committed and not self.outcome.ending and time.monotonic() > until:
@@ -186,7 +189,7 @@ class Capture:
             return True
         return bool(self._transitions.fully_read(reader))
 
-    def _commit_and_finish_runs(self, reader: StreamReader) -> bool:
+    def _commit_and_finish_runs(self, reader: StreamReader, is_last: bool) -> bool:
         """Commit what was read, then finish the runs that it completes. Returns whether anything was new."""
         interval_over = time.monotonic() >= self._commit_due
         self._committer.drain()  # the workers may hold a stop, which decides what is finished
@@ -194,6 +197,8 @@ class Capture:
             self._commit_due = max(self._commit_due + self.settings.update_every, time.monotonic())
         finished = self._transitions.fully_read(reader)
         committed = self._commit(reader, ends_chunk=interval_over)
+        self._runs.follow_motors(at_once=bool(finished) or is_last)
+        self.outcome.runs |= {run.run_id: run for run in self._runs.unfinished}
         if finished:
             self._transitions.finish(finished)
         return committed
@@ -203,7 +208,6 @@ class Capture:
         update = self._committer.commit(
             reader.states(), reader.gaps, self._transitions.workspaces(), ends_chunk
         )
-        outcome.runs |= {run.run_id: run for run in self._runs.unfinished}
         outcome.gaps += reader.gaps
         reader.gaps = []
         if update:

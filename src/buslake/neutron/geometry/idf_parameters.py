@@ -43,7 +43,7 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     **{
         name: getattr(math, name)
-        for name in "sin cos tan asin acos atan atan2 sinh cosh tanh sqrt exp log2 log10".split()
+        for name in ["sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "sqrt", "exp", "log2", "log10"]
     },
     "ln": math.log,
     "abs": abs,

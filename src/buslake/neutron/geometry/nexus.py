@@ -152,7 +152,7 @@ def _spread(values: Floats, grid: tuple[int, ...], axis: int, named: int | None)
     A list runs along the dimension that is named, else the only one of its length, else with x fastest.
     """
     values = values.squeeze()
-    if values.size == 1 or values.shape == grid[-values.ndim :] and values.ndim > 1:
+    if values.size == 1 or (values.shape == grid[-values.ndim :] and values.ndim > 1):
         return values
     if values.size == math.prod(grid) and 1 in (values.ndim, len(grid)):
         return values.reshape(grid)
