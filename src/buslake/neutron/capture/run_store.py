@@ -32,7 +32,7 @@ from buslake.neutron.records import (
     stops_of,
 )
 from buslake.neutron.rows import encoding_of, file_name, from_dicts, run_rows
-from buslake.neutron.runs import InstrumentRun, resolve, stored_runs
+from buslake.neutron.runs import InstrumentRun, reopened, resolve, stored_runs
 from buslake.neutron.schemas.run_control import RunCommand, RunStart
 from buslake.neutron.tables import GEOMETRIES, RUN_STARTS, RUNS, StoredTable
 
@@ -187,7 +187,7 @@ class RunStore:
                 for key in stops.keys() - old_stops.keys():
                     transaction.put(stop_section, key, stops[key])
                 before = {run.run_id: run for run in resolve(old_starts, old_stops.values())}
-                runs = resolve(starts, stops.values())
+                runs = reopened(before, resolve(starts, stops.values()))
                 self._store(transaction, [run for run in runs if run != before.get(run.run_id)])
                 transaction.commit()
                 self._remember(runs)
