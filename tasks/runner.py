@@ -1,7 +1,7 @@
 """Runs a job's steps as Prefect tasks."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ParamSpec, TypeVar, cast
@@ -12,13 +12,13 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.blocks.system import Secret
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
-from prefect.events import emit_event
 from prefect.futures import as_completed
 from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 
 from buslake.errors import SettingsError
-from buslake.jobs.runner import Runner
+from buslake.jobs.runner import Announcement, Runner
 from buslake.retries import RETRY_DELAYS_S, is_transient
+from buslake.tasks.events import deliver
 
 _PROGRESS_EVERY_S = 2.0
 
@@ -104,8 +104,8 @@ class FlowRunner(Runner):
         else:
             update_progress_artifact(self._artifact, percent, description=text)
 
-    def emit(self, event: str, resource: Mapping[str, str], payload: Mapping[str, object]) -> None:
-        emit_event(event, dict(resource), payload=dict(payload))
+    def emit(self, announcements: Sequence[Announcement]) -> None:
+        deliver(announcements)
 
     def _task_of(self, step: Callable[..., Any]) -> Task[..., Any]:
         if step not in self._tasks:

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from buslake.errors import SettingsError
 from buslake.retries import explain, with_retries
@@ -19,6 +19,14 @@ Progress = Callable[[float, float | None, str], None]
 """Takes the work done, the work in all if it is known, and a few words on where the job stands."""
 
 logger = logging.getLogger("buslake")
+
+
+class Announcement(NamedTuple):
+    """An event for Prefect."""
+
+    name: str
+    resource: dict[str, str]
+    payload: dict[str, object]
 
 
 class Runner:
@@ -85,6 +93,7 @@ class Runner:
         if self._show:
             self._show(done, total, text)
 
-    def emit(self, event: str, resource: Mapping[str, str], payload: Mapping[str, object]) -> None:
-        """Announce something that automations may act on. Without Prefect it is only logged."""
-        logger.info("%s %s", event, dict(payload))
+    def emit(self, announcements: Sequence[Announcement]) -> None:
+        """Deliver what automations may act on, or raise. Without Prefect it is only logged."""
+        for name, _, payload in announcements:
+            logger.info("%s %s", name, payload)

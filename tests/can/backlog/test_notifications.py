@@ -10,7 +10,9 @@ from tests.can.rules import DBC, event, heats
 def test_only_events_in_new_uploads_are_emitted(folder, lake):
     def emitted(files, job=DecodeSettings):
         sent, runner = [], Runner()
-        runner.emit = lambda name, resource, payload: sent.append((name, payload["SignalValue"]))
+        runner.emit = lambda events: sent.extend(
+            (event.name, event.payload["SignalValue"]) for event in events
+        )
         (uploads if job is DecodeSettings else backlog).run(job(input=put(folder, files), lake=lake), runner)
         return sent
 
