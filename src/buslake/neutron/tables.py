@@ -40,7 +40,8 @@ PULSE_MESSAGES = StoredTable(
     "pulse_messages",
     declared(
         "source VARCHAR, pulse_time TIMESTAMP_NS, events BIGINT, is_monitor BOOLEAN, period BIGINT,"
-        f"proton_charge DOUBLE, vetos BIGINT, running BOOLEAN, message_id BIGINT, {_MESSAGE}"
+        f"proton_charge DOUBLE, vetos BIGINT, running BOOLEAN, message_id BIGINT, {_MESSAGE},"
+        "lowest_id BIGINT, highest_id BIGINT"
     ),
     "pulse_time",
 )
@@ -48,7 +49,7 @@ LOGS = StoredTable(
     "logs",
     declared(
         "source VARCHAR, time TIMESTAMP_NS, value DOUBLE, value_array DOUBLE[], value_text VARCHAR,"
-        f"alarm_status VARCHAR, alarm_severity VARCHAR, {_MESSAGE}"
+        f"alarm_status VARCHAR, alarm_severity VARCHAR, {_MESSAGE}, channel INTEGER"
     ),
     "time",
 )
@@ -60,9 +61,36 @@ HISTOGRAM_MESSAGES = StoredTable(
     declared(
         "source VARCHAR, time TIMESTAMP_NS, sent_at TIMESTAMP_NS, shape BIGINT[], corner BIGINT[],"
         "labels VARCHAR[], units VARCHAR[], edges DOUBLE[][], spectra BIGINT[], counts DOUBLE[],"
-        f"errors DOUBLE[], info VARCHAR, {_MESSAGE}"
+        f"errors DOUBLE[], info VARCHAR, {_MESSAGE}, periods BIGINT[]"
     ),
     "time",
+)
+IMAGES = StoredTable(
+    "images",
+    declared(
+        "source VARCHAR, time TIMESTAMP_NS, image_id BIGINT, shape BIGINT[], pixels DOUBLE[], text VARCHAR,"
+        f"attributes VARCHAR, {_MESSAGE}"
+    ),
+    "time",
+)
+ALARMS = StoredTable(
+    "alarms",
+    declared(f"source VARCHAR, time TIMESTAMP_NS, severity VARCHAR, message VARCHAR, {_MESSAGE}"),
+    "time",
+)
+CONNECTIONS = StoredTable(
+    "connections",
+    declared(f"source VARCHAR, time TIMESTAMP_NS, status VARCHAR, service_id VARCHAR, {_MESSAGE}"),
+    "time",
+)
+LOG_UNITS = StoredTable(
+    "log_units", declared(f"source VARCHAR, time TIMESTAMP_NS, unit VARCHAR, {_MESSAGE}"), "time"
+)
+VETO_MASKS = StoredTable(
+    "veto_masks", declared(f"time TIMESTAMP_NS, mask BIGINT, names VARCHAR[], {_MESSAGE}"), "time"
+)
+SPECTRUM_MAPS = StoredTable(
+    "spectrum_maps", declared(f"time TIMESTAMP_NS, spectra BIGINT[], detectors BIGINT[], {_MESSAGE}"), "time"
 )
 RAW_MESSAGES = StoredTable(
     "raw_messages", declared(f"sent_at TIMESTAMP_NS, payload BLOB, {_MESSAGE}"), "sent_at"
@@ -103,5 +131,7 @@ GEOMETRIES = StoredTable(
         "is_monitor BOOLEAN, shape VARCHAR, shape_json VARCHAR, geometry_id VARCHAR"
     ),
 )
-OF_MESSAGES = (EVENTS, PULSE_MESSAGES, LOGS, CHOPPERS, HISTOGRAM_MESSAGES, RAW_MESSAGES)
+STANDING = (ALARMS, CONNECTIONS, LOG_UNITS, VETO_MASKS, SPECTRUM_MAPS)
+"""The tables in which a row holds until the next, or the next of its source."""
+OF_MESSAGES = (EVENTS, PULSE_MESSAGES, LOGS, CHOPPERS, HISTOGRAM_MESSAGES, IMAGES, *STANDING, RAW_MESSAGES)
 """The tables whose rows come from the messages of an update."""

@@ -1,13 +1,15 @@
 """Kafka messages in columns, as the decoders take them, and the rows that decoders give."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from confluent_kafka import Message
 
+from buslake.errors import BadInputError
 from buslake.neutron.rows import Columns
 from buslake.neutron.schemas.flatbuffer import FlatTables, Integers, Mask, Payloads, Values
 from buslake.neutron.tables import LAST_TIME_NS, StoredTable
@@ -70,6 +72,26 @@ class MessageBatch:
         times = checked_times(tables, tables.scalar(slot, "i8"))
         times[times == 0] = self.sent(tables.rows[times == 0])
         return times
+
+    def rows_one_by_one(
+        self, table: StoredTable, tables: FlatTables, times: Integers, read: Callable[[int], NamedTuple]
+    ) -> DecodedRows:
+        """Yield a row per intact message, for schemas whose messages are large and few.
+
+        `read` gives the columns of the message with an index, or raises BadInputError. The source is in slot 0.
+        """
+        sources = tables.string(0).texts()
+        found: dict[int, NamedTuple] = {}
+        for index in np.flatnonzero(tables.intact).tolist():
+            try:
+                found[index] = read(index)
+            except BadInputError as error:
+                self.payloads.reject(tables.rows[index : index + 1], str(error))
+        if kept := np.flatnonzero(tables.intact).tolist():  # reading a string may have rejected more
+            rows = tables.rows[kept]
+            own = {name: [getattr(found[index], name) for index in kept] for name in found[kept[0]]._fields}
+            shared = {"time": times[kept], "sent_at": self.sent(rows), "source": sources.take(kept)}
+            yield table, len(kept), {**own, **shared, **self.origin(rows)}
 
     @cached_property
     def _origins(self) -> tuple[pa.DictionaryArray, Values, Integers]:

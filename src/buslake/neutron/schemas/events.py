@@ -2,12 +2,15 @@
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from buslake.kernels import kernel
 from buslake.neutron.schemas.batch import DecodedRows, MessageBatch, checked_times
 from buslake.neutron.schemas.flatbuffer import FlatTables, FlatVectors, Integers, Mask
 from buslake.neutron.tables import EVENTS, PULSE_MESSAGES
 
 _ISIS_DATA = 1
+_Ids = NDArray[np.int32]
 
 
 def ev42(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
@@ -87,28 +90,52 @@ def _rows(
     table_of, times, sizes = (values[keep[table_of]] for values in (table_of, times, sizes))
     rows = tables.rows[table_of]
     monitors = batch.from_monitor(rows)
-    pulses = {
+    pulses: dict[str, object] = {
         "pulse_time": times,
         "events": sizes,
         "is_monitor": monitors,
         "message_id": message_ids[table_of],
     }
     per_table = {name: values.take(table_of) for name, values in {**pulse_fields, "source": sources}.items()}
-    yield PULSE_MESSAGES, len(rows), pulses | per_table | batch.origin(rows)
     if events:
         filled = np.flatnonzero(sizes)
-        table_of = table_of[filled]
-        sizes = sizes[filled]
-        has_pixels = pixels.counts[table_of] > 0  # a monitor may leave its ids out
+        with_ids = np.where(pixels.counts[table_of] > 0, sizes, 0)  # a monitor may leave its ids out
+        ids = _lists(pixels, keep, table_of, with_ids)
+        pulses |= _id_bounds(ids, is_unsigned=pixels.dtype.kind == "u")
         columns = {
-            "source": sources.take(table_of),
+            "source": sources.take(table_of[filled]),
             "pulse_time": times[filled],
             "is_monitor": monitors[filled],
-            "tof_ns": _lists(flight, keep, table_of, sizes),
-            "pixel_id": _lists(pixels, keep, table_of, np.where(has_pixels, sizes, 0)),
+            "tof_ns": _lists(flight, keep, table_of[filled], sizes[filled]),
+            "pixel_id": ids.take(filled),
             "is_unsigned": np.full(len(filled), flight.dtype.kind == "u"),
         }
         yield EVENTS, len(filled), columns
+    yield PULSE_MESSAGES, len(rows), pulses | per_table | batch.origin(rows)
+
+
+def _id_bounds(ids: pa.ListViewArray, is_unsigned: bool) -> dict[str, pa.Array]:
+    """Each pulse's lowest and highest id, which spare SQL a search for monitors among its events."""
+    sizes = ids.sizes.to_numpy()
+    lows, highs = np.empty((2, len(ids)), np.int32)
+    # With the top bit flipped, unsigned numbers are in order as signed ones.
+    flip = -(2**31) if is_unsigned else 0
+    _find_bounds(ids.values.to_numpy(), ids.offsets.to_numpy(), sizes, flip, lows, highs)
+    return {
+        name: pa.array(bounds.astype(np.int64) - flip, mask=sizes == 0)
+        for name, bounds in (("lowest_id", lows), ("highest_id", highs))
+    }
+
+
+@kernel
+def _find_bounds(values: _Ids, starts: _Ids, sizes: _Ids, flip: int, lows: _Ids, highs: _Ids) -> None:
+    for index in range(len(starts)):
+        low, high = np.int32(2**31 - 1), np.int32(-(2**31))
+        ids = values[starts[index] : starts[index] + sizes[index]]
+        for at in range(len(ids)):
+            value = np.int32(ids[at] ^ flip)
+            low, high = min(low, value), max(high, value)
+        lows[index], highs[index] = low, high
 
 
 def _lists(vectors: FlatVectors, keep: Mask, table_of: Integers, sizes: Integers) -> pa.Array:

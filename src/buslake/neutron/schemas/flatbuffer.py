@@ -6,6 +6,7 @@ rejects its message, whose fields then read as harmless values, and the caller k
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,15 @@ Integers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Values = NDArray[Any]
 
+NUMBER_TYPES = ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8")
+"""In the order in which most of the schemas count them."""
+
 _WIDEST_SCALAR = 8
+
+
+def doubles(numbers: Values) -> Values:
+    with np.errstate(invalid="ignore"):  # widening a signalling NaN
+        return numbers.astype(np.float64)
 
 
 class Payloads:
@@ -97,12 +106,32 @@ class FlatVectors:
             return self.joined(keep), np.cumsum(counts) - counts
         return np.frombuffer(data, self.dtype, len(data) // size), self.starts // size
 
+    def edges(self, keep: Mask) -> Integers:
+        """Where each vector begins among the kept ones laid end to end, and where the last ends."""
+        return np.append(0, np.cumsum(np.where(keep, self.counts, 0)))
+
+    def spans(self, keep: Mask) -> list[range]:
+        """`edges`, as the places of each vector's elements."""
+        return list(starmap(range, pairwise(self.edges(keep).tolist())))
+
+    def places(self, keep: Mask) -> tuple[Integers, Integers]:
+        """For each element of the kept vectors, the index of its vector and its place in that."""
+        edges = self.edges(keep)
+        owners = np.repeat(np.arange(len(keep)), np.diff(edges))
+        return owners, np.arange(edges[-1]) - edges[owners]
+
     def tables(self, keep: Mask) -> "FlatTables":
         """The tables that the kept vectors of offsets point to, end to end."""
-        counts = np.where(keep, self.counts, 0)
-        places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-        at = np.repeat(self.starts, counts) + 4 * places + self.joined(keep)
-        return FlatTables.at(self.payloads, np.repeat(self.rows, counts), at, np.ones(len(at), bool))
+        return FlatTables.at(self.payloads, *self._targets(keep))
+
+    def all_strings(self, keep: Mask) -> "FlatVectors":
+        """The strings that the kept vectors of offsets point to, end to end."""
+        return _vectors(self.payloads, *self._targets(keep), "u1")
+
+    def _targets(self, keep: Mask) -> tuple[Integers, Integers, Mask]:
+        owners, places = self.places(keep)
+        at = self.starts[owners] + 4 * places + self.joined(keep)
+        return self.rows[owners], at, np.ones(len(at), bool)
 
     def strings(self, index: int) -> "FlatVectors":
         """The strings that one vector of offsets points to."""

@@ -1,23 +1,21 @@
 """Decoders of histograms: hs00, and hs01, which is the same with signed integers."""
 
-import math
 from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 
 from buslake.errors import BadInputError
+from buslake.neutron.schemas.axes import MAX_DIMENSIONS, Axis, Histogram, arranged
 from buslake.neutron.schemas.batch import DecodedRows, MessageBatch
-from buslake.neutron.schemas.flatbuffer import FlatTables, Values
+from buslake.neutron.schemas.flatbuffer import FlatTables, Values, doubles
 from buslake.neutron.tables import HISTOGRAM_MESSAGES
 
-MAX_DIMENSIONS = 8
+_NO_AXIS = Axis("", "", np.zeros(0), 0)
 
 
 class _HistogramSlot(IntEnum):
     """The slots of the table EventHistogram. A union takes two, and is named by the first."""
 
-    SOURCE = 0
     TIMESTAMP = 1
     DIM_METADATA = 2
     CURRENT_SHAPE = 4
@@ -36,24 +34,6 @@ class _AxisSlot(IntEnum):
     BIN_BOUNDARIES = 3
 
 
-class _Histogram(NamedTuple):
-    """A histogram or a slice of one. Each field is a column of `histogram_messages`.
-
-    As in Mantid, dimension 0 gives the bins and the others the spectra.
-    """
-
-    shape: list[int]
-    corner: list[int]
-    """Where the slice begins in the whole histogram."""
-    edges: list[Values]
-    units: list[str]
-    labels: list[str]
-    info: str
-    spectra: Values
-    counts: Values
-    errors: Values
-
-
 class _Arrays:
     """A union of the four array types, in each of some tables."""
 
@@ -67,8 +47,7 @@ class _Arrays:
         ]
 
     def one(self, index: int) -> Values:
-        with np.errstate(invalid="ignore"):  # widening a signalling NaN
-            return self._by_tag[int(self._tags[index])].one(index).astype(np.float64)
+        return doubles(self._by_tag[int(self._tags[index])].one(index))
 
 
 class _HistogramFields:
@@ -86,43 +65,42 @@ class _HistogramFields:
             tables.reject(
                 (counts != 0) & (counts != ranks), "current_shape, offset and dim_metadata differ in length"
             )
-        # The axes of all messages lie end to end, and `_first_axis` says where each message's begin.
+        # The axes of all messages lie end to end, and `_axes_of` says which are each message's.
         intact = tables.intact
         axes = axis_lists.tables(intact)
-        self._first_axis = np.append(0, np.cumsum(np.where(intact, axis_lists.counts, 0)))
+        self._axes_of = axis_lists.spans(intact)
         self._lengths = axes.scalar(_AxisSlot.LENGTH, f"{sign}4")
         self._edges = _Arrays(axes, _AxisSlot.BIN_BOUNDARIES, sign)
         self._units = axes.string(_AxisSlot.UNIT)
         self._labels = axes.string(_AxisSlot.LABEL)
         self._counts = _Arrays(tables, _HistogramSlot.DATA, sign)
         self._errors = _Arrays(tables, _HistogramSlot.ERRORS, sign)
-        self.sources = tables.string(_HistogramSlot.SOURCE).texts()
         self._infos = tables.string(_HistogramSlot.INFO)
 
-    def histogram(self, index: int) -> _Histogram:
+    def histogram(self, index: int) -> Histogram:
         """Read one message's histogram. Raises BadInputError if its fields do not fit together."""
-        axes = range(self._first_axis[index], self._first_axis[index + 1])
-        edges = [self._edges.one(axis) for axis in axes]
-        units = [self._units.text(axis) for axis in axes]
-        labels = [self._labels.text(axis) for axis in axes]
-        info = self._infos.text(index)
         shape = self._shapes.one(index).tolist()
         corner = self._corners.one(index).tolist() or [0] * len(shape)
         counts = self._counts.one(index)
         errors = self._errors.one(index)
-        if len(errors) not in (0, len(counts)):
-            raise BadInputError("errors and data differ in length")
         if len(shape) == 2 and min(shape) > 0 and len(counts) == (shape[0] - 1) * shape[1]:
             # Mantid's layout counts edges instead of bins, and stores one spectrum after another.
             shape = [shape[0] - 1, shape[1]]
             counts = _by_bin(counts, shape)
-            errors = _by_bin(errors, shape)
-        if min(shape) < 1 or min(corner) < 0 or len(counts) != math.prod(shape):
-            raise BadInputError(f"{len(counts)} values do not fill the shape {shape} at offset {corner}")
-        if edges and 0 < len(edges[0]) <= corner[0] + shape[0]:
-            raise BadInputError("dimension 0 has too few bin boundaries for the data")
-        spectra = _spectrum_numbers(shape, corner, self._lengths[axes].tolist())
-        return _Histogram(shape, corner, edges, units, labels, info, spectra, counts, errors)
+            errors = _by_bin(errors, shape) if len(errors) == len(counts) else errors
+        described = [self._axis(axis) for axis in self._axes_of[index]] or [_NO_AXIS] * len(shape)
+        axes = [
+            axis._replace(size=size, first=first)
+            for axis, size, first in zip(described, shape, corner, strict=True)
+        ]
+        histogram = arranged(axes, counts, errors, self._infos.text(index))
+        if 0 < len(histogram.edges[0]) <= histogram.corner[0] + histogram.shape[0]:
+            raise BadInputError("the axis of the bins has too few bin boundaries for the data")
+        return histogram
+
+    def _axis(self, axis: int) -> Axis:
+        label, unit = self._labels.text(axis), self._units.text(axis)
+        return Axis(label, unit, self._edges.one(axis), size=0, length=int(self._lengths[axis]))
 
 
 def hs00(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
@@ -134,42 +112,13 @@ def hs01(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
 
 
 def _histograms(batch: MessageBatch, tables: FlatTables, sign: str) -> DecodedRows:
-    """Yield a row per intact message. `sign` is numpy's letter for the schema's integers."""
+    """A row per intact message. `sign` is numpy's letter for the schema's integers."""
     fields = _HistogramFields(tables, sign)
     times = batch.times(tables, _HistogramSlot.TIMESTAMP)
-    histograms: dict[int, _Histogram] = {}
-    for index in np.flatnonzero(tables.intact).tolist():
-        try:
-            histogram = fields.histogram(index)
-        except BadInputError as error:
-            tables.payloads.reject(tables.rows[index : index + 1], str(error))
-            continue
-        if tables.payloads.intact[tables.rows[index]]:  # reading a string may have rejected it
-            histograms[index] = histogram
-    if not histograms:
-        return
-    kept = list(histograms)
-    rows = tables.rows[kept]
-    columns = {name: [getattr(each, name) for each in histograms.values()] for name in _Histogram._fields}
-    message = {"time": times[kept], "sent_at": batch.sent(rows), "source": fields.sources.take(kept)}
-    yield HISTOGRAM_MESSAGES, len(kept), {**columns, **message, **batch.origin(rows)}
+    return batch.rows_one_by_one(HISTOGRAM_MESSAGES, tables, times, fields.histogram)
 
 
 def _by_bin(values: Values, shape: list[int]) -> Values:
     """Reorder values that come one spectrum after another, so that they come one bin after another."""
-    if not len(values):
-        return values
     bins, spectra = shape
     return values.reshape(spectra, bins).T.ravel()
-
-
-def _spectrum_numbers(shape: list[int], corner: list[int], lengths: list[int]) -> Values:
-    """Number a slice's spectra by their place in the whole histogram, whose axes have these lengths."""
-    ends = [first + size for first, size in zip(corner, shape, strict=True)]
-    whole = list(map(max, ends, lengths or ends))
-    if math.prod(whole[1:]) >= 2**62:
-        raise BadInputError("the dimensions' lengths are too great to number the spectra")
-    spectra = np.zeros(1, np.int64)
-    for first, end, length in zip(corner[1:], ends[1:], whole[1:], strict=True):
-        spectra = (spectra[:, None] * length + np.arange(first, end)).ravel()
-    return spectra

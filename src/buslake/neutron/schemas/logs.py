@@ -1,19 +1,23 @@
-"""Decoders of sample logs and chopper times: f142, f144 and tdct."""
+"""Decoders of sample logs and chopper times: f142, f144, se00 and tdct."""
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
 from buslake.neutron.schemas.batch import DecodedRows, MessageBatch, checked_times
-from buslake.neutron.schemas.flatbuffer import FlatTables, Integers, Mask, Values
-from buslake.neutron.tables import CHOPPERS, LOGS
+from buslake.neutron.schemas.flatbuffer import NUMBER_TYPES, FlatTables, Integers, Mask, Values, doubles
+from buslake.neutron.tables import CHOPPERS, LAST_TIME_NS, LOGS
 
 MAX_STRING_ARRAY_BYTES = 16 << 20
 
-_NUMBERS = ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8")
-"""The value union's tags, from 1: these types as scalars, the same as arrays, then the two below."""
+MAX_SAMPLES = 1 << 22
+
 _STRING = 21
 _STRINGS = 22
+"""The value union's tags, from 1, are NUMBER_TYPES as scalars, the same as arrays, and then these two."""
+_SAMPLE_TYPES = (*NUMBER_TYPES[:8], "f8", "f4")
+_SHARE_BEFORE = np.array([0, 0, 0.5, 1])
+"""How much of an se00 packet precedes its time, by timestamp_location: unknown, start, middle, end."""
 _STATUSES = (
     "NO_ALARM READ WRITE HIHI HIGH LOLO LOW STATE COS COMM TIMED HWLIMIT CALC SCAN LINK SOFT BAD_SUB UDF "
     "DISABLE SIMM READ_ACCESS WRITE_ACCESS"
@@ -33,7 +37,17 @@ def f142(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
 def f144(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
     """Decode f144: a numeric log value."""
     tables.require(0, "source_name")
-    yield from _logs(batch, tables, batch.times(tables, 1), {}, tag_slot=2, last_tag=2 * len(_NUMBERS))
+    yield from _logs(batch, tables, batch.times(tables, 1), {}, tag_slot=2, last_tag=2 * len(NUMBER_TYPES))
+
+
+def se00(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
+    """Decode se00: a row per sample, or one row with an array if the samples have no times of their own."""
+    tables.require(0, "name")
+    tables.require(6, "values")
+    tags = tables.scalar(5, "u1")
+    tables.reject((tags == 0) | (tags > len(_SAMPLE_TYPES)), "the values have no known type")
+    for tag in np.unique(tags[tables.intact]).tolist():
+        yield from _packets(batch, tables.where(tags == tag), _SAMPLE_TYPES[tag - 1])
 
 
 def tdct(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
@@ -50,6 +64,35 @@ def tdct(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
     times = times[keep]
     columns = {"source": names.take(table_of), "time": times, "sequence_counter": counters[table_of]}
     yield CHOPPERS, len(times), columns | batch.origin(tables.rows[table_of])
+
+
+def _packets(batch: MessageBatch, tables: FlatTables, dtype: str) -> DecodedRows:
+    """Yield the log rows of se00 messages whose samples are of one type."""
+    shared = {"source": tables.string(0).texts(), "channel": pa.array(tables.scalar(1, "i4"))}
+    packet_times, steps, locations = batch.times(tables, 2), tables.scalar(3, "f8"), tables.scalar(4, "u1")
+    holders = tables.table(6)
+    samples, stamps = holders.vector(0, dtype), tables.vector(7, "i8")
+    is_stamped = stamps.counts > 0
+    tables.reject(is_stamped & (stamps.counts != samples.counts), "values and timestamps differ in length")
+    tables.reject(samples.counts > MAX_SAMPLES, f"there are more values than the limit of {MAX_SAMPLES:,}")
+    tables.reject(locations >= len(_SHARE_BEFORE), "timestamp_location is none that the schema has")
+    is_timed = is_stamped | (steps > 0) | (samples.counts <= 1)
+    timed = tables.intact & is_timed
+    table_of, places = samples.places(timed)
+    before = _SHARE_BEFORE.take(locations, mode="clip") * (samples.counts - 1)
+    steps = np.where(steps > 0, steps, 0).clip(max=LAST_TIME_NS)
+    shifts = ((places - before[table_of]) * steps[table_of]).round().clip(-LAST_TIME_NS, LAST_TIME_NS)
+    times = packet_times[table_of] + shifts.astype(np.int64)  # a sum that overflows comes out negative
+    times[is_stamped[table_of]] = stamps.joined(timed)
+    checked_times(tables, times, table_of)
+    keep = tables.intact[table_of]
+    whole = tables.intact & ~is_timed
+    for chosen, at, values in (
+        (table_of[keep], times[keep], _scalars(samples.joined(timed)[keep])),
+        (np.flatnonzero(whole), packet_times[whole], _arrays(holders.where(whole), dtype)),
+    ):
+        columns = {name: column.take(chosen) for name, column in shared.items()}
+        yield LOGS, len(chosen), {**columns, **values, "time": at, **batch.origin(tables.rows[chosen])}
 
 
 def _named(tables: FlatTables, slot: int, names: list[str]) -> pa.Array:
@@ -87,24 +130,25 @@ def _values(holders: FlatTables, tag: int) -> dict[str, pa.Array]:
         return {"value_text": holders.string(0).texts().dictionary_decode()}
     if tag == _STRINGS:
         return {"value_text": pa.array(_string_arrays(holders), pa.string())}
-    dtype = _NUMBERS[(tag - 1) % len(_NUMBERS)]
+    dtype = NUMBER_TYPES[(tag - 1) % len(NUMBER_TYPES)]
+    return _scalars(holders.scalar(0, dtype)) if tag <= len(NUMBER_TYPES) else _arrays(holders, dtype)
+
+
+def _scalars(numbers: Values) -> dict[str, pa.Array]:
+    texts: list[bytes | None] = [None] * len(numbers)
+    for index in np.flatnonzero(_inexact(numbers)):
+        texts[index] = msgspec.json.encode(numbers[index].item())
+    return {"value": pa.array(doubles(numbers)), "value_text": pa.array(texts, pa.string())}
+
+
+def _arrays(holders: FlatTables, dtype: str) -> dict[str, pa.Array]:
     texts: list[bytes | None] = [None] * len(holders.rows)
-    if tag <= len(_NUMBERS):
-        numbers = holders.scalar(0, dtype)
-        for index in np.flatnonzero(_inexact(numbers)):
-            texts[index] = msgspec.json.encode(numbers[index].item())
-        return {"value": _doubles(numbers), "value_text": pa.array(texts, pa.string())}
-    vectors = holders.vector(0, dtype)
-    numbers = vectors.joined(np.ones(len(texts), bool))
-    edges = np.append(0, np.cumsum(vectors.counts))
+    vectors, every = holders.vector(0, dtype), np.ones(len(texts), bool)
+    numbers, edges = vectors.joined(every), vectors.edges(every)
     for index in np.unique(np.searchsorted(edges, np.flatnonzero(_inexact(numbers)), "right") - 1):
         texts[index] = msgspec.json.encode(vectors.one(index).tolist())
-    arrays = pa.ListArray.from_arrays(edges.astype(np.int32), _doubles(numbers))
+    arrays = pa.ListArray.from_arrays(edges.astype(np.int32), doubles(numbers))
     return {"value_array": arrays, "value_text": pa.array(texts, pa.string())}
-
-
-def _doubles(numbers: Values) -> pa.Array:
-    return pa.array(numbers).cast(pa.float64(), safe=False)
 
 
 def _inexact(numbers: Values) -> Mask:

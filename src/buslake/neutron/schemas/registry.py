@@ -13,7 +13,7 @@ from confluent_kafka import Message
 
 from buslake.lake.rejects import Reject
 from buslake.neutron.rows import Columns, from_columns
-from buslake.neutron.schemas import events, histograms, logs, run_control
+from buslake.neutron.schemas import arrays, events, histograms, logs, run_control, states
 from buslake.neutron.schemas.batch import DecodedRows, MessageBatch
 from buslake.neutron.schemas.flatbuffer import FlatTables
 from buslake.neutron.schemas.run_control import RunCommand
@@ -25,9 +25,17 @@ DATA_SCHEMAS: dict[str, Callable[[MessageBatch, FlatTables], DecodedRows]] = {
     "pu00": events.pu00,
     "f142": logs.f142,
     "f144": logs.f144,
+    "se00": logs.se00,
     "tdct": logs.tdct,
     "hs00": histograms.hs00,
     "hs01": histograms.hs01,
+    "da00": arrays.da00,
+    "ad00": arrays.ad00,
+    "al00": states.al00,
+    "ep01": states.ep01,
+    "un00": states.un00,
+    "vc00": states.vc00,
+    "df12": states.df12,
 }
 COMMAND_SCHEMAS: dict[str, Callable[[MessageBatch, FlatTables], Iterator[RunCommand]]] = {
     "pl72": run_control.pl72,
@@ -44,6 +52,8 @@ class DecodedBatch:
     rejects: list[Reject] = field(default_factory=list)
     raw: Counter[str] = field(default_factory=Counter)
     """How many messages of each other schema were kept as they are."""
+    tombstones: int = 0
+    """Messages with no value, which ask a compacted topic to drop a key."""
 
     def of(self, table: StoredTable) -> list[pa.Table]:
         return [rows for stored, rows in self.rows if stored is table]
@@ -70,7 +80,10 @@ def decode(batch: MessageBatch, constants: Columns) -> DecodedBatch:
                 columns = {**columns, **constants, "schema_id": schema_id}
                 decoded.rows.append((table, from_columns(table, count, columns)))
     for row, fault in sorted(batch.payloads.faults.items()):
-        decoded.rejects.append(_reject(batch.messages[row], fault))
+        if batch.messages[row].value() is None:
+            decoded.tombstones += 1
+        else:
+            decoded.rejects.append(_reject(batch.messages[row], fault))
     return decoded
 
 
