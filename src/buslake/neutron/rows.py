@@ -68,7 +68,7 @@ def run_rows(instrument: str, runs: Sequence[InstrumentRun]) -> tuple[pa.Table, 
     rows = [
         msgspec.structs.asdict(run.start)
         | {
-            "run_name": run.start.name,
+            "run_name": run.start.title,
             "start_time": run.start.start_ns,
             "stop_time": run.stop_ns,
             "end_time": run.end_ns,

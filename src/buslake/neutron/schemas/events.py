@@ -89,7 +89,11 @@ def _rows(
     keep = tables.intact
     table_of, times, sizes = (values[keep[table_of]] for values in (table_of, times, sizes))
     rows = tables.rows[table_of]
-    monitors = batch.from_monitor(rows)
+    monitors = batch.from_monitor(rows) | _is_monitors_name(sources)[table_of]
+    if events:
+        monitors |= ((flight.counts > 0) & (pixels.counts == 0))[
+            table_of
+        ]  # only a monitor leaves its ids out
     pulses: dict[str, object] = {
         "pulse_time": times,
         "events": sizes,
@@ -99,7 +103,7 @@ def _rows(
     per_table = {name: values.take(table_of) for name, values in {**pulse_fields, "source": sources}.items()}
     if events:
         filled = np.flatnonzero(sizes)
-        with_ids = np.where(pixels.counts[table_of] > 0, sizes, 0)  # a monitor may leave its ids out
+        with_ids = np.where(pixels.counts[table_of] > 0, sizes, 0)
         ids = _lists(pixels, keep, table_of, with_ids)
         pulses |= _id_bounds(ids, is_unsigned=pixels.dtype.kind == "u")
         columns = {
@@ -112,6 +116,11 @@ def _rows(
         }
         yield EVENTS, len(filled), columns
     yield PULSE_MESSAGES, len(rows), pulses | per_table | batch.origin(rows)
+
+
+def _is_monitors_name(sources: pa.DictionaryArray) -> Mask:
+    names = np.array(["monitor" in name.casefold() for name in sources.dictionary.to_pylist()], bool)
+    return np.asarray(names[sources.indices.to_numpy()])
 
 
 def _id_bounds(ids: pa.ListViewArray, is_unsigned: bool) -> dict[str, pa.Array]:

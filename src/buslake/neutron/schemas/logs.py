@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from buslake.neutron.schemas.batch import DecodedRows, MessageBatch, checked_times
 from buslake.neutron.schemas.flatbuffer import NUMBER_TYPES, FlatTables, Integers, Mask, Values, doubles
-from buslake.neutron.tables import CHOPPERS, LAST_TIME_NS, LOGS
+from buslake.neutron.tables import ALARMS, CHOPPERS, LAST_TIME_NS, LOGS
 
 MAX_STRING_ARRAY_BYTES = 16 << 20
 
@@ -31,7 +31,15 @@ def f142(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
         "alarm_status": _named(tables, 4, _STATUSES.split()),
         "alarm_severity": _named(tables, 5, _SEVERITIES.split()),
     }
-    yield from _logs(batch, tables, batch.times(tables, 3), alarms, tag_slot=1, last_tag=_STRINGS)
+    times = batch.times(tables, 3)
+    yield from _logs(batch, tables, times, alarms, tag_slot=1, last_tag=_STRINGS)
+    # An alarm is sent when it changes, and holds for the values after it.
+    status, severity = (names.dictionary_decode() for names in alarms.values())
+    changed = np.flatnonzero(tables.intact & (np.asarray(status.is_valid()) | np.asarray(severity.is_valid())))
+    if len(changed):
+        columns = {"source": tables.string(0).texts(), "time": times, "status": status, "severity": severity}
+        kept = {name: column.take(changed) for name, column in columns.items()}
+        yield ALARMS, len(changed), kept | batch.origin(tables.rows[changed])
 
 
 def f144(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
