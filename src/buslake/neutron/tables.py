@@ -75,7 +75,9 @@ IMAGES = StoredTable(
 )
 ALARMS = StoredTable(
     "alarms",
-    declared(f"source VARCHAR, time TIMESTAMP_NS, severity VARCHAR, status VARCHAR, message VARCHAR, {_MESSAGE}"),
+    declared(
+        f"source VARCHAR, time TIMESTAMP_NS, severity VARCHAR, status VARCHAR, message VARCHAR, {_MESSAGE}"
+    ),
     "time",
 )
 CONNECTIONS = StoredTable(

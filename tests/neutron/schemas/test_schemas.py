@@ -9,7 +9,7 @@ import streaming_data_types as public
 from streaming_data_types.run_start_pl72 import DetectorSpectrumMap
 
 from buslake.demo import neutron_wire as wire
-from buslake.neutron.tables import CHOPPERS, EVENTS, HISTOGRAM_MESSAGES, LOGS, PULSE_MESSAGES, RAW_MESSAGES
+from buslake.neutron.tables import ALARMS, CHOPPERS, EVENTS, HISTOGRAM_MESSAGES, LOGS, PULSE_MESSAGES
 from tests.neutron.samples import SENT_MS, decoded, rows, written_and_read
 
 NUMBERS = ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8"]
@@ -48,7 +48,10 @@ def test_captured_payloads_decode_as_the_public_package_reads_them(shared):
     assert rows(everything, HISTOGRAM_MESSAGES, "shape", "counts", "info") == [
         ([64, 200], image["data"].ravel().tolist(), image["info"])
     ]
-    assert rows(everything, RAW_MESSAGES, "schema_id", "payload") == [("al00", payloads["al00.bin"])]
+    alarm = public.deserialise_al00(payloads["al00.bin"])
+    assert rows(everything, ALARMS, "source", "time", "severity", "message") == [
+        (alarm.source, alarm.timestamp_ns, alarm.severity.name.replace("OK", "NO_ALARM"), alarm.message)
+    ]
 
 
 def test_events_keep_the_whole_range_of_both_schemas_and_their_pulses():

@@ -35,7 +35,9 @@ def f142(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
     yield from _logs(batch, tables, times, alarms, tag_slot=1, last_tag=_STRINGS)
     # An alarm is sent when it changes, and holds for the values after it.
     status, severity = (names.dictionary_decode() for names in alarms.values())
-    changed = np.flatnonzero(tables.intact & (np.asarray(status.is_valid()) | np.asarray(severity.is_valid())))
+    changed = np.flatnonzero(
+        tables.intact & (np.asarray(status.is_valid()) | np.asarray(severity.is_valid()))
+    )
     if len(changed):
         columns = {"source": tables.string(0).texts(), "time": times, "status": status, "severity": severity}
         kept = {name: column.take(changed) for name, column in columns.items()}

@@ -26,7 +26,7 @@ FROM ({{stored}}) stored JOIN (
 
 
 RUNS = """
-SELECT stored.* REPLACE (f.run_name AS run_name), f.complete
+SELECT stored.* EXCLUDE (components) REPLACE (f.run_name AS run_name), f.complete
 FROM ({stored}) stored JOIN neutron.run_facts f USING (instrument, run_id)"""
 
 RUN_PIXELS = """
@@ -81,7 +81,9 @@ _JOIN_VETOED = f"""LEFT JOIN ({_VETOED}) v
 
 # A run's monitors come along as text, which the join need not copy, and which few events get as far as.
 # Another join would cost every query, since DuckDB drops only the columns that are not asked for.
-_BY_SOURCE = "(is_monitor OR CASE WHEN {in_any_run} THEN contains(w.sources, ',' || hex(source) || ',') END IS TRUE)"
+_BY_SOURCE = (
+    "(is_monitor OR CASE WHEN {in_any_run} THEN contains(w.sources, ',' || hex(source) || ',') END IS TRUE)"
+)
 _BY_ID = "CASE WHEN pixel_id BETWEEN w.lowest AND w.highest THEN w.names ->> pixel_id::VARCHAR END"
 _JOIN_MONITOR_IDS = f"""LEFT JOIN (
     SELECT run_name, instrument, run_id, json_group_object(id, monitor) AS names, min(id) AS lowest,
@@ -89,7 +91,9 @@ _JOIN_MONITOR_IDS = f"""LEFT JOIN (
     FROM ({_MONITOR_IDS}) WHERE id IS NOT NULL GROUP BY ALL
 ) USING (run_name, instrument, run_id)"""
 _PLACED_EVENTS = _run_by_update(
-    f"{_BY_SOURCE} OR {_BY_ID} IS NOT NULL", f", if({_BY_SOURCE}, source, {_BY_ID}) AS monitor", _JOIN_MONITOR_IDS
+    f"{_BY_SOURCE} OR {_BY_ID} IS NOT NULL",
+    f", if({_BY_SOURCE}, source, {_BY_ID}) AS monitor",
+    _JOIN_MONITOR_IDS,
 )
 
 PULSE_MESSAGES = _run_by_update(_BY_SOURCE)

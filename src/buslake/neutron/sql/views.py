@@ -22,7 +22,7 @@ from buslake.neutron.records import (
     starts_of,
     stops_of,
 )
-from buslake.neutron.runs import InstrumentRun, incomplete_runs, stored_runs, windows
+from buslake.neutron.runs import InstrumentRun, incomplete_runs, sections_behind, stored_runs, windows
 from buslake.neutron.sql import log_queries, queries
 from buslake.neutron.tables import StoredTable, declared
 
@@ -53,7 +53,8 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
         return
     of_runs = [section(name).name for name in instruments for section in (starts_of, stops_of)]
     yield Relation("neutron", "run_windows", partial(_windows, instruments), of_runs)
-    yield Relation("neutron", "run_facts", partial(_facts, instruments), [*of_runs, STREAM_STATES.name])
+    behind_facts = [section for name in instruments for section in sections_behind(name)]
+    yield Relation("neutron", "run_facts", partial(_facts, instruments), behind_facts)
     yield Relation("neutron", "monitor_sources", partial(_monitors, instruments), [*of_runs, LAYOUTS.name])
     yield Relation("neutron", "declared_units", partial(_units, instruments), [*of_runs, LAYOUTS.name])
     yield Relation("neutron", "streams", _streams, [STREAM_STATES.name])
@@ -91,8 +92,12 @@ def _view(name: str, sql: str, table: StoredTable | None = None) -> Relation:
     def build(scanner: Scanner) -> str:
         if table is None:
             return sql
-        stored = " UNION ALL BY NAME ".join(filter(None, (no_rows(table.columns), scanner.scan(table.folder))))
-        text = sql.replace("{in_any_run}", _is_any_monitor(scanner.snapshot)) if "{in_any_run}" in sql else sql
+        stored = " UNION ALL BY NAME ".join(
+            filter(None, (no_rows(table.columns), scanner.scan(table.folder)))
+        )
+        text = (
+            sql.replace("{in_any_run}", _is_any_monitor(scanner.snapshot)) if "{in_any_run}" in sql else sql
+        )
         return text.replace("{stored}", stored)
 
     sections = [FILES + table.folder] if table else []
