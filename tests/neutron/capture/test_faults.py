@@ -125,12 +125,12 @@ def test_a_signal_commits_what_was_read(beamline, number):
 
 def test_a_malformed_message_is_set_aside_once_and_an_unknown_schema_is_kept(beamline):
     bad = [events(2, 2, 2)[:-9], b"", None, b"plain text, sent by mistake"]
-    alarm = wire.encode("al00", {0: "valve"})
+    alarm = wire.encode("x5f2", {0: "valve"})
     beamline.send("events", events(1, 1), *bad, alarm, events(3, 3), partition=2)
     arguments = beamline.arguments("--from", "earliest", "--until-caught-up")
     output = cli(*arguments, status=1).stdout
     assert "2 events in 7 messages, 4 rejected" in output
-    assert "1 of schema al00" in output
+    assert "1 of schema x5f2" in output
     cli(*arguments, status=0)
     assert beamline.pixels() == [1, 3]
     rejects = beamline.sql('SELECT topic, partition, "offset", payload FROM meta.rejects ORDER BY 3')
@@ -138,7 +138,7 @@ def test_a_malformed_message_is_set_aside_once_and_an_unknown_schema_is_kept(bea
         (beamline.topic("events"), 2, 1 + index, data or b"") for index, data in enumerate(bad)
     ]
     assert beamline.sql("SELECT schema_id, kafka_offset, payload FROM neutron.raw_messages") == [
-        ("al00", 5, alarm)
+        ("x5f2", 5, alarm)
     ]
     assert beamline.sql("SELECT messages, events, rejected FROM meta.sources") == [(7, 2, 4)]
 
