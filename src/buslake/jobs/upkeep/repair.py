@@ -13,6 +13,7 @@ from buslake.lake.lake import Lake
 from buslake.lake.upkeep.erasure import scrub_records
 from buslake.lake.upkeep.loss import RepairReport
 from buslake.lake.upkeep.repair import Repair
+from buslake.neutron.capture.run_store import place_released_runs
 
 
 def run(settings: RepairSettings, runner: Runner) -> RepairSummary:
@@ -28,5 +29,8 @@ def run(settings: RepairSettings, runner: Runner) -> RepairSummary:
 
 
 def mend_lake(lake: Lake, dry_run: bool) -> RepairReport:
-    """Find missing, altered and stray files and records, and mend them in one commit."""
-    return Repair(lake.store.root, LOSS_RECORDERS, is_adoptable, dry_run).run()
+    """Find missing, altered and stray files and records, and mend them in one commit. Then bring old runs up to date."""
+    report = Repair(lake.store.root, LOSS_RECORDERS, is_adoptable, dry_run).run()
+    if not dry_run:
+        place_released_runs(Lake(lake.store.root))
+    return report

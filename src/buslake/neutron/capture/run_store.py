@@ -20,10 +20,11 @@ from buslake.lake.parquet.selection import Rows, is_in
 from buslake.lake.transaction import Transaction
 from buslake.neutron.capture import placement
 from buslake.neutron.geometry.motors import is_wanting
-from buslake.neutron.geometry.pixels import STRUCTURE, PixelLocator, RunPixels
+from buslake.neutron.geometry.pixels import PixelLocator, RunPixels
 from buslake.neutron.records import (
     GEOMETRY_SIZES,
     LAYOUTS,
+    STREAM_STATES,
     MotorReading,
     StartRecord,
     StopRecord,
@@ -120,7 +121,7 @@ class RunStore:
             run.run_id
             for run in reversed(self.runs)
             if run.start.components is None and not run.start.is_forgotten
-            if run.start.geometry in (None, STRUCTURE) or self._locator.has_definition(run.start.geometry)
+            if self._locator.can_place_again(run.start)
         ]
         for first in range(0, len(run_ids), _RUNS_PER_COMMIT):
             if stop.is_set():
@@ -242,6 +243,14 @@ class RunStore:
     def _remember(self, runs: Sequence[InstrumentRun]) -> None:
         self.runs = [run for run in runs if self._listener in run.start.finished]
         self.unfinished = [run for run in self.runs if not run.start.finished[self._listener]]
+
+
+def place_released_runs(lake: Lake) -> None:
+    """`RunStore.place_released_runs` for every stream, with no broker and no IDFs."""
+    for key, state in lake.snapshot().items(STREAM_STATES).items():
+        locator = PixelLocator(None, state.instrument)
+        store = RunStore(lake, state.instrument, key.rpartition("/")[2], 0, locator)
+        store.place_released_runs(threading.Event())
 
 
 def _write(transaction: Transaction, table: StoredTable, rows: pa.Table, owner: str) -> None:

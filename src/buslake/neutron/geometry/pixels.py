@@ -19,8 +19,7 @@ from buslake.neutron.schemas.run_control import RunStart, SpectrumMap
 from buslake.neutron.tables import GEOMETRIES
 from buslake.neutron.xmlfile import parse_xml, read_text
 
-STRUCTURE = "nexus_structure"
-
+_STRUCTURE = "nexus_structure"
 _MAP_IGNORED = "the detector-spectrum map is ignored: n_spectra is not the length of its arrays"
 _PROBLEMS_NAMED = 10
 
@@ -50,8 +49,11 @@ class PixelLocator:
         self._fixed: tuple[str, Geometry] | None = None
         """The last IDF whose positions are the same in every run."""
 
-    def has_definition(self, name: str) -> bool:
-        return self._folder is not None and (self._folder.path / name).is_file()
+    def can_place_again(self, start: StartRecord) -> bool:
+        """Whether a run of a lake that kept no IDFs would lose nothing by it. One with no geometry may yet get an IDF."""
+        if start.geometry == _STRUCTURE:
+            return True
+        return self._folder is not None and (self._folder.path / (start.geometry or "")).exists()
 
     def locate(self, run: RunStart, readings: Sequence[MotorReading] = ()) -> RunPixels:
         mapping = run.spectrum_map
@@ -69,7 +71,7 @@ class PixelLocator:
     ) -> RunPixels:
         """Place a stored run from its row of `run_starts`, with the IDF that it had before."""
         problems = [_MAP_IGNORED] if _MAP_IGNORED in (start.geometry_note or "") else []
-        idf_name = None if start.geometry == STRUCTURE else start.geometry
+        idf_name = None if start.geometry == _STRUCTURE else start.geometry
         return self._place(texts, start.start_ns, mapping, readings, problems, idf_name)
 
     def _place(
@@ -83,9 +85,9 @@ class PixelLocator:
     ) -> RunPixels:
         start = datetime.fromtimestamp(start_ns / 1e9, UTC)
         motors = Motors(readings)
-        geometry, origin, definition = Geometry(), STRUCTURE, None
-        if texts[STRUCTURE].strip():
-            geometry = _read(lambda: nexus.read(texts[STRUCTURE], motors), STRUCTURE, problems)
+        geometry, origin, definition = Geometry(), _STRUCTURE, None
+        if texts[_STRUCTURE].strip():
+            geometry = _read(lambda: nexus.read(texts[_STRUCTURE], motors), _STRUCTURE, problems)
         detectors = [bank for bank in geometry.banks if not bank.is_monitor]
         awaits_logs = bool(detectors) and any(reading.value is None for reading in motors.asked.values())
         is_placed = awaits_logs or any(np.isfinite(bank.positions).any() for bank in detectors)
