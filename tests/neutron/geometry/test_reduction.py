@@ -61,7 +61,8 @@ def by_scippneutron(positions, tof_ns, *names, scatter=True):
     graphs = scn.conversion.graph
     graph = {**graphs.beamline.beamline(scatter=scatter), **graphs.tof.elastic("tof")}
     events = sc.DataArray(sc.ones(dims=["event"], shape=[len(tof_ns)]), coords=coords)
-    return np.stack([events.transform_coords(name, graph).coords[name].values for name in names], axis=1)
+    columns = [events.transform_coords(name, graph).coords[name].values for name in names]
+    return np.stack(np.broadcast_arrays(*columns), axis=1)
 
 
 def test_events_get_the_wavelength_spacing_and_q_that_scippneutron_gives(counted):
@@ -164,8 +165,10 @@ def test_the_real_sans2d_is_seen_from_its_sample(beamline, shared, tmp_path):
     (tmp_path / f"{beamline.name}_Definition.xml").write_text(text)
     beamline.start("1", 0)
     beamline.capture(idf_folder=str(tmp_path))
-    ((angle, l1),) = beamline.sql("SELECT degrees(median(two_theta)), max(l1) FROM neutron.pixels")
-    assert (round(angle, 1), l1) == (9.1, pytest.approx(19.281))
+    x, y = np.meshgrid(*[np.arange(192) * 0.0051 - 0.48705] * 2)
+    expected = np.median(np.arctan2([np.hypot(x, y), np.hypot(x + 1.1, y)], 4))
+    found = beamline.sql("SELECT median(two_theta), max(l1) FROM neutron.pixels")
+    assert found == [pytest.approx((expected, 19.281))]
     assert beamline.sql("SELECT idf FROM neutron.run_starts") == [(text.lstrip(),)]
 
 

@@ -1,6 +1,7 @@
 """Positions in NeXus structures against scippnexus, which reads the same structure from a file."""
 
 import json
+from itertools import pairwise
 
 import h5py
 import numpy as np
@@ -32,7 +33,7 @@ def by_scippnexus(structure, path):
 
 def random_chain(random):
     names = ["first", "second", "third", "fourth", "."]
-    for name, following in zip(names, names[1:], strict=False):
+    for name, following in pairwise(names):
         kind, units = [("translation", "mm"), ("translation", "m"), ("rotation", "deg"), ("rotation", "rad")][
             random.integers(4)
         ]
@@ -65,7 +66,8 @@ def test_random_chains_and_offsets_give_scippnexus_positions(tmp_path, grid, sha
     ids = random.permutation(np.prod(grid)).reshape(grid)
     offsets = {axis: random.uniform(-500, 500, shape).tolist() for axis, shape in shapes.items()}
     counts = dataset("data", np.zeros(grid).tolist())
-    structure = bank(ids.tolist(), offsets, random_chain(random), counts, **attributes)
+    axes = [f"dimension_{index}" for index in range(len(grid))]
+    structure = bank(ids.tolist(), offsets, random_chain(random), counts, **{"axes": axes} | attributes)
     expected = by_scippnexus(structure, tmp_path / "bank.nxs")
     assert positions(located(structure)) == {key: pytest.approx(at, abs=1e-9) for key, at in expected.items()}
 

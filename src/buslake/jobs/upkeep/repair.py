@@ -29,7 +29,7 @@ def run(settings: RepairSettings, runner: Runner) -> RepairSummary:
 
 
 def mend_lake(lake: Lake, dry_run: bool) -> RepairReport:
-    """Find missing, altered and stray files and records, and mend them in one commit. Then bring old runs up to date."""
+    """Find missing, altered and stray files and records, and mend them in one commit."""
     report = Repair(lake.store.root, LOSS_RECORDERS, is_adoptable, dry_run).run()
     if not dry_run:
         place_released_runs(Lake(lake.store.root))

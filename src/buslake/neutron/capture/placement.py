@@ -109,4 +109,4 @@ def _select(lake: Lake, table: StoredTable, sql: str, span: tuple[int, int] = (0
 
     stored = Relation("neutron", "stored", build, [FILES + table.folder])
     with open_for_query(lake, lambda _: [stored], {}, "") as connection:
-        return connection.execute(sql).to_arrow_table()
+        return connection.sql(sql).to_arrow_table()

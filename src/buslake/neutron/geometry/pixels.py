@@ -50,7 +50,7 @@ class PixelLocator:
         """The last IDF whose positions are the same in every run."""
 
     def can_place_again(self, start: StartRecord) -> bool:
-        """Whether a run of a lake that kept no IDFs would lose nothing by it. One with no geometry may yet get an IDF."""
+        """Whether the origin of a released run is at hand. One with no geometry waits for an IDF."""
         if start.geometry == _STRUCTURE:
             return True
         return self._folder is not None and (self._folder.path / (start.geometry or "")).exists()

@@ -126,8 +126,6 @@ FROM (
     {_JOIN_VETOED}
 )"""
 
-PIXELS = "SELECT * EXCLUDE (geometry_id) FROM neutron.run_pixels"
-
 _BINNED_EVENTS = f"""
 SELECT e.run_name, coalesce(p.period, 0) AS period, e.monitor,
     CASE WHEN m.pixel_id IS NULL OR e.is_monitor THEN e.pixel_id ELSE m.spectrum END AS spectrum,

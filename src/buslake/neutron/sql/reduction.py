@@ -16,16 +16,16 @@ _COMPONENT = declared(
 def _described(key: str, structure: object) -> str:
     """The rows of one part of the JSON that is stored with each run."""
     return f"""
-SELECT r.run_name, unnest(from_json(s.components -> '{key}', '{json.dumps(structure)}'), recursive := true),
+SELECT f.run_name, unnest(from_json(s.components -> '{key}', '{json.dumps(structure)}'), recursive := true),
     instrument, run_id
-FROM neutron.runs r JOIN (SELECT instrument, run_id, components FROM ({{stored}})) s USING (instrument, run_id)"""
+FROM ({{stored}}) s JOIN neutron.run_facts f USING (instrument, run_id)"""
 
 
 BEAMS = _described("beam", _BEAM)
 COMPONENTS = _described("components", [_COMPONENT])
 
 
-def with_angles(pixels: str) -> str:
+def _pixels() -> str:
     """Pixels with their distances and angles. A monitor's l2 is what remains of its flight path, as in Mantid."""
     x, y, z = (f"(p.{axis} - sample_{axis})" for axis in "xyz")
     along = f"({x} * beam_x + {y} * beam_y + {z} * beam_z)"
@@ -37,15 +37,16 @@ def with_angles(pixels: str) -> str:
     off_axis = " + ".join(f"{part} * {part}" for part in across)
     side = " + ".join(f"{part} * -up_{axis}" for part, axis in zip(across, "xyz", strict=True))
     return f"""
-SELECT p.* EXCLUDE (instrument, run_id), l1,
+SELECT p.* EXCLUDE (geometry_id, instrument, run_id), l1,
     CASE WHEN is_monitor THEN sqrt({off_axis} + ({along} + l1) * ({along} + l1)) - l1
         ELSE sqrt({x} * {x} + {y} * {y} + {z} * {z}) END AS l2,
     CASE WHEN NOT is_monitor THEN atan2(sqrt({off_axis}), {along}) END AS two_theta,
     CASE WHEN NOT is_monitor THEN atan2({x} * up_x + {y} * up_y + {z} * up_z + 0, {side} + 0) END AS phi,
     instrument, run_id
-FROM ({pixels}) p JOIN neutron.beams USING (run_name, instrument, run_id)"""
+FROM neutron.run_pixels p JOIN neutron.beams USING (run_name, instrument, run_id)"""
 
 
+PIXELS = _pixels()
 # A spectrum with a detector that is not placed has no place.
 SPECTRUM_GEOMETRY = f"""
 SELECT run_name, spectrum, is_monitor, count(*) AS detectors,

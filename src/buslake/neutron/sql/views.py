@@ -23,7 +23,7 @@ from buslake.neutron.records import (
     stops_of,
 )
 from buslake.neutron.runs import InstrumentRun, incomplete_runs, sections_behind, stored_runs, windows
-from buslake.neutron.sql import log_queries, queries
+from buslake.neutron.sql import log_queries, queries, reduction
 from buslake.neutron.tables import StoredTable, declared
 
 SOURCE_COLUMNS = declared("messages BIGINT, events BIGINT, rejected BIGINT")
@@ -75,8 +75,13 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
     has_states = _has_files(snapshot, tables.ALARMS, tables.LOG_UNITS) or snapshot.version(LAYOUTS.name)
     yield _view("logs", log_queries.LOGS if has_states else log_queries.PLAIN_LOGS, tables.LOGS)
     yield _view("run_logs", log_queries.RUN_LOGS, tables.LOGS)
-    yield _view("pixels", queries.PIXELS)
     yield _view("spectra", queries.SPECTRA)
+    yield _view("beams", reduction.BEAMS, tables.RUNS)
+    yield _view("components", reduction.COMPONENTS, tables.RUNS)
+    yield _view("pixels", reduction.PIXELS)
+    yield _view("spectrum_geometry", reduction.SPECTRUM_GEOMETRY)
+    yield _view("converted_events", reduction.CONVERTED_EVENTS)
+    yield _view("converted_spectra", reduction.CONVERTED_SPECTRA)
     yield _view("histograms", queries.HISTOGRAMS, tables.HISTOGRAM_MESSAGES)
     yield _view("workspaces", queries.WORKSPACES, tables.HISTOGRAM_MESSAGES)
 
