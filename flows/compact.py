@@ -17,6 +17,7 @@ def compact_lake(settings: CompactSettings) -> CompactSummary:
     """Merge each table's small files, per day. Other runs and queries can go on meanwhile."""
     runner = FlowRunner(
         tasks.delete_leftovers,  # of killed runs, and old commit records
+        tasks.decode_raw_messages,  # neutron messages that a lake of format 1 holds raw
         tasks.forget_rows,  # those older than keep_days, if that is set
         refresh_dashboard_tables,  # list the devices and their messages
         tasks.scrub_records,  # overwrite what old commit records hold of forgotten data

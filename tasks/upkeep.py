@@ -4,6 +4,7 @@ from buslake.can.vendor import adoption
 from buslake.jobs.summaries.base import counted
 from buslake.jobs.upkeep import forget, repair
 from buslake.lake.upkeep import compaction, erasure
+from buslake.neutron.capture import raw_decoding
 from buslake.tasks.runner import step_task
 
 adopt_files = step_task(adoption.adopt_files, lambda found: f"took over {counted(found.files, 'file')}")
@@ -15,6 +16,9 @@ merge_tables = step_task(
 )
 delete_leftovers = step_task(
     compaction.delete_leftovers, lambda number: f"deleted {counted(number, 'leftover')}"
+)
+decode_raw_messages = step_task(
+    raw_decoding.decode_raw_messages, lambda number: f"decoded {counted(number, 'message')}"
 )
 mend_lake = step_task(repair.mend_lake, lambda report: f"{counted(report.rows_lost, 'row')} lost")
 forget_rows = step_task(forget.forget_rows, lambda summary: summary.lines()[0])

@@ -11,6 +11,8 @@ import msgspec
 import numpy as np
 import pytest
 import streaming_data_types as public
+from streaming_data_types.area_detector_ad00 import Attribute
+from streaming_data_types.dataarray_da00 import Variable
 
 from buslake.demo import neutron_wire as wire
 from buslake.errors import BadInputError
@@ -19,6 +21,7 @@ from buslake.neutron.tables import EVENTS, PULSE_MESSAGES
 from buslake.neutron.xmlfile import read_xml
 from tests.neutron.beamline import histogram
 from tests.neutron.samples import ARM, CUBES, IDF, decoded, rows
+from tests.neutron.schemas.messages import by_period, one_of_each
 
 SCALE = int(os.environ.get("BUSLAKE_FUZZ", "1"))
 PAYLOADS = [
@@ -35,6 +38,14 @@ PAYLOADS = [
     wire.pl72("1", 5, structure="{}", spectrum_map=([1], [2])),
     public.serialise_6s4t("job", stop_time=5),
     histogram(1, [[1, 2, 3], [4, 5, 6]]),
+    *one_of_each(1),
+    by_period(1, np.ones((2, 2, 3))),
+    public.serialise_se00("g", 0, 5, 0, 0, np.array([2**60, 2]), value_timestamps=[6, 7]),
+    public.serialise_se00("g", 0, 5, 0, 0, np.array([1, 2], "f4")),
+    public.serialise_ad00(
+        "h", 1, 5, np.ones(2), [Attribute("gain", "", "", 2.5), Attribute("mode", "", "", "x")]
+    ),
+    public.serialise_da00("i", 5, [Variable("signal", 3), Variable("errors", 1.5), Variable("note", "text")]),
 ]
 WORDS = [0, 1, 2, 4, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFC, 0xFFFFFFFF]
 
@@ -68,7 +79,7 @@ def digest(contents):
 @pytest.mark.parametrize("seed", range(4 * SCALE))
 def test_a_damaged_message_is_read_or_refused_whole_and_never_from_its_neighbours_bytes(seed):
     dice = random.Random(seed)
-    payloads = [damaged(payload, dice) for payload in PAYLOADS * 100]
+    payloads = [damaged(payload, dice) for payload in PAYLOADS * 70]
     # The same messages between other neighbours: a read past either end would give another result.
     results = [
         decoded(*(p for payload in payloads for p in (payload, bytes([filler]) * 64))) for filler in (0, 1)

@@ -14,6 +14,7 @@ from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
 from buslake.jobs.summaries.capture import CaptureSummary, summarise
 from buslake.neutron.capture.loop import Capture, CaptureOutcome, CaptureStatus
+from buslake.neutron.capture.raw_decoding import decode_raw_messages
 from buslake.neutron.capture.shutdown import stop_requests
 from buslake.neutron.settings import CaptureSettings
 from buslake.neutron.sql import picture_queries
@@ -50,8 +51,10 @@ def run(
 
 
 def join_stream(capture: Capture) -> bool:
-    """Check the topics, and commit the offsets to read from."""
-    return capture.join()
+    """Check the topics, and commit the offsets to read from. An older lake's raw messages are decoded too."""
+    if joined := capture.join():
+        decode_raw_messages(capture.lake)
+    return joined
 
 
 def restore_stream(capture: Capture) -> CaptureOutcome:

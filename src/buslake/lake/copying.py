@@ -37,7 +37,7 @@ def abandoning_copies(when: Callable[[], bool]) -> Iterator[None]:
         _should_abandon.reset(token)
 
 
-class _GroupwiseFile(pq.ParquetFile):  # type: ignore[misc]
+class GroupwiseFile(pq.ParquetFile):  # type: ignore[misc]
     """Its batches end with each row group. A few thousand rows of histograms can fill the memory."""
 
     def iter_batches(self, **options: Any) -> Iterator[pa.RecordBatch]:
@@ -73,7 +73,7 @@ def copy_unselected(
         nonlocal key
         for key, selection in files:
             with open_checked(store, key, selection.file) as stream:
-                for owner, rows in owned_rows(_GroupwiseFile(stream), selection.file.parts):
+                for owner, rows in owned_rows(GroupwiseFile(stream), selection.file.parts):
                     if _should_abandon.get()():
                         raise CopyAbandonedError(f"the copy of {key} was abandoned")
                     kept = rows.filter(~selection.mask(owner, rows)) if selection else rows

@@ -36,6 +36,7 @@ class CompactSummary(Summary):
     files_written: int = 0
     leftovers_deleted: int = 0
     rows_expired: int = 0
+    messages_decoded: int = 0
     failures: list[str] = field(default_factory=list)
 
     @property
@@ -46,6 +47,7 @@ class CompactSummary(Summary):
         head = f"Merged {counted(self.files_merged, 'small file')} into {self.files_written:,}"
         head += f"; deleted {counted(self.leftovers_deleted, 'leftover')}" if self.leftovers_deleted else ""
         head += f"; {counted(self.rows_expired, 'row')} expired" if self.rows_expired else ""
+        head += f"; decoded {counted(self.messages_decoded, 'raw message')}" if self.messages_decoded else ""
         return [head + ("; some work failed." if self.failures else "."), *failure_lines(self.failures)]
 
 

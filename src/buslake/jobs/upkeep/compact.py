@@ -12,11 +12,14 @@ from buslake.jobs.upkeep.settings import CompactSettings, ForgetSettings
 from buslake.lake.lake import Lake
 from buslake.lake.upkeep.compaction import delete_leftovers, merge_tables, plan_compaction
 from buslake.lake.upkeep.erasure import scrub_records
+from buslake.neutron.capture.raw_decoding import decode_raw_messages
 
 
 def run(settings: CompactSettings, runner: Runner) -> CompactSummary:
     lake = Lake.existing(settings.lake)
     summary = CompactSummary(leftovers_deleted=runner.call(delete_leftovers, lake))
+    with runner.reporting("the raw neutron messages", summary.failures):
+        summary.messages_decoded = runner.call(decode_raw_messages, lake)
     if settings.keep_days:
         with runner.reporting("the expiry of old data", summary.failures):
             first_kept = datetime.now(UTC).date() - timedelta(settings.keep_days)

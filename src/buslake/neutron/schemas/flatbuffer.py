@@ -130,8 +130,8 @@ class FlatVectors:
 
     def _targets(self, keep: Mask) -> tuple[Integers, Integers, Mask]:
         owners, places = self.places(keep)
-        at = self.starts[owners] + 4 * places + self.joined(keep)
-        return self.rows[owners], at, np.ones(len(at), bool)
+        rows, at, every = self.rows[owners], self.starts[owners] + 4 * places, np.ones(len(owners), bool)
+        return rows, at + self.payloads.read(rows, at, "u4", every), every
 
     def strings(self, index: int) -> "FlatVectors":
         """The strings that one vector of offsets points to."""

@@ -174,7 +174,7 @@ FROM (
         SELECT {_MESSAGE}, run_name, run_id{extra} FROM ({messages})
         QUALIFY row_number() OVER (
             PARTITION BY {group}, source, corner
-            ORDER BY least(time, sent_at) DESC, update_id DESC, kafka_offset DESC
+            ORDER BY least(time, sent_at) DESC, kafka_offset DESC, update_id DESC
         ) = 1
     ) USING ({_MESSAGE})
 )"""

@@ -25,6 +25,7 @@ from buslake.neutron.records import (
 from buslake.neutron.row_selection import EARLIEST_NS, LATEST_NS, TIME_COLUMNS, rows_in
 from buslake.neutron.runs import InstrumentRun, stored_runs, windows
 from buslake.neutron.tables import MINUTE_NS
+from buslake.neutron.upkeep.standing import sparing_the_last
 
 _Span = tuple[int, int]
 
@@ -91,7 +92,7 @@ def _commits_during(erasure: Erasure, stream: str, since_ns: int, until_ns: int)
 def _forget_span(erasure: Erasure, stream: str, span: ForgottenSpan) -> None:
     if span.since_ns >= span.until_ns:
         return
-    rows = rows_in(stream, span)
+    rows = sparing_the_last(erasure, stream, span, rows_in(stream, span))
     erasure.drop(span.table, rows)
     section, key = forgotten_of(stream), f"{span.table}/{span.since_ns}"
     if erasure.count(span.table, rows) or erasure.transaction.snapshot.items(lost_updates_of(stream)):
