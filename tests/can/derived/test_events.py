@@ -58,6 +58,8 @@ def test_the_vendors_worked_examples_hold(folder, lake):
         ("Start", 11),
         ("Stop", 4),
     ]
+    for t, event_id in sql(lake, "select t, EventId from tbl_aggregations_events"):
+        assert event_id == f"Hot_11111111_{t:%Y%m%dT%H%M%S}"
 
 
 def test_another_input_folders_rules_leave_a_devices_events_alone(folder, lake, tmp_path):

@@ -123,13 +123,12 @@ def _crossings(
             continue
         stamps = times(rows)[edges]
         starts = (level[edges] > 0) == event.rising_as_start
-        seconds = pc.strftime(pa.array(stamps // 10**6, pa.timestamp("s")), "%Y%m%dT%H%M%S")
         yield pa.table(
             {
                 "t": pa.array(stamps, TIME),
                 "EventName": pa.repeat(event.event_name, len(edges)),
                 "DeviceID": pa.repeat(device, len(edges)),
-                "EventId": pc.binary_join_element_wise(event.event_name, device, seconds, "_"),
+                "EventId": pc.binary_join_element_wise(event.event_name, device, _compact(stamps), "_"),
                 "Message": pa.repeat(message, len(edges)),
                 "Signal": pa.repeat(signal, len(edges)),
                 "EventType": pc.if_else(starts, "Start", "Stop"),
@@ -138,6 +137,14 @@ def _crossings(
                 _AGE: np.full(len(edges), max(POSITION_AGE_US, event.raster)),
             }
         )
+
+
+def _compact(stamps: NDArray[np.int64]) -> pa.Array:
+    """Times to the second, as in 20240501T120000. Arrow's `strftime` takes several times as long."""
+    texts = pa.array(stamps // 10**6, pa.timestamp("s")).cast(pa.string())
+    for old, new in (("-", ""), (":", ""), (" ", "T")):
+        texts = pc.replace_substring(texts, old, new)
+    return texts
 
 
 class _Track:
