@@ -10,7 +10,7 @@ from buslake.lake.log.records import FILES, safe_name
 from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.sql.relations import PATH, Listing, Relation, Scanner
 
-SOURCE_COLUMNS = {"device": "VARCHAR", "digest": "VARCHAR", "stale": "BOOLEAN"} | dict.fromkeys(
+SOURCE_COLUMNS = {"device": "VARCHAR", "digest": "VARCHAR"} | dict.fromkeys(
     ("session", "split", *COUNTS), "BIGINT"
 )
 
