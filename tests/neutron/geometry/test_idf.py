@@ -83,6 +83,13 @@ def test_an_excluded_part_takes_no_id(placed):
     assert found == near({1: (2, 0, 0), 2: (1, 0, 1), 3: (2, 0, 1)})
 
 
+def test_a_type_with_components_is_an_assembly_whatever_it_calls_itself(placed):
+    body = bank('<location z="2"/>').replace('name="bank"', 'name="bank" is="monitor"')
+    assert placed(body) == near({1: (1, 0, 2)})
+    one_shape = body.replace("</type>", "<combine-components-into-one-shape/></type>")
+    assert placed(one_shape) == near({1: (0, 0, 2)})
+
+
 def test_one_list_runs_on_through_the_components_that_name_it(placed):
     body = (
         '<component type="bank"><location/><location z="1"/></component><type name="bank">'

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from buslake.neutron.records import Motor, MotorReading
-from tests.neutron.samples import chain, dataset, group, instrument, located, positions, step
+from tests.neutron.samples import chain, dataset, detector, group, instrument, located, positions, step
 
 snx = pytest.importorskip("scippnexus")
 
@@ -106,7 +106,8 @@ def test_components_may_be_placed_by_distance_and_a_turning_sample_needs_no_moto
     lift = step("second", "translation", 1, [0, 0, 1], "m")
     found = located(
         instrument(
-            group("accelerator", "NXsource"),
+            group("accelerator", "NXsource", dataset("probe", "proton"), dataset("depends_on", ".")),
+            group("facility", "NXsource"),
             group("moderator", "NXmoderator", dataset("distance", -900, units="cm")),
             group("can", "NXsample", dataset("depends_on", "chain/first"), chain(turn, lift)),
             group("m1", "NXmonitor", dataset("detector_id", 7), dataset("distance", -3)),
@@ -116,3 +117,12 @@ def test_components_may_be_placed_by_distance_and_a_turning_sample_needs_no_moto
     components = json.loads(found.components)["components"]
     assert {c["name"]: c["z"] for c in components} == {"moderator": -8, "can": 1, "m1": -2, "m2": None}
     assert (positions(found), found.motors, found.note) == ({7: (0, 0, -2)}, [], None)
+
+
+def test_a_transformation_may_link_to_the_value_that_a_stream_will_write():
+    stream = {"module": "f144", "config": {"source": "a4", "topic": "motion", "value_units": "degrees"}}
+    link = {"module": "link", "config": {"name": "value", "source": "/entry/instrument/a4/value"}}
+    turn = group("first", "NXlog", link, transformation_type="rotation", vector=[0, 0, 1])
+    structure = instrument(detector(chain(turn)), group("a4", "NXlog", stream))
+    found = located(structure, readings=[MotorReading(Motor("a4", "motion"), 90)])
+    assert positions(found) == {1: pytest.approx((0, 0.1, 0)), 2: pytest.approx((-0.2, 0, 0))}

@@ -85,14 +85,11 @@ def _readings(
 
 def _log_of(motor: Motor, logs: Sequence[tuple[str, str]]) -> int | None:
     """Which log, by topic and source, is a motor's. An IDF may leave out the prefix of a name, as in IN:LET:Theta."""
-    exact = [
-        row
-        for row, (topic, source) in enumerate(logs)
-        if source == motor.source and motor.topic in ("", topic)
-    ]
+    named = [row for row, (_, source) in enumerate(logs) if source == motor.source]
+    on_topic = [row for row in named if logs[row][0] == motor.topic]
     ending = f":{motor.source.lower()}"
     loose = [row for row, (_, source) in enumerate(logs) if f":{source.lower()}".endswith(ending)]
-    rows = exact if exact or motor.topic else loose
+    rows = on_topic or named or ([] if motor.topic else loose)
     return rows[0] if len(rows) == 1 else None
 
 

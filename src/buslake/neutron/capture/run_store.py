@@ -14,7 +14,7 @@ import duckdb
 import pyarrow as pa
 from msgspec.structs import replace
 
-from buslake.errors import ConflictError
+from buslake.errors import ConflictError, DamagedLakeError
 from buslake.lake.lake import Lake
 from buslake.lake.parquet.selection import Rows, is_in
 from buslake.lake.transaction import Transaction
@@ -260,6 +260,6 @@ def _write(transaction: Transaction, table: StoredTable, rows: pa.Table, owner: 
 def _unless_unreadable(work: Callable[[], None]) -> None:
     """Do some work that queries the lake. A merge may overtake it, and a damaged file must not stop a capture."""
     for _ in range(_READ_ATTEMPTS):
-        with suppress(duckdb.Error):
+        with suppress(duckdb.Error, ConflictError, DamagedLakeError):
             return work()
     return None

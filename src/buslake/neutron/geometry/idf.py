@@ -66,7 +66,7 @@ class _Definition:
         self._problems: dict[str, None] = {}
         self._placer = Placer(root, start, value_of, self._problem)
         self._kinds: dict[_Kind, int] = {}
-        self._places: dict[Element, list[tuple[bool, Place]]] = {}
+        self._places: dict[Element, list[Place]] = {}
         self._matters: dict[Element, bool | None] = {}
         self._components = 0
         self._locations = 0
@@ -136,7 +136,7 @@ class _Definition:
         idlist = component.get("idlist") or idlist
         copies = len(parents.built)
         listed = self._places_of(component, 1 if role in _POINTS else copies)
-        places = [place for is_single, place in listed if not (is_single and place.name in excluded)]
+        places = [place for place in listed if not (place.can_be_excluded and place.name in excluded)]
         if role in _POINTS and places:
             check_pixel_count(copies * len(places))
             kinds = [self._number(_point_kind(component, kind, place, idlist)) for place in places]
@@ -157,24 +157,16 @@ class _Definition:
             positions = inner.positions.reshape(copies, len(alike) * len(inner.ids), 3)
             yield _Pixels(positions, np.tile(inner.ids, len(alike)), np.tile(inner.kinds, len(alike)))
 
-    def _places_of(self, component: Element, copies: int) -> list[tuple[bool, Place]]:
-        """A component's places, each with whether it is a <location>. Mantid excludes none of a <locations>.
-
-        They are counted against the limits. Types nest, so a short file can ask for any amount of work.
-        """
-        elements = [child for child in component if child.tag in ("location", "locations")]
+    def _places_of(self, component: Element, copies: int) -> list[Place]:
+        """Count a component against the limits. Types nest, so a short file can ask for any amount of work."""
         self._components += 1
-        self._locations += copies * sum(map(idf_locations.count_of, elements))
+        self._locations += copies * sum(map(idf_locations.count_of, idf_locations.locations_of(component)))
         if self._components > MAX_COMPONENTS or self._locations > MAX_LOCATIONS:
             raise BadInputError(
                 f"it is over the limit of {MAX_COMPONENTS:,} components or {MAX_LOCATIONS:,} locations"
             )
         if component not in self._places:
-            self._places[component] = [
-                (single is element, self._placer.place(component, single))
-                for element in elements
-                for single in idf_locations.single_locations(element)
-            ]
+            self._places[component] = list(self._placer.places(component))
         return self._places[component]
 
     def _holds_pixels(self, kind: Element) -> bool:
@@ -237,7 +229,12 @@ def _name(component: Element) -> str:
 
 
 def _role(kind: Element) -> str:
-    return kind.get("is", "").lower().replace("_", "")
+    """What a type is. One with components is an assembly, even if it calls itself a monitor or a detector."""
+    role = kind.get("is", "").lower().replace("_", "")
+    is_assembly = (
+        kind.find("component") is not None and kind.find("combine-components-into-one-shape") is None
+    )
+    return "" if is_assembly and role not in ("source", "samplepos") else role
 
 
 def _shape(kind: Element) -> tuple[str | None, str | None]:

@@ -4,8 +4,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -15,8 +15,7 @@ from buslake.neutron.geometry import idf_locations, idf_parameters
 from buslake.neutron.geometry.model import Floats, MotorValue
 
 
-@dataclass(frozen=True)
-class Frames:
+class Frames(NamedTuple):
     """The copies of one component. Each array has an entry per copy."""
 
     built: Floats
@@ -29,8 +28,7 @@ class Frames:
     """The names from the instrument down to each copy, if a <component-link> needs them."""
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """One location of a component."""
 
     name: str
@@ -39,6 +37,8 @@ class Place:
     neutronic: Floats | None
     spherical: tuple[float, float, float] | None
     parameters: dict[str, Element]
+    can_be_excluded: bool = False
+    """Mantid excludes a <location>, but none of a <locations>."""
 
 
 class Placer:
@@ -77,9 +77,15 @@ class Placer:
         itself = Place(self._name, Element("location"), origin[0], None, None, self._own_parameters)
         return self.frames([itself], Frames(origin, origin, np.zeros((1, 3)), ["/"]), can_face=False)
 
-    def place(self, component: Element, location: Element) -> Place:
+    def places(self, component: Element) -> Iterator[Place]:
+        shared = idf_parameters.moving(component)
+        for element in idf_locations.locations_of(component):
+            for location in idf_locations.single_locations(element):
+                name = location.get("name") or component.get("name") or component.get("type", "")
+                yield self._place(name, location, shared)._replace(can_be_excluded=location is element)
+
+    def _place(self, name: str, location: Element, shared: dict[str, Element]) -> Place:
         """Read a location. One that cannot be read is NaN, which leaves everything below it unplaced."""
-        name = location.get("name") or component.get("name") or component.get("type", "")
         neutronic = location.find("neutronic") if self._is_indirect else None
         try:
             is_delta = self._delta_offsets and idf_locations.is_spherical(location)
@@ -92,7 +98,7 @@ class Placer:
                 idf_locations.motion(location, self._angle),
                 None if neutronic is None else idf_locations.motion(neutronic, self._angle),
                 idf_locations.spherical(location, self._angle) if is_delta else None,
-                idf_parameters.moving(component, location),
+                shared | idf_parameters.moving(location),
             )
         except BadInputError as error:
             self._problem(f"{name} is not placed: {error}")

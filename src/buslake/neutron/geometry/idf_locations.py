@@ -35,6 +35,10 @@ def is_spherical(element: Element) -> bool:
     return any(name in element.attrib for pair in _SPHERICAL for name in pair)
 
 
+def locations_of(component: Element) -> list[Element]:
+    return [child for child in component if child.tag in ("location", "locations")]
+
+
 def count_of(location: Element) -> int:
     count = whole_number(location, "n-elements") if location.tag == "locations" else 1
     if count < 1:

@@ -32,7 +32,8 @@ _COUNT_SCHEMAS = ("ev42", "ev43", "ev44", "hs00", "hs01", "da00")
 
 def read(text: str, value_of: MotorValue) -> Geometry:
     """Place the detectors, monitors, source and sample of a `nexus_structure`."""
-    geometry = Geometry()
+    problems: list[str] = []
+    banks = {}
     groups = defaultdict(list)
     total = 0
     for node in nexus_json.parse(text).walk():
@@ -42,18 +43,21 @@ def read(text: str, value_of: MotorValue) -> Geometry:
         try:
             ids = _ids(node)
         except BadInputError as error:
-            geometry.problems.append(f"{node.path}: {error}")
+            problems.append(f"{node.path}: {error}")
             continue
         total += 0 if ids is None else ids.size
         check_pixel_count(total)
         if ids is not None:
-            geometry.banks.append(_bank(node, ids, value_of, geometry.problems))
-    geometry.components = _components(groups, geometry, value_of)
-    return geometry
+            banks[node] = _bank(node, ids, value_of, problems)
+    components = _components(groups, banks, value_of, problems)
+    return Geometry(list(banks.values()), components, problems=problems)
 
 
 def _components(
-    groups: Mapping[str | None, list[NexusNode]], geometry: Geometry, value_of: MotorValue
+    groups: Mapping[str | None, list[NexusNode]],
+    banks: Mapping[NexusNode, Bank],
+    value_of: MotorValue,
+    problems: list[str],
 ) -> list[Component]:
     """The sample, the source and the monitors. A sample that is given no place is at the origin, as NeXus has it."""
 
@@ -63,14 +67,15 @@ def _components(
                 along = one_value(lengths(distance), distance)
                 is_source = node.nx_class in ("NXsource", "NXmoderator")
                 return distance_from + np.array([0, 0, -abs(along) if is_source else along])
+            motion = transformations.placement(node, value_of, is_point=True)
             if node.get("depends_on") or node.nx_class == "NXsample":
-                return transformations.placement(node, value_of, is_point=True)[:3, 3]
+                return motion[:3, 3]
         except BadInputError as error:
-            geometry.problems.append(f"{node.path} is not placed: {error}")
+            problems.append(f"{node.path} is not placed: {error}")
         return np.full(3, np.nan)
 
     def placed(*classes: str) -> list[NexusNode]:
-        nodes = [node for name in classes for node in groups[name]]
+        nodes = [node for name in classes for node in groups[name] if not _is_accelerator(node)]
         return [node for node in nodes if node.children.keys() & {"depends_on", "distance"}] or nodes
 
     samples = [Component("sample", node.name, position(node, np.zeros(3))) for node in placed("NXsample")[:1]]
@@ -80,16 +85,20 @@ def _components(
         Component("source", node.name, position(node, sample))
         for node in placed("NXsource", "NXmoderator")[:1]
     ]
-    banks = {bank.component: bank for bank in geometry.banks if bank.is_monitor and len(bank.ids) == 1}
     for node in groups["NXmonitor"]:
         streams = (stream for inner in node.walk() for stream in inner.streams if stream.source)
         source = next((str(s.source) for s in streams if s.writer_module in _COUNT_SCHEMAS), None)
-        bank = banks.get(node.name)
+        bank = banks[node] if node in banks and len(banks[node].ids) == 1 else None
         if bank and not node.get("depends_on"):
             bank.positions[:] = position(node, sample)
         at = bank.positions[0] if bank else position(node, sample)
         found.append(Component("monitor", node.name, at, int(bank.ids[0]) if bank else None, source))
     return found
+
+
+def _is_accelerator(node: NexusNode) -> bool:
+    """ESS describes its proton beam as an NXsource too."""
+    return "probe" in node.children and node.children["probe"].text() == "proton"
 
 
 def _ids(component: NexusNode) -> Integers | None:

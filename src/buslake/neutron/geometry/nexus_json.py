@@ -75,6 +75,8 @@ class NexusNode:
         while node and node.parent and path.startswith("/"):
             node = node.parent
         for step in path.split("/"):
+            if node and node.streams and step == "value" and step not in node.children:
+                continue  # the stream will make that dataset, and its group stands for it
             if node and step not in ("", "."):
                 node = node.parent if step == ".." else node.children.get(step)
                 node = node and node._target(links)
