@@ -1,16 +1,14 @@
-"""`buslake ingest`, `export` and `replay`."""
+"""`buslake ingest` and `replay`."""
 
 import argparse
-import sys
 from typing import Any
 
 from buslake import defaults
 from buslake.cli.job import Commands, add_job, run_job
-from buslake.cli.output import whole_or_nothing
 from buslake.errors import SettingsError
 
-_TRIAL_HELP = "one trial of the lake, by its id or its file's name"
-_WHERE_HELP = "a SQL condition on mqtt.messages"
+TRIAL_HELP = "one trial of the lake, by its id or its file's name"
+WHERE_HELP = "a SQL condition on mqtt.messages"
 
 
 def register(commands: Commands) -> None:
@@ -26,14 +24,6 @@ def register(commands: Commands) -> None:
         "--redo", action="store_true", default=None, help="also files that are loaded already, or forgotten"
     )
     ingest.add_argument("--workers", type=int, metavar="N", help=defaults.WORKERS_HELP)
-
-    summary = "write messages of the lake back out as a .metadata file"
-    export = commands.add_parser("export", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    export.set_defaults(command=_export)
-    export.add_argument("lake", metavar="LAKE")
-    export.add_argument("--trial", metavar="ID", help=_TRIAL_HELP)
-    export.add_argument("--where", metavar="SQL", help=_WHERE_HELP)
-    export.add_argument("-o", "--output", metavar="FILE", help="not to standard output; .gz compresses")
 
     _replay_flags(add_job(commands, "replay", "publish a trial on MQTT", _replay))
 
@@ -58,8 +48,8 @@ def _replay_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*names, dest=name, default=None, help=text, **options)
 
     group = parser.add_argument_group("what to publish")
-    flag("trial", "ID", _TRIAL_HELP)
-    flag("where", "SQL", _WHERE_HELP)
+    flag("trial", "ID", TRIAL_HELP)
+    flag("where", "SQL", WHERE_HELP)
     flag("include_topics", "TOPIC", "only these topics; + and # are wildcards", nargs="+")
     flag("exclude_topics", "TOPIC", "all but these topics", nargs="+")
     flag("include_sources", "SOURCE", "only these values of msg.source", nargs="+")
@@ -113,18 +103,6 @@ def _ingest(options: argparse.Namespace) -> int:
     else:
         raise SettingsError("give the files or folders to load, and then the lake")
     return run_job(options, IngestSettings, ingest.run, "metadata_ingest")
-
-
-def _export(options: argparse.Namespace) -> int:
-    from buslake.jobs.export import export
-    from buslake.jobs.summaries.base import counted
-
-    if "" in (options.trial, options.where):  # as from a shell variable that is not set
-        raise SettingsError("--trial and --where must not be empty; leave both out to export everything")
-    with whole_or_nothing(options.output) as draft:
-        count = export(options.lake, draft, options.trial, options.where)
-    print(f"Exported {counted(count, 'line')}.", file=sys.stderr)
-    return 0
 
 
 def _replay(options: argparse.Namespace) -> int:

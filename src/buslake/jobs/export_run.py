@@ -1,0 +1,41 @@
+"""A neutron run, written out as a NeXus file."""
+
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from duckdb import DuckDBPyConnection
+
+from buslake import query
+from buslake.errors import SettingsError
+from buslake.jobs.summaries.base import counted
+from buslake.lake.lake import Lake
+from buslake.neutron.export.run import VIEWS, find_run
+from buslake.neutron.records import STREAM_STATES
+
+_SQL_MEMORY = "400MB"
+"""DuckDB sorts what is larger on disk."""
+
+
+def export_run(location: str, run: str, target: Path) -> tuple[list[str], bool]:
+    """Write a run that is given by name or id. Returns the lines of a summary, and whether data is missing."""
+    if not find_spec("h5py"):
+        raise SettingsError("NeXus files need h5py: pip install 'buslake[nexus]'")
+    lake = Lake.existing(location)
+    if not lake.log.known.items(STREAM_STATES):
+        raise SettingsError(f"{location} holds no neutron runs")
+    return query.run(location, VIEWS, partial(_write, lake, run, target))
+
+
+def _write(lake: Lake, run: str, target: Path, connection: DuckDBPyConnection) -> tuple[list[str], bool]:
+    from buslake.neutron.export.nexus_file import write_run
+
+    connection.execute(f"SET memory_limit = '{_SQL_MEMORY}'")
+    written = write_run(lake, find_run(connection, run), target)
+    parts = [
+        f"{counted(written.counts.events, 'event')} in {counted(written.frames, 'frame')}",
+        counted(written.counts.monitor_events, "monitor event"),
+        counted(written.logs, "log"),
+        counted(written.histograms, "histogram"),
+    ]
+    return [f"Exported run {written.name}: {', '.join(parts)}.", *written.notices], written.lacks_data

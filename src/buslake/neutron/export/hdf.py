@@ -1,0 +1,78 @@
+"""NeXus groups and fields in HDF5."""
+
+import itertools
+import re
+from collections.abc import Container
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from buslake.kernels import Integers
+
+EPOCH = "1970-01-01T00:00:00Z"
+_NAME_LENGTH = 120
+
+
+def group(parent: h5py.Group, name: str, nx_class: str) -> h5py.Group:
+    made = parent.create_group(name)
+    made.attrs["NX_class"] = nx_class
+    return made
+
+
+def field(parent: h5py.Group, name: str, value: ArrayLike, **attributes: object) -> h5py.Dataset:
+    """Text is of fixed length, which Mantid's older readers need."""
+    if isinstance(value, str):
+        value = np.array(value.encode(), text_type(len(value.encode())))
+    return with_attributes(parent.create_dataset(name, data=value), **attributes)
+
+
+def empty_field(
+    parent: h5py.Group, name: str, shape: tuple[int, ...], dtype: DTypeLike, **attributes: object
+) -> h5py.Dataset:
+    return with_attributes(parent.create_dataset(name, shape, dtype), **attributes)
+
+
+def with_attributes(dataset: h5py.Dataset, **attributes: object) -> h5py.Dataset:
+    """Those that are None are left out."""
+    for name, value in attributes.items():
+        if value is not None:
+            dataset.attrs[name] = value.replace("\0", "") if isinstance(value, str) else value
+    return dataset
+
+
+def text_type(size: int) -> Any:
+    return h5py.string_dtype("utf-8", max(size, 1))
+
+
+def free_name(text: str, *taken: Container[str]) -> str:
+    """The name nearest to a text that NeXus allows, and that is in none of some groups."""
+    stem = re.sub(r"\W", "_", text[:_NAME_LENGTH], flags=re.ASCII) or "unnamed"
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    return next(name for name in names if not any(name in names_in_use for names_in_use in taken))
+
+
+def place(component: h5py.Group, position: ArrayLike) -> None:
+    """Put a component at x, y and z in metres."""
+    distance = float(np.linalg.norm(position))
+    translation = field(
+        group(component, "transformations", "NXtransformations"),
+        "position",
+        distance,
+        transformation_type="translation",
+        vector=np.divide(position, distance) if distance else np.array([0.0, 0.0, 1.0]),
+        units="m",
+        depends_on=".",
+    )
+    field(component, "depends_on", translation.name)
+
+
+def iso_time(time_ns: int) -> str:
+    return f"{np.datetime64(time_ns, 'ns')}".rstrip("0").rstrip(".") + "Z"
+
+
+def seconds_after(start_ns: int, times_ns: Integers) -> NDArray[np.float64]:
+    """Mantid takes a log's times only as seconds. A quarter of a nanosecond more keeps readers that truncate exact."""
+    since = times_ns - start_ns
+    return (since + np.sign(since) / 4) / 1e9

@@ -1,0 +1,2 @@
+def write_histograms(run, entry, instrument):
+    return 0

@@ -1,0 +1,87 @@
+"""Writes one run as a NeXus file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+
+from buslake.lake.lake import Lake
+from buslake.neutron.export import hdf, logs
+from buslake.neutron.export.events import EventCounts, EventWriter
+from buslake.neutron.export.histograms import write_histograms
+from buslake.neutron.export.instrument import Instrument
+from buslake.neutron.export.run import ExportedRun, Frames, frames_of
+from buslake.version import VERSION
+
+
+@dataclass(frozen=True)
+class WrittenRun:
+    name: str
+    counts: EventCounts
+    frames: int
+    logs: int
+    histograms: int
+    notices: list[str]
+    """They are in the file too, as its `notes`."""
+    lacks_data: bool
+    """Whether the run is over and yet not whole."""
+
+
+def write_run(lake: Lake, run: ExportedRun, path: Path) -> WrittenRun:
+    frames = frames_of(run)
+    # Without a cache of chunks, HDF5 writes events straight from our arrays.
+    with h5py.File(path, "w", rdcc_nbytes=0, locking=False) as file:
+        entry = hdf.group(file, "entry", "NXentry")
+        _describe(run, entry)
+        logs.write_frame_logs(run, frames, entry)
+        log_count = logs.write_sample_logs(run, entry)
+        instrument = Instrument(run, entry)
+        counts = EventWriter(run, frames, entry, instrument).write(lake, path.parent)
+        histograms = write_histograms(run, entry, instrument)
+        logs.write_choppers(run, instrument.group)
+        missing = int(frames.events.sum()) - counts.events - counts.monitor_events
+        notices = _notices(run, frames, counts, missing)
+        hdf.field(entry, "total_counts", counts.events)
+        hdf.field(entry, "complete", int(run.is_complete and not missing))
+        hdf.field(entry, "notes", "\n".join(notices))
+    with path.open("rb+") as stream:
+        os.fsync(stream.fileno())
+    lacks_data = bool(missing) or (run.is_finished and not run.is_complete)
+    return WrittenRun(run.name, counts, len(frames.times_ns), log_count, histograms, notices, lacks_data)
+
+
+def _describe(run: ExportedRun, entry: h5py.Group) -> None:
+    hdf.field(entry, "title", run.name)
+    hdf.field(entry, "entry_identifier", run.name)
+    if run.name.isascii() and run.name.isdigit():
+        hdf.field(entry, "run_number", run.name)
+    if run.job_id:
+        hdf.field(entry, "entry_identifier_uuid", run.job_id)
+    hdf.field(entry, "program_name", "buslake", version=VERSION)
+    hdf.field(entry, "start_time", hdf.iso_time(run.start_ns))
+    if run.is_finished and run.end_ns is not None:
+        hdf.field(entry, "end_time", hdf.iso_time(run.end_ns))
+        hdf.field(entry, "duration", (run.end_ns - run.start_ns) / 1e9, units="s")
+
+
+def _notices(run: ExportedRun, frames: Frames, counts: EventCounts, missing: int) -> list[str]:
+    notices = []
+    if not run.is_finished:
+        notices.append("The run is still open or being read; the file holds what the lake has so far.")
+    elif not run.is_complete:
+        notices.append("The run is incomplete: the capture did not read all of it. See neutron.gaps.")
+    if missing:
+        notices.append(
+            f"The run is incomplete: its pulses count {frames.events.sum():,} events, but the lake holds "
+            f"{frames.events.sum() - missing:,}. After a repair, a capture restores them."
+        )
+    if frames.vetoed:
+        notices.append(f"Vetoed frames, left out with their charge: {frames.vetoed:,} ({frames.vetoed_events:,} events).")
+    if counts.unplaced_ids:
+        reason = f" The geometry's note: {run.geometry_note}" if run.geometry_note else ""
+        notices.append(
+            f"Pixels with no position, kept in the detector 'unplaced': {counts.unplaced_ids:,} "
+            f"({counts.unplaced_events:,} events).{reason}"
+        )
+    return notices
