@@ -55,10 +55,15 @@ def fill(broker: Broker, instrument: str, suffix: str, payloads: Iterable[bytes]
     """Make an instrument with one open run, send payloads to one of its topics, and count them."""
     partitions = {"runInfo": 1, "events": PARTITIONS, "sampleEnv": PARTITIONS}
     broker.create({f"{instrument}_{name}": count for name, count in partitions.items()})
-    producer, count = broker.producer(**{"enable.idempotence": True}), 0
-    producer.produce(f"{instrument}_runInfo", wire.pl72("1", START_MS))
+    send(broker, f"{instrument}_runInfo", [wire.pl72("1", START_MS)])
+    return send(broker, f"{instrument}_{suffix}", payloads)
+
+
+def send(broker: Broker, topic: str, payloads: Iterable[bytes]) -> int:
+    """Deal payloads out to a topic's partitions, and count them."""
+    producer, count, partitions = broker.producer(**{"enable.idempotence": True}), 0, broker.partitions(topic)
     for count, payload in enumerate(payloads, 1):
-        producer.produce(f"{instrument}_{suffix}", payload, partition=count % partitions[suffix])
+        producer.produce(topic, payload, partition=count % partitions)
         if count % 2000 == 0:
             producer.flush()
     producer.flush()

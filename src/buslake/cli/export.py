@@ -13,13 +13,17 @@ from buslake.errors import SettingsError
 def register(commands: Commands) -> None:
     summary = "write trial messages as a .metadata file, or a neutron run as NeXus"
     export = commands.add_parser("export", help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-    export.usage = "%(prog)s LAKE [--trial ID] [--where SQL] [-o FILE]\n       %(prog)s LAKE --run NAME -o FILE.nxs"
+    export.usage = (
+        "%(prog)s LAKE [--trial ID] [--where SQL] [-o FILE]\n       %(prog)s LAKE --run NAME -o FILE.nxs"
+    )
     export.set_defaults(command=_export)
     export.add_argument("lake", metavar="LAKE")
     export.add_argument("--trial", metavar="ID", help=TRIAL_HELP)
     export.add_argument("--where", metavar="SQL", help=WHERE_HELP)
     export.add_argument("--run", metavar="NAME", help="a neutron run, by its name, run id or job id")
-    export.add_argument("-o", "--output", metavar="FILE", help="not to standard output; .gz compresses messages")
+    export.add_argument(
+        "-o", "--output", metavar="FILE", help="not to standard output; .gz compresses messages"
+    )
 
 
 def _export(options: argparse.Namespace) -> int:

@@ -22,6 +22,16 @@ _MANY_FILES = 16
 """For so many, syncing the whole file system is quicker, although it also writes out other programs' files."""
 
 
+def write_behind(path: Path) -> None:
+    """Start writing a file to disk, and free the cache that holds what has arrived there.
+
+    The same few pages then serve again and again, which costs far less than new ones, and little is left to sync.
+    """
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _sync(path: str | Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

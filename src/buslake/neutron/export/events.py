@@ -1,8 +1,7 @@
 """Writes a run's events into its detectors and monitors."""
 
-import os
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from buslake.neutron.export.instrument import Instrument, Monitor
 from buslake.neutron.export.run import ExportedRun, Frames, senders_of
 from buslake.neutron.export.slabs import Ids, slabs
 from buslake.neutron.export.sorting import FIRST_LABEL, UNPLACED, IdLabels, Routes
+from buslake.storage.local import write_behind
 
 _INDEX_ENTRIES = 1 << 20
 """The most that a slab may have, for all groups together."""
@@ -96,15 +96,15 @@ class EventWriter:
             self._series[UNPLACED] = self._in_unplaced_bank()
         self._routes = self._route_monitors()
 
-    def write(self, lake: Lake, folder: Path) -> EventCounts:
+    def write(self, lake: Lake, path: Path) -> EventCounts:
         times = self._frames.times_ns
         if len(times):
             files = EventFiles(lake, self._senders.update_ids, int(times[0]), int(times[-1]))
             most_frames = _INDEX_ENTRIES // self._routes.labels
-            with closing(slabs(files, self._frames, self._senders, most_frames, folder)) as in_order:
+            with closing(slabs(files, self._frames, self._senders, most_frames, path.parent)) as in_order:
                 for slab in in_order:
                     self._append(slab.first_frame, sorting.sort(slab, self._routes))
-                    _write_behind(self._entry.file)
+                    write_behind(path)
         return self._finish()
 
     def _append(self, first_frame: int, slab: sorting.SortedSlab) -> None:
@@ -155,11 +155,4 @@ class EventWriter:
         return self._in_bank(self._unplaced_bank)
 
     def _in_monitor(self, monitor: Monitor) -> _Series:
-        return _Series(self._instrument.group_of(monitor), self._frame_times, self._expected)
-
-
-def _write_behind(file: h5py.File) -> None:
-    """Start writing to disk, and free the cache of what has arrived there. Reused pages cost far less than new ones."""
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            os.posix_fadvise(file.id.get_vfd_handle(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return _Series(self._instrument.group_with_data(monitor), self._frame_times, self._expected)

@@ -1,8 +1,11 @@
 """NeXus groups and fields in HDF5."""
 
 import itertools
+import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -15,14 +18,29 @@ EPOCH = "1970-01-01T00:00:00Z"
 _NAME_LENGTH = 120
 
 
+@contextmanager
+def new_file(path: Path) -> Iterator[h5py.File]:
+    """A file that is on the disk when the block ends. A failure to write raises a plain OSError."""
+    try:
+        # Without a cache of chunks, HDF5 writes events straight from our arrays.
+        with h5py.File(path, "w", rdcc_nbytes=0, locking=False) as file:
+            yield file
+    except (OSError, RuntimeError, ValueError) as error:  # HDF5 gives the cause only in its text
+        if found := re.search(r"errno = (\d+)", str(error)):
+            raise OSError(f"{os.strerror(int(found[1]))}: the NeXus file could not be written") from None
+        raise
+    with path.open("rb+") as stream:
+        os.fsync(stream.fileno())
+
+
 def group(parent: h5py.Group, name: str, nx_class: str) -> h5py.Group:
     made = parent.create_group(name)
     made.attrs["NX_class"] = nx_class
     return made
 
 
-def field(parent: h5py.Group, name: str, value: ArrayLike, **attributes: object) -> h5py.Dataset:
-    """Text is of fixed length, which Mantid's older readers need."""
+def field(parent: h5py.Group, name: str | None, value: ArrayLike, **attributes: object) -> h5py.Dataset:
+    """Text is of fixed length, which Mantid's older readers need. A field with no name is for linking."""
     if isinstance(value, str):
         value = np.array(value.encode(), text_type(len(value.encode())))
     return with_attributes(parent.create_dataset(name, data=value), **attributes)

@@ -35,6 +35,7 @@ class Instrument:
         self._entry = entry
         self.group = hdf.group(entry, "instrument", "NXinstrument")
         self._monitor_groups: dict[Monitor, h5py.Group] = {}
+        self._with_data: set[Monitor] = set()
         ((self._has_spectra,),) = run.fetch(
             f"SELECT count(*) > 0 FROM {run.rows_of('pixels')} WHERE spectrum IS DISTINCT FROM pixel_id "
             "AND instrument NOT IN (SELECT instrument FROM neutron.streams WHERE ids_are_detectors)"
@@ -44,7 +45,9 @@ class Instrument:
         self._write_beamline()
         self._write_definition()
         self.monitors = self._read_monitors()
-        """Those of the geometry. Each gets a group only if it has data, as Mantid expects."""
+        """Those of the geometry."""
+        for monitor in self.monitors:
+            self._new_monitor(monitor)
 
     def write_banks(self, labels: IdLabels, first_label: int) -> tuple[list[h5py.Group], Ids]:
         """Write a detector for each component, and label its ids. Returns them, and the ids that have no position."""
@@ -61,14 +64,18 @@ class Instrument:
             f"FROM ({rows} WHERE NOT is_monitor)"
         )
         sizes = dict(
-            run.fetch("SELECT component, count(*) FROM bank_pixels WHERE component NOTNULL GROUP BY 1 ORDER BY 1")
+            run.fetch(
+                "SELECT component, count(*) FROM bank_pixels WHERE component NOTNULL GROUP BY 1 ORDER BY 1"
+            )
         )
         number = "dense_rank() OVER (ORDER BY component) - 1"
         if len(sizes) > MAX_BANKS:
             sizes, number = {"detector": sum(sizes.values())}, "0"
         banks = [self._new_bank(name, size) for name, size in sizes.items()]
         written = [0] * len(banks)
-        placed = f"SELECT {number} AS number, id, x, y, z FROM bank_pixels WHERE component NOTNULL ORDER BY 1, 2"
+        placed = (
+            f"SELECT {number} AS number, id, x, y, z FROM bank_pixels WHERE component NOTNULL ORDER BY 1, 2"
+        )
         for index, batch in run.stream(placed):
             ids = batch["id"].to_numpy()
             labels.add(ids.astype(np.uint32), first_label + index)
@@ -92,23 +99,33 @@ class Instrument:
             hdf.with_attributes(offsets, units="m")
         hdf.field(bank, "depends_on", ".")
 
+    def group_with_data(self, monitor: Monitor) -> h5py.Group:
+        """Mantid looks for a monitor's position in the instrument, and for its data under the entry."""
+        made = self._monitor_groups.get(monitor) or self._new_monitor(monitor)
+        if monitor not in self._with_data:
+            self._with_data.add(monitor)
+            self._entry[hdf.free_name(monitor.name, self._entry)] = made
+        return made
+
     def _read_monitors(self) -> list[Monitor]:
         rows = self._run.fetch(
-            f"SELECT c.name, c.x, c.y, c.z, c.pixel_id, p.{self._id}, c.source "
+            f"SELECT DISTINCT c.name, c.x, c.y, c.z, c.pixel_id, p.{self._id}, c.source "
             f"FROM {self._run.rows_of('components')} c LEFT JOIN {self._run.rows_of('pixels')} p "
             "ON p.is_monitor AND p.pixel_id = c.pixel_id WHERE kind = 'monitor' ORDER BY c.pixel_id, c.name"
         )
         return [Monitor(name or "monitor", _position(x, y, z), *rest) for name, x, y, z, *rest in rows]
 
-    def group_of(self, monitor: Monitor) -> h5py.Group:
-        """Mantid looks for a monitor's data under the entry, and for its position in the instrument."""
-        if monitor in self._monitor_groups:
-            return self._monitor_groups[monitor]
-        name = hdf.free_name(monitor.name, self._entry, self.group)
-        made = self._monitor_groups[monitor] = self.group[name] = hdf.group(self._entry, name, "NXmonitor")
+    def _new_monitor(self, monitor: Monitor) -> h5py.Group:
+        """Mantid needs an id. One that has none gets a negative one, as at the SNS."""
+        name = hdf.free_name(monitor.name, self.group)
+        made = self._monitor_groups[monitor] = hdf.group(self.group, name, "NXmonitor")
         number = -len(self._monitor_groups) if monitor.pixel_id is None else monitor.pixel_id
         spectrum = abs(number) if monitor.event_id is None else monitor.event_id
-        for key, value in {"detector_id": number, "monitor_number": number, "spectrum_index": spectrum}.items():
+        for key, value in {
+            "detector_id": number,
+            "monitor_number": number,
+            "spectrum_index": spectrum,
+        }.items():
             hdf.field(made, key, np.int64(value).astype(np.int32))
         if monitor.position:
             hdf.place(made, monitor.position)
@@ -159,7 +176,9 @@ class Instrument:
             f"FROM {self._run.rows_of('pixels')} WHERE spectrum NOTNULL ORDER BY ALL"
         ).fetchnumpy()
         block = hdf.group(self._entry, "isis_vms_compat", "IXvms")
-        for name, values in (pairs | {"SPB": np.zeros(64, np.int32), "RSPB": np.zeros(64, np.float32)}).items():
+        for name, values in (
+            pairs | {"SPB": np.zeros(64, np.int32), "RSPB": np.zeros(64, np.float32)}
+        ).items():
             hdf.field(block, name, values)
 
 

@@ -133,7 +133,9 @@ def write_choppers(run: ExportedRun, instrument: h5py.Group) -> None:
         log = hdf.group(chopper, "top_dead_center", "NXlog")
         times.append(hdf.empty_field(log, "time", (count,), "u8", units="ns", start=hdf.EPOCH))
     written = [0] * len(times)
-    in_order = f"SELECT dense_rank() OVER (ORDER BY source) - 1 AS number, epoch_ns(time) AS ns FROM {choppers}"
+    in_order = (
+        f"SELECT dense_rank() OVER (ORDER BY source) - 1 AS number, epoch_ns(time) AS ns FROM {choppers}"
+    )
     for number, batch in run.stream(f"{in_order} ORDER BY ALL"):
         times[number][written[number] : written[number] + len(batch)] = batch["ns"].to_numpy()
         written[number] += len(batch)

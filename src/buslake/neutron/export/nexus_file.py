@@ -1,6 +1,5 @@
 """Writes one run as a NeXus file."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,8 @@ from buslake.neutron.export.histograms import write_histograms
 from buslake.neutron.export.instrument import Instrument
 from buslake.neutron.export.run import ExportedRun, Frames, frames_of
 from buslake.version import VERSION
+
+_LAST_FIELDS = ("total_counts", "complete", "notes")
 
 
 @dataclass(frozen=True)
@@ -30,28 +31,29 @@ class WrittenRun:
 
 def write_run(lake: Lake, run: ExportedRun, path: Path) -> WrittenRun:
     frames = frames_of(run)
-    # Without a cache of chunks, HDF5 writes events straight from our arrays.
-    with h5py.File(path, "w", rdcc_nbytes=0, locking=False) as file:
+    with hdf.new_file(path) as file:
         entry = hdf.group(file, "entry", "NXentry")
         _describe(run, entry)
         logs.write_frame_logs(run, frames, entry)
         log_count = logs.write_sample_logs(run, entry)
         instrument = Instrument(run, entry)
-        counts = EventWriter(run, frames, entry, instrument).write(lake, path.parent)
+        counts = EventWriter(run, frames, entry, instrument).write(lake, path)
         histograms = write_histograms(run, entry, instrument)
         logs.write_choppers(run, instrument.group)
         missing = int(frames.events.sum()) - counts.events - counts.monitor_events
         notices = _notices(run, frames, counts, missing)
-        hdf.field(entry, "total_counts", counts.events)
-        hdf.field(entry, "complete", int(run.is_complete and not missing))
-        hdf.field(entry, "notes", "\n".join(notices))
-    with path.open("rb+") as stream:
-        os.fsync(stream.fileno())
+        for name in _LAST_FIELDS:
+            del entry[name]
+        values = (counts.events, int(run.is_complete and not missing), "\n".join(notices))
+        for name, value in zip(_LAST_FIELDS, values, strict=True):
+            hdf.field(entry, name, value)
     lacks_data = bool(missing) or (run.is_finished and not run.is_complete)
     return WrittenRun(run.name, counts, len(frames.times_ns), log_count, histograms, notices, lacks_data)
 
 
 def _describe(run: ExportedRun, entry: h5py.Group) -> None:
+    for name in _LAST_FIELDS:  # so that no monitor takes these names
+        entry.create_group(name)
     hdf.field(entry, "title", run.name)
     hdf.field(entry, "entry_identifier", run.name)
     if run.name.isascii() and run.name.isdigit():
@@ -77,7 +79,9 @@ def _notices(run: ExportedRun, frames: Frames, counts: EventCounts, missing: int
             f"{frames.events.sum() - missing:,}. After a repair, a capture restores them."
         )
     if frames.vetoed:
-        notices.append(f"Vetoed frames, left out with their charge: {frames.vetoed:,} ({frames.vetoed_events:,} events).")
+        notices.append(
+            f"Vetoed frames, left out with their charge: {frames.vetoed:,} ({frames.vetoed_events:,} events)."
+        )
     if counts.unplaced_ids:
         reason = f" The geometry's note: {run.geometry_note}" if run.geometry_note else ""
         notices.append(

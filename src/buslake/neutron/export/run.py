@@ -16,7 +16,7 @@ from buslake.lake.sql.text import literal
 
 VIEWS = (
     "neutron.runs, run_starts, streams, pulses, pulse_messages, pixels, spectrum_geometry, components, "
-    "run_logs, choppers, histograms"
+    "run_logs, choppers, histograms, histogram_messages"
 )
 """All that an export reads through SQL."""
 _NAMED_RUNS = 10
@@ -36,9 +36,10 @@ class ExportedRun:
     is_complete: bool
     geometry_note: str | None
 
-    def rows_of(self, view: str) -> str:
+    def rows_of(self, view: str, **columns: str) -> str:
         """SQL for the run's rows in a view. The name is what lets DuckDB skip the rows of other runs."""
-        columns = {"run_name": self.name} if view != "run_starts" else {}
+        if view != "run_starts":
+            columns["run_name"] = self.name
         columns |= {"run_id": self.run_id, "instrument": self.instrument}
         condition = " AND ".join(f"{name} = {_text(value)}" for name, value in columns.items())
         return f"(FROM neutron.{view} WHERE {condition})"
@@ -93,7 +94,9 @@ def find_run(connection: DuckDBPyConnection, wanted: str) -> ExportedRun:
         if rows:
             lines = [f"  --run {row[2]}/{row[1]}  (started {row[-1]})" for row in rows[-_NAMED_RUNS:]]
             which = "the newest of them" if len(rows) > _NAMED_RUNS else "one"
-            raise SettingsError("\n".join([f"{len(rows)} runs are named {wanted!r}; choose {which}:", *lines]))
+            raise SettingsError(
+                "\n".join([f"{len(rows)} runs are named {wanted!r}; choose {which}:", *lines])
+            )
     newest = connection.sql(f"SELECT run_name FROM neutron.runs ORDER BY start_time DESC LIMIT {_NAMED_RUNS}")
     names = ", ".join(repr(name) for (name,) in newest.fetchall()) or "none"
     raise SettingsError(f"no run is named {wanted!r}; the newest in neutron.runs are: {names}")
@@ -108,7 +111,12 @@ def frames_of(run: ExportedRun) -> Frames:
     times, events, periods, charges, vetoed, raw_events = map(np.asarray, columns.values())
     good = ~vetoed
     return Frames(
-        times[good], events[good], periods[good], charges[good], int(vetoed.sum()), int(raw_events[vetoed].sum())
+        times[good],
+        events[good],
+        periods[good],
+        charges[good],
+        int(vetoed.sum()),
+        int(raw_events[vetoed].sum()),
     )
 
 

@@ -50,7 +50,9 @@ class Slab(NamedTuple):
     parts: list[Bursts]
 
 
-def slabs(files: EventFiles, frames: Frames, senders: Senders, most_frames: int, folder: Path) -> Iterator[Slab]:
+def slabs(
+    files: EventFiles, frames: Frames, senders: Senders, most_frames: int, folder: Path
+) -> Iterator[Slab]:
     """Every frame with its events, in order. A frame that is too large for one slab comes again and again."""
     edges = _edges(frames.events, most_frames)
     groups = files.row_groups()
@@ -124,7 +126,9 @@ def _edges(events: Integers, most_frames: int) -> Integers:
     """The first frame of each slab, and then the number of frames."""
     filled = np.flatnonzero(np.diff(np.cumsum(events) // SLAB_EVENTS, prepend=0))
     oversized = np.flatnonzero(events > SLAB_EVENTS)
-    return np.unique(np.concatenate([np.arange(0, len(events), most_frames), filled, oversized + 1, [len(events)]]))
+    return np.unique(
+        np.concatenate([np.arange(0, len(events), most_frames), filled, oversized + 1, [len(events)]])
+    )
 
 
 def _by_slab(
