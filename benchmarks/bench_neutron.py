@@ -1,6 +1,7 @@
-"""Capture from Apache Kafka beside a plain consumer, and export beside capture. Whole commands are timed, start-up included.
+"""Capture from Apache Kafka beside a plain consumer, and export beside capture.
 
-The broker runs on the same machine, and holds every message before a command starts.
+Whole commands are timed, start-up included. The broker runs on the same machine, and holds every message before a
+command starts.
 """
 
 import json

@@ -47,7 +47,8 @@ def write_histograms(run: ExportedRun, entry: h5py.Group, instrument: Instrument
             monitors = [by_source[source]]
         elif sounds_like_monitor and len(spectra) <= _MONITOR_SPECTRA:
             names = [source] if len(spectra) == 1 else [f"{source}_{spectrum}" for spectrum in spectra]
-            monitors = [by_id.get(s) or Monitor(n, source=n) for s, n in zip(spectra, names, strict=True)]
+            stated = by_id if spectra[0] > 0 else {}  # spectra that count from 0 are only places in the array
+            monitors = [stated.get(s) or Monitor(n, source=n) for s, n in zip(spectra, names, strict=True)]
         else:
             monitors = []
         groups = [instrument.group_with_data(monitor) for monitor in monitors]

@@ -1,0 +1,357 @@
+"""What `buslake export --run` writes, and what it does when it cannot."""
+
+import json
+import resource
+import shutil
+from functools import partial
+
+import h5py
+import numpy as np
+import pytest
+from confluent_kafka import TopicPartition
+from streaming_data_types import serialise_al00, serialise_ev42, serialise_f144, serialise_hs01
+from streaming_data_types.alarm_al00 import Severity
+
+from buslake.cli import main
+from buslake.demo import neutron_wire as wire
+from buslake.neutron.export import instrument, slabs
+from buslake.neutron.export.event_files import EventFiles
+from buslake.storage import open_store
+from tests.neutron.beamline import Beamline, events, histogram, ns
+from tests.neutron.export.reading import all_events, detectors, events_in, export, load, positions_in, series
+from tests.neutron.samples import chain, dataset, detector, group, step
+from tests.support import ROOT, cli, sql
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+FAR_ID = 2**30
+
+
+def at(z):
+    return dataset("depends_on", "chain/first"), chain(step("first", "translation", z, [0, 0, 1], "m"))
+
+
+def structure():
+    stream = {"module": "ev44", "config": {"topic": "not read", "source": "bm1"}}
+    parts = [
+        group("moderator", "NXsource", *at(-10)),
+        detector(at(4)[1], name="near", ids=(1, 2)),
+        detector(at(8)[1], name="far/bank", ids=(3, FAR_ID)),
+        group("incident", "NXmonitor", *at(-2), group("events", "NXevent_data", stream)),
+        group("transmitted", "NXmonitor", *at(1), dataset("detector_id", 50)),
+        group("spare", "NXmonitor", *at(2), dataset("detector_id", 51)),
+    ]
+    entry = group(
+        "entry", "NXentry", group("instrument", "NXinstrument", *parts), group("sample", "NXsample", *at(0.5))
+    )
+    return json.dumps({"children": [entry]})
+
+
+def frame(seconds, period, charge, vetoes=0):
+    facts = {3: np.uint32(vetoes), 4: np.uint32(period), 5: np.float32(charge)}
+    return wire.encode("pu00", {0: "beam", 2: np.int64(ns(seconds)), **facts})
+
+
+def text_log(source, seconds, text):
+    return wire.encode("f142", {0: source, 1: np.uint8(21), 2: {0: text}, 3: np.uint64(ns(seconds))})
+
+
+def monitor_histogram(seconds):
+    axes = [
+        {"length": 2, "bin_boundaries": np.arange(3.0), "label": "period"},
+        {"length": 1, "bin_boundaries": np.array([50.5, 51.5]), "label": "spectrum"},
+        {"length": 3, "bin_boundaries": np.arange(4.0), "label": "time_of_flight", "unit": "ms"},
+    ]
+    fields = {
+        "source": "monitors",
+        "timestamp": ns(seconds),
+        "current_shape": [2, 1, 3],
+        "dim_metadata": axes,
+    }
+    return serialise_hs01(fields | {"data": np.arange(6.0).reshape(2, 1, 3)})
+
+
+@pytest.fixture(scope="module")
+def busy(kafka, tmp_path_factory):
+    """Run 1001 has some of everything. Around it are other runs, and another instrument's at the same time."""
+    beamline = Beamline(kafka, tmp_path_factory.mktemp("busy") / "lake", monitors=1, choppers=1)
+    beamline.pulse(-1, 1)
+    beamline.start("1001", 0, structure=structure(), n_periods=3, job_id="job-1")
+    beamline.send("events", events(4, 2, 1, tof_ns=40), events(1, 3, 1, 50, FAR_ID), events(2, 1, 1), sent=1)
+    beamline.send("events", events(1, 2, 77, -5, tof_ns=-7), events(1, 1, source="bm1"), partition=1, sent=1)
+    frames = frame(1, 0, 1), frame(2, 0, 2, vetoes=1), frame(3, 1, 4), frame(4, 1, 8)
+    beamline.send("events", *frames, partition=2, sent=1)
+    beamline.send("monitors", wire.ev44("loose", 0, [ns(2), ns(3)], [0, 1], [5, 6], []), sent=1)
+    beamline.send("choppers", wire.tdct("disc", [ns(-1), ns(1) + 1, ns(2) + 3]), sent=1)
+    beamline.send(
+        "sampleEnv",
+        wire.encode("un00", {0: "se:temp", 1: np.int64(ns(-9)), 2: "K"}),
+        *(wire.f144("se:temp", ns(t) + 1, 290 + t) for t in (-8, -5, 3, 1, 20)),
+        serialise_al00("se:temp", ns(2), Severity.INVALID, "unplugged"),
+        wire.f144("se/temp", ns(1), 7),
+        wire.f144("proton_charge", ns(1), 99),
+        serialise_f144("wave", np.array([1.0, 2.0]), ns(1)),
+        serialise_f144("wave", np.array([3.0, 4.0, 5.0]), ns(2)),
+        text_log("state", 1, "prêt"),
+        monitor_histogram(4),
+        histogram(3, [[9, 9], [9, 9]]),
+        histogram(4, [[1, 2], [3, 4]]),
+        sent=1,
+    )
+    beamline.stop("1001", 10, job_id="job-1")
+    for start in (20, 30):
+        beamline.start("twice", start)
+        beamline.pulse(start + 1, start)
+        beamline.stop("twice", start + 5)
+    beamline.start("slow", 40)
+    flights = [serialise_ev42("bank", n, ns(41 + n), [n, 2 * 10**9 * n], [1, 2]) for n in range(3)]
+    beamline.send("events", *flights, sent=41)
+    beamline.stop("slow", 45)
+    beamline.start("empty", 46)
+    beamline.stop("empty", 47)
+    beamline.start("open", 50)
+    beamline.pulse(51, 8, 9)
+    assert not beamline.capture().failed
+    other = Beamline(kafka, beamline.lake)
+    other.start("other", 0)
+    other.pulse(1, 2, 2)
+    other.capture()
+    return beamline
+
+
+@pytest.fixture(scope="module")
+def exported(busy):
+    path = busy.lake.parent / "1001.nxs"
+    return path, export(busy.lake, "1001", path)
+
+
+@pytest.fixture(scope="module")
+def entry(exported):
+    return load(exported[0])
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out" / "run.nxs"
+
+
+def test_each_event_of_the_good_frames_is_in_its_own_detector(entry, exported):
+    banks = detectors(entry)
+    assert {name: events_in(bank) for name, bank in banks.items()} == {
+        "near": [(ns(1), -7, 2), (ns(1), 1000, 1), (ns(4), 40, 1), (ns(4), 40, 2)],
+        "far_bank": [(ns(1), 1000, 3), (ns(1), 1000, FAR_ID)],
+        "unplaced": [(ns(1), -7, -5), (ns(1), -7, 77)],
+    }
+    assert positions_in(banks["far_bank"]) == {3: [0.1, 0, 8], FAR_ID: [0, 0.2, 8]}
+    assert np.isnan(banks["unplaced"].coords["position"].values).all()
+    assert entry["instrument"]["source"]["position"].values.tolist() == [0, 0, -10]
+    assert entry["sample"]["position"].values.tolist() == [0, 0, 0.5]
+    summary, *notices = exported[1].splitlines()
+    assert summary == "Exported run 1001: 8 events in 3 frames, 3 monitor events, 5 logs, 2 histograms."
+    assert notices == entry["notes"].splitlines()
+    assert "left out with their charge: 1 (2 events)" in notices[0]
+    assert "'unplaced': 2 (2 events)" in notices[1]
+
+
+def test_monitors_are_found_by_source_by_id_and_by_topic(entry):
+    monitors = {name: events_in(entry[name]["events"]) for name in ("incident", "transmitted", "loose")}
+    assert monitors == {
+        "incident": [(ns(1), 1000, 1)],
+        "transmitted": [(ns(1), 1000, 50)],
+        "loose": [(ns(3), 6, -1)],
+    }
+    assert [entry[name]["position"].fields.z.value for name in ("incident", "transmitted", "spare")] == [
+        -2,
+        1,
+        2,
+    ]
+    counts = entry["spare"]["data"]
+    assert (counts.dims, counts.values.tolist()) == (
+        ("period_index", "time_of_flight"),
+        [[0, 1, 2], [3, 4, 5]],
+    )
+    assert counts.coords["time_of_flight"].to(unit="ms").values.tolist() == [0, 1, 2, 3]
+    assert entry["histograms"]["image"].values.tolist() == [[[1, 3], [2, 4]]]
+
+
+def test_charge_and_periods_are_those_of_the_good_frames(entry):
+    assert series(entry["framelog"]["proton_charge"]) == [(ns(1), 1), (ns(3), 4), (ns(4), 8)]
+    assert series(entry["framelog"]["period_log"]) == [(ns(1), 1), (ns(3), 2), (ns(4), 2)]
+    assert entry["periods"]["proton_charge"].values.tolist() == [1, 12, 0]
+    assert (entry["proton_charge"].value, entry["good_frames"], entry["raw_frames"]) == (13, 3, 4)
+    assert (entry["start_time"], entry["end_time"]) == ("2023-11-14T22:13:20Z", "2023-11-14T22:13:30Z")
+    assert entry["complete"] == 1
+
+
+def test_logs_begin_with_their_value_at_the_start_and_keep_units_alarms_and_exact_times(entry):
+    logs = entry["DASlogs"]
+    assert set(logs) == {"se_temp", "se_temp_2", "proton_charge_2", "state", "wave"}
+    temperature = logs["se_temp_2"]["value"]
+    assert series(temperature) == [(ns(-5) + 1, 285), (ns(1) + 1, 291), (ns(3) + 1, 293)]
+    assert (temperature.unit, temperature.coords["value_valid"].values.tolist()) == ("K", [1, 1, 0])
+    assert logs["se_temp_2"]["alarm"].values.tolist() == [0, 0, 3]
+    assert series(logs["state"]) == [(ns(1), "prêt")]
+    np.testing.assert_equal(logs["wave"].values, [[1, 2, np.nan], [3, 4, 5]])
+    chopper = entry["instrument"]["disc"]["top_dead_center"]
+    assert chopper["time"].values.astype(np.int64).tolist() == [ns(1) + 1, ns(2) + 3]
+
+
+def test_the_file_has_what_the_source_of_mantids_loaders_asks_for(exported):
+    def of_class(parent, nx_class):
+        return [child for child in parent.values() if child.attrs.get("NX_class") == nx_class]
+
+    with h5py.File(exported[0]) as file:
+        entry = file["entry"]
+        banks = of_class(entry, "NXevent_data")
+        assert sum(len(bank["event_id"]) for bank in banks) == entry["total_counts"][()] == 8
+        for bank in (*banks, entry["incident"]):
+            times = bank["event_time_zero"]
+            assert (bank["event_id"].dtype, times.dtype, bank["event_index"].dtype) == ("u4", "u8", "u8")
+            assert dict(times.attrs) == {"units": "ns", "offset": "1970-01-01T00:00:00Z"}
+            assert times[()].tolist() == [ns(1), ns(3), ns(4)]
+            assert len(bank["event_index"]) == len(entry["framelog/period_log/value"])
+        for log in (*entry["framelog"].values(), *entry["DASlogs"].values()):
+            assert dict(log["time"].attrs) == {"units": "s", "start": "2023-11-14T22:13:20Z"}
+        assert (entry["periods"].attrs["NX_class"], entry["periods/number"].dtype) == ("IXperiods", "i4")
+        ids = [monitor["detector_id"][()] for monitor in of_class(entry["instrument"], "NXmonitor")]
+        assert len(set(ids)) == 4
+        assert entry["run_number"][()] == b"1001"
+
+
+def test_an_instrument_of_many_components_is_one_detector(busy, entry, path, monkeypatch):
+    monkeypatch.setattr(instrument, "MAX_BANKS", 1)
+    export(busy.lake, "1001", path)
+    joined = load(path)
+    assert all_events(joined) == all_events(entry)
+    assert list(positions_in(detectors(joined)["detector"])) == [1, 2, 3, FAR_ID]
+
+
+def test_times_of_flight_past_31_bits_stay_exact(busy, path, monkeypatch):
+    monkeypatch.setattr(slabs, "SLAB_EVENTS", 2)
+    export(busy.lake, "slow", path)
+    flights = [row for n in range(3) for row in ((ns(41 + n), n, 1), (ns(41 + n), 2 * 10**9 * n, 2))]
+    assert all_events(load(path)) == flights
+
+
+def test_a_name_must_pick_one_run_and_the_refusal_tells_how(busy, path):
+    assert "no run is named 'nope'; the newest in neutron.runs are: 'open', " in export(
+        busy.lake, "nope", path, 2
+    )
+    heading, *choices = export(busy.lake, "twice", path, 2).splitlines()
+    assert "2 runs are named 'twice'" in heading
+    assert not list(path.parent.iterdir())
+    for start, choice in zip((20, 30), choices, strict=True):
+        export(busy.lake, choice.split()[1], path)
+        assert all_events(load(path)) == [(ns(start + 1), 1000, start)]
+    assert "run 1001: 8 events" in export(busy.lake, "job-1", path)
+
+
+@pytest.mark.parametrize(
+    "flags", [["--run", "1001"], ["--run", "1001", "--trial", "1", "-o", "a.nxs"], ["-o", "a.nxs"]]
+)
+def test_flags_that_do_not_go_together_are_refused(busy, flags, path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    assert main(["export", str(busy.lake), *flags]) == 2
+    assert not list(path.parent.iterdir())
+
+
+def test_an_open_run_is_written_as_far_as_it_goes_and_says_so(busy, path):
+    assert "still open" in export(busy.lake, "open", path)
+    entry = load(path)
+    assert all_events(entry) == [(ns(51), 1000, 8), (ns(51), 1000, 9)]
+    assert (entry["complete"], "end_time" in entry) == (0, False)
+
+
+def test_a_run_with_no_events_gives_a_file_that_loads(busy, path):
+    assert "0 events in 0 frames" in export(busy.lake, "empty", path)
+    assert series(load(path)["DASlogs"]["se_temp"]) == [(ns(1), 7)]
+
+
+def test_a_run_with_a_gap_is_written_and_marked_with_status_1(beamline, path):
+    beamline.start("7", 0)
+    beamline.pulse(1, 1)
+    beamline.capture()
+    beamline.pulse(2, 2)
+    beamline.pulse(3, 3)
+    beamline.stop("7", 4)
+    for future in beamline.broker.admin.delete_records(
+        [TopicPartition(beamline.topic("events"), 0, 2)]
+    ).values():
+        future.result()
+    beamline.capture()
+    assert "The run is incomplete" in export(beamline.lake, "7", path, status=1)
+    entry = load(path)
+    assert (entry["complete"], [pixel for *_, pixel in all_events(entry)]) == (0, [1, 3])
+
+
+def test_pulses_come_out_in_order_from_any_order_in_little_memory_and_through_a_merge(
+    beamline, path, monkeypatch
+):
+    random, sent = np.random.default_rng(3), []
+    beamline.start("7", 0, structure=structure())
+    for _ in range(3):
+        for partition in range(3):
+            bursts = [
+                (int(random.integers(1, 40)), random.integers(1, 6, random.integers(40))) for _ in range(20)
+            ]
+            bursts.append((20, random.integers(1, 6, 300)))
+            for second, pixels in bursts:
+                flights = range(len(sent), len(sent) + len(pixels))
+                sent += [
+                    (ns(second), tof, pixel) for tof, pixel in zip(flights, pixels.tolist(), strict=True)
+                ]
+                beamline.send(
+                    "events", wire.ev44("bank", 0, [ns(second)], [0], flights, pixels), partition=partition
+                )
+        beamline.capture()
+    monkeypatch.setattr(slabs, "SLAB_EVENTS", 500)
+    monkeypatch.setattr(slabs, "WAITING_BYTES", 4000)
+    list_groups, merges = EventFiles.row_groups, []
+
+    def overtaken(files):
+        groups = list_groups(files)
+        merges.append(len(groups))
+        assert main(["compact", str(beamline.lake)]) == 0
+        return groups
+
+    monkeypatch.setattr(EventFiles, "row_groups", overtaken)
+    export(beamline.lake, "7", path)
+    assert all_events(load(path)) == sorted(sent)
+    assert merges == [3, 1]
+    with h5py.File(path) as file:
+        assert file["entry/near_events/event_time_zero"][()].tolist() == sorted({row[0] for row in sent})
+
+
+def test_a_full_disk_or_a_damaged_file_leaves_the_old_file_and_nothing_else(busy, path, tmp_path):
+    path.write_bytes(b"old")
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (40_000, 40_000))
+    failed = cli("export", busy.lake, "--run", "1001", "-o", path, status=1, preexec_fn=limit)
+    assert failed.stderr == "buslake: File too large: the NeXus file could not be written\n"
+    lake = shutil.copytree(busy.lake, tmp_path / "damaged")
+    for file in lake.glob("neutron/events/**/*.parquet"):
+        file.write_bytes(file.read_bytes().replace(b"bank", b"tank"))
+    assert "is altered; run buslake repair" in export(lake, "1001", path, status=1)
+    assert [(file, file.read_bytes()) for file in path.parent.iterdir()] == [(path, b"old")]
+
+
+@pytest.mark.parametrize("place", ["s3", "az"], indirect=True)
+def test_a_lake_on_an_object_store_gives_the_same_file(busy, exported, entry, place, path):
+    store = open_store(place)
+    files = [file for file in busy.lake.rglob("*") if file.is_file() and file.suffix != ".duckdb"]
+    store.each(lambda file: store.write(str(file.relative_to(busy.lake)), file.read_bytes()), files)
+    assert export(place, "1001", path) == exported[1]
+    assert all_events(load(path)) == all_events(entry)
+
+
+def test_a_lake_of_the_first_format_is_exported_as_it_is(path, tmp_path):
+    lake = shutil.copytree(ROOT / "tests" / "lake" / "format-1", tmp_path / "lake")
+    export(lake, "1001", path)
+    entry = load(path)
+    stored = (
+        "SELECT epoch_ns(pulse_time), tof_ns, pixel_id FROM neutron.events WHERE NOT is_monitor ORDER BY ALL"
+    )
+    assert all_events(entry) == sql(lake, stored)
+    assert entry["total_counts"] == 30
+    pixels = sql(lake, "SELECT pixel_id, [x, y, z] FROM neutron.pixels WHERE NOT is_monitor")
+    assert positions_in(detectors(entry)["detector"]) == dict(pixels)
