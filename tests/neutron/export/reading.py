@@ -6,6 +6,7 @@ import io
 import numpy as np
 import scipp as sc
 import scippnexus as snx
+from scippneutron.conversion import graph
 
 from buslake.cli import main
 
@@ -44,6 +45,15 @@ def events_in(binned):
 
 def all_events(entry):
     return sorted(row for binned in detectors(entry).values() for row in events_in(binned))
+
+
+def in_q(entry, binned):
+    """A detector's events with the Q that scippneutron gives them."""
+    placed = binned.assign_coords(
+        source_position=entry["instrument"]["source"]["position"], sample_position=entry["sample"]["position"]
+    )
+    timed = placed.bins.assign_coords(tof=binned.bins.coords["event_time_offset"].astype(float))
+    return timed.transform_coords("Q", graph=graph.beamline.beamline(scatter=True) | graph.tof.elastic("tof"))
 
 
 def positions_in(binned):

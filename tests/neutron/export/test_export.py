@@ -14,11 +14,12 @@ from streaming_data_types.alarm_al00 import Severity
 
 from buslake.cli import main
 from buslake.demo import neutron_wire as wire
-from buslake.neutron.export import instrument, slabs
+from buslake.neutron.export import detectors as banks
+from buslake.neutron.export import slabs
 from buslake.neutron.export.event_files import EventFiles
 from buslake.storage import open_store
 from tests.neutron.beamline import Beamline, events, histogram, ns
-from tests.neutron.export.reading import all_events, detectors, events_in, export, load, positions_in, series
+from tests.neutron.export.reading import all_events, detectors, events_in, export, in_q, load, positions_in, series
 from tests.neutron.samples import chain, dataset, detector, group, step
 from tests.support import ROOT, cli, sql
 
@@ -40,6 +41,7 @@ def structure():
         group("incident", "NXmonitor", *at(-2), group("events", "NXevent_data", stream)),
         group("transmitted", "NXmonitor", *at(1), dataset("detector_id", 50)),
         group("spare", "NXmonitor", *at(2), dataset("detector_id", 51)),
+        group("twin", "NXmonitor", *at(3), dataset("detector_id", 2)),
     ]
     entry = group(
         "entry", "NXentry", group("instrument", "NXinstrument", *parts), group("sample", "NXsample", *at(0.5))
@@ -107,6 +109,9 @@ def busy(kafka, tmp_path_factory):
     flights = [serialise_ev42("bank", n, ns(41 + n), [n, 2 * 10**9 * n], [1, 2]) for n in range(3)]
     beamline.send("events", *flights, sent=41)
     beamline.stop("slow", 45)
+    beamline.start("grouped", 48, structure=structure(), spectrum_map=([7, 7, 8], [1, 3, 2]))
+    beamline.pulse(48.5, 7, 8, tof_ns=10**7)
+    beamline.stop("grouped", 49)
     beamline.start("empty", 46)
     beamline.stop("empty", 47)
     beamline.start("open", 50)
@@ -137,14 +142,14 @@ def path(tmp_path):
 
 
 def test_each_event_of_the_good_frames_is_in_its_own_detector(entry, exported):
-    banks = detectors(entry)
-    assert {name: events_in(bank) for name, bank in banks.items()} == {
+    found = detectors(entry)
+    assert {name: events_in(bank) for name, bank in found.items()} == {
         "near": [(ns(1), -7, 2), (ns(1), 1000, 1), (ns(4), 40, 1), (ns(4), 40, 2)],
         "far_bank": [(ns(1), 1000, 3), (ns(1), 1000, FAR_ID)],
         "unplaced": [(ns(1), -7, -5), (ns(1), -7, 77)],
     }
-    assert positions_in(banks["far_bank"]) == {3: [0.1, 0, 8], FAR_ID: [0, 0.2, 8]}
-    assert np.isnan(banks["unplaced"].coords["position"].values).all()
+    assert positions_in(found["far_bank"]) == {3: [0.1, 0, 8], FAR_ID: [0, 0.2, 8]}
+    assert np.isnan(found["unplaced"].coords["position"].values).all()
     assert entry["instrument"]["source"]["position"].values.tolist() == [0, 0, -10]
     assert entry["sample"]["position"].values.tolist() == [0, 0, 0.5]
     summary, *notices = exported[1].splitlines()
@@ -194,7 +199,7 @@ def test_logs_begin_with_their_value_at_the_start_and_keep_units_alarms_and_exac
     assert series(logs["state"]) == [(ns(1), "prêt")]
     np.testing.assert_equal(logs["wave"].values, [[1, 2, np.nan], [3, 4, 5]])
     chopper = entry["instrument"]["disc"]["top_dead_center"]
-    assert chopper["time"].values.astype(np.int64).tolist() == [ns(1) + 1, ns(2) + 3]
+    assert chopper.values.astype(np.int64).tolist() == [ns(1) + 1, ns(2) + 3]
 
 
 def test_the_file_has_what_the_source_of_mantids_loaders_asks_for(exported):
@@ -203,9 +208,9 @@ def test_the_file_has_what_the_source_of_mantids_loaders_asks_for(exported):
 
     with h5py.File(exported[0]) as file:
         entry = file["entry"]
-        banks = of_class(entry, "NXevent_data")
-        assert sum(len(bank["event_id"]) for bank in banks) == entry["total_counts"][()] == 8
-        for bank in (*banks, entry["incident"]):
+        groups = of_class(entry, "NXevent_data")
+        assert sum(len(bank["event_id"]) for bank in groups) == entry["total_counts"][()] == 8
+        for bank in (entry["near_events"], entry["far_bank_events"], entry["incident"]):
             times = bank["event_time_zero"]
             assert (bank["event_id"].dtype, times.dtype, bank["event_index"].dtype) == ("u4", "u8", "u8")
             assert dict(times.attrs) == {"units": "ns", "offset": "1970-01-01T00:00:00Z"}
@@ -215,16 +220,24 @@ def test_the_file_has_what_the_source_of_mantids_loaders_asks_for(exported):
             assert dict(log["time"].attrs) == {"units": "s", "start": "2023-11-14T22:13:20Z"}
         assert (entry["periods"].attrs["NX_class"], entry["periods/number"].dtype) == ("IXperiods", "i4")
         ids = [monitor["detector_id"][()] for monitor in of_class(entry["instrument"], "NXmonitor")]
-        assert len(set(ids)) == 4
+        assert len(set(ids)) == 5
         assert entry["run_number"][()] == b"1001"
 
 
 def test_an_instrument_of_many_components_is_one_detector(busy, entry, path, monkeypatch):
-    monkeypatch.setattr(instrument, "MAX_BANKS", 1)
+    monkeypatch.setattr(banks, "MAX_BANKS", 1)
     export(busy.lake, "1001", path)
     joined = load(path)
     assert all_events(joined) == all_events(entry)
     assert list(positions_in(detectors(joined)["detector"])) == [1, 2, 3, FAR_ID]
+
+
+def test_a_spectrum_of_several_detectors_has_the_q_that_sql_gives_it(busy, path):
+    export(busy.lake, "grouped", path)
+    entry = load(path)
+    found = [in_q(entry, bank).bins.concat().value.coords["Q"].values for bank in detectors(entry).values()]
+    in_sql = busy.sql("SELECT q FROM neutron.converted_events WHERE run_name = 'grouped' ORDER BY pixel_id")
+    assert np.concatenate(found) == pytest.approx([q for (q,) in in_sql], rel=1e-8)
 
 
 def test_times_of_flight_past_31_bits_stay_exact(busy, path, monkeypatch):

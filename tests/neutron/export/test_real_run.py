@@ -6,11 +6,10 @@ import h5py
 import numpy as np
 import pytest
 import scipp as sc
-import scippneutron as scn
 
 from buslake.demo import neutron_wire as wire
 from tests.neutron.beamline import Beamline, ms, ns
-from tests.neutron.export.reading import all_events, detectors, export, load, positions_in, series
+from tests.neutron.export.reading import all_events, detectors, export, in_q, load, positions_in, series
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -91,16 +90,7 @@ def test_scipp_finds_every_event_and_position_and_our_counts_per_q(sans, recorde
 
     step, count = 0.01, 200
     edges = sc.arange("Q", count + 1, unit="1/angstrom") * step
-    graph = {
-        **scn.conversion.graph.beamline.beamline(scatter=True),
-        **scn.conversion.graph.tof.elastic("tof"),
-    }
-    theirs = np.zeros(count)
-    for bank in banks.values():
-        bank.coords["source_position"] = entry["instrument"]["source"]["position"]
-        bank.coords["sample_position"] = entry["sample"]["position"]
-        bank.bins.coords["tof"] = bank.bins.coords["event_time_offset"].astype(float)
-        theirs += bank.transform_coords("Q", graph=graph).bins.concat().hist(Q=edges).values
+    theirs = sum(in_q(entry, bank).bins.concat().hist(Q=edges).values for bank in banks.values())
     in_sql = sans.sql(
         f"SELECT floor(q / {step})::INTEGER AS bin, count(*) FROM neutron.converted_events "
         f"WHERE run_name = '{run}' AND q < {step * count} GROUP BY bin"

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,13 @@ _NAME_LENGTH = 120
 @contextmanager
 def new_file(path: Path) -> Iterator[h5py.File]:
     """A file that is on the disk when the block ends. A failure to write raises a plain OSError."""
+    # With no buffers, values go straight from our arrays to the file. h5py would only print a failure to flush one.
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_cache(0, 1, 0, 0)
+    access.set_sieve_buf_size(0)
+    access.set_file_locking(False, ignore_when_disabled=True)
     try:
-        # Without a cache of chunks, HDF5 writes events straight from our arrays.
-        with h5py.File(path, "w", rdcc_nbytes=0, locking=False) as file:
+        with h5py.File(h5py.h5f.create(os.fsencode(path), fapl=access)) as file:
             yield file
     except (OSError, RuntimeError, ValueError) as error:  # HDF5 gives the cause only in its text
         if found := re.search(r"errno = (\d+)", str(error)):
@@ -71,15 +75,18 @@ def free_name(text: str, *taken: Container[str]) -> str:
     return next(name for name in names if not any(name in names_in_use for names_in_use in taken))
 
 
-def place(component: h5py.Group, position: ArrayLike) -> None:
-    """Put a component at x, y and z in metres."""
-    distance = float(np.linalg.norm(position))
+def place(component: h5py.Group, position: Sequence[float | None]) -> None:
+    """Put a component at x, y and z in metres, if those are known."""
+    if None in position:
+        return
+    vector = np.array(position, float)
+    distance = float(np.linalg.norm(vector))
     translation = field(
         group(component, "transformations", "NXtransformations"),
         "position",
         distance,
         transformation_type="translation",
-        vector=np.divide(position, distance) if distance else np.array([0.0, 0.0, 1.0]),
+        vector=vector / distance if distance else np.array([0.0, 0.0, 1.0]),
         units="m",
         depends_on=".",
     )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from buslake.errors import BadInputError
 from buslake.kernels import Integers
 from buslake.neutron.export import hdf
-from buslake.neutron.export.instrument import Instrument, Monitor
+from buslake.neutron.export.monitors import Monitor, Monitors
 from buslake.neutron.export.run import ExportedRun
 
 MAX_BINS = 1 << 27
@@ -31,30 +31,29 @@ class _Histogram(NamedTuple):
     """`data`, and perhaps `errors`, by period, spectrum and bin. They are NaN where no slice was sent."""
 
 
-def write_histograms(run: ExportedRun, entry: h5py.Group, instrument: Instrument) -> int:
+def write_histograms(run: ExportedRun, entry: h5py.Group, monitors: Monitors) -> int:
     """Returns their number."""
     sources = run.fetch(
         "SELECT source, bool_or(source || topic ILIKE '%monitor%') "
         f"FROM {run.rows_of('histogram_messages')} GROUP BY source ORDER BY source"
     )
-    by_source = {monitor.source: monitor for monitor in instrument.monitors}
-    by_id = {monitor.event_id: monitor for monitor in instrument.monitors}
+    by_source = {monitor.source: monitor for monitor in monitors.of_geometry}
+    by_id = {monitor.event_id: monitor for monitor in monitors.of_geometry}
     others = hdf.group(entry, hdf.free_name("histograms", entry), "NXcollection") if sources else None
     for source, sounds_like_monitor in sources:
         histogram = _read(run, source)
         spectra = histogram.spectra.tolist()
         if source in by_source and len(spectra) == 1:
-            monitors = [by_source[source]]
+            counted_by = [by_source[source]]
         elif sounds_like_monitor and len(spectra) <= _MONITOR_SPECTRA:
             names = [source] if len(spectra) == 1 else [f"{source}_{spectrum}" for spectrum in spectra]
             stated = by_id if spectra[0] > 0 else {}  # spectra that count from 0 are only places in the array
-            monitors = [stated.get(s) or Monitor(n, source=n) for s, n in zip(spectra, names, strict=True)]
+            counted_by = [stated.get(s) or Monitor(n, n) for s, n in zip(spectra, names, strict=True)]
         else:
-            monitors = []
-        groups = [instrument.group_with_data(monitor) for monitor in monitors]
-        if groups and not any("data" in group for group in groups):
-            for index, group in enumerate(groups):
-                _write(group, histogram, spectrum_index=index)
+            counted_by = []
+        if counted_by and not any(map(monitors.has_data, counted_by)):
+            for index, monitor in enumerate(counted_by):
+                _write(monitors.group_for_data(monitor), histogram, spectrum_index=index)
         else:
             _write(hdf.group(others, hdf.free_name(source, others), "NXdata"), histogram)
     return len(sources)
@@ -72,7 +71,7 @@ def _read(run: ExportedRun, source: str) -> _Histogram:
     x = np.full(last + 2, np.nan)
     values = {name: np.full(shape, np.nan) for name in ("data", "errors")[: 1 + has_errors]}
     rows = f"SELECT 0 AS number, period, spectrum, bin, x_low, x_high, counts AS data, error AS errors FROM {bins}"
-    for _, batch in run.stream(rows):
+    for *_, batch in run.stream(rows):
         column = {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.column_names}
         x[column["bin"]] = column["x_low"]
         x[column["bin"] + 1] = column["x_high"]

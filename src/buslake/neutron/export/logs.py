@@ -63,11 +63,10 @@ def write_sample_logs(run: ExportedRun, entry: h5py.Group) -> int:
         "SELECT number, epoch_ns(time) AS time_ns, value, coalesce(value_array, [value]) AS numbers, "
         "coalesce(value_text, '') AS text, severity FROM log_values ORDER BY number, time, kafka_offset"
     )
-    current = -1
-    for number, batch in run.stream(in_order, int(np.clip(_BATCH_VALUES // widest, 1, 1 << 16))):
-        if number != current:
-            current, log = number, _Log(run.start_ns, logs, entry["framelog"], *outlines[number])
-        log.append(batch)
+    for number, rows, batch in run.stream(in_order, int(np.clip(_BATCH_VALUES // widest, 1, 1 << 16))):
+        if not rows.start:
+            log = _Log(run.start_ns, logs, entry["framelog"], *outlines[number])
+        log.write(rows, batch)
     run.connection.execute("DROP TABLE log_values")
     return len(outlines)
 
@@ -90,7 +89,6 @@ class _Log:
         has_alarms: bool,
     ) -> None:
         self._start_ns = start_ns
-        self._written = 0
         name = f"{source or ''}_{channel}" if channel else source or ""
         log = hdf.group(logs, hdf.free_name(name, logs, frame_logs), "NXlog")  # Mantid puts both in one list
         log.attrs["source"] = (source or "").replace("\0", "")
@@ -107,9 +105,7 @@ class _Log:
             self._severity = hdf.empty_field(log, "alarm_severity", (count,), "i2")
             self._valid = hdf.empty_field(log, "value_valid", (count,), "i4")
 
-    def append(self, batch: pa.RecordBatch) -> None:
-        rows = slice(self._written, self._written + len(batch))
-        self._written = rows.stop
+    def write(self, rows: slice, batch: pa.RecordBatch) -> None:
         self._time[rows] = hdf.seconds_after(self._start_ns, batch["time_ns"].to_numpy())
         if self._numbers is not None and self._numbers.ndim == 1:
             self._numbers[rows] = batch["value"].to_numpy(zero_copy_only=False)
@@ -132,10 +128,8 @@ def write_choppers(run: ExportedRun, instrument: h5py.Group) -> None:
         chopper = hdf.group(instrument, hdf.free_name(source, instrument), "NXdisk_chopper")
         log = hdf.group(chopper, "top_dead_center", "NXlog")
         times.append(hdf.empty_field(log, "time", (count,), "u8", units="ns", start=hdf.EPOCH))
-    written = [0] * len(times)
     in_order = (
         f"SELECT dense_rank() OVER (ORDER BY source) - 1 AS number, epoch_ns(time) AS ns FROM {choppers}"
     )
-    for number, batch in run.stream(f"{in_order} ORDER BY ALL"):
-        times[number][written[number] : written[number] + len(batch)] = batch["ns"].to_numpy()
-        written[number] += len(batch)
+    for number, rows, batch in run.stream(f"{in_order} ORDER BY ALL"):
+        times[number][rows] = batch["ns"].to_numpy()

@@ -9,7 +9,8 @@ from buslake.lake.lake import Lake
 from buslake.neutron.export import hdf, logs
 from buslake.neutron.export.events import EventCounts, EventWriter
 from buslake.neutron.export.histograms import write_histograms
-from buslake.neutron.export.instrument import Instrument
+from buslake.neutron.export.instrument import write_instrument
+from buslake.neutron.export.monitors import Monitors
 from buslake.neutron.export.run import ExportedRun, Frames, frames_of
 from buslake.version import VERSION
 
@@ -36,10 +37,12 @@ def write_run(lake: Lake, run: ExportedRun, path: Path) -> WrittenRun:
         _describe(run, entry)
         logs.write_frame_logs(run, frames, entry)
         log_count = logs.write_sample_logs(run, entry)
-        instrument = Instrument(run, entry)
-        counts = EventWriter(run, frames, entry, instrument).write(lake, path)
-        histograms = write_histograms(run, entry, instrument)
-        logs.write_choppers(run, instrument.group)
+        instrument = write_instrument(run, entry)
+        monitors = Monitors(run, entry)
+        counts = EventWriter(run, frames, entry, monitors).write(lake, path)
+        histograms = write_histograms(run, entry, monitors)
+        monitors.finish()
+        logs.write_choppers(run, instrument)
         missing = int(frames.events.sum()) - counts.events - counts.monitor_events
         notices = _notices(run, frames, counts, missing)
         for name in _LAST_FIELDS:

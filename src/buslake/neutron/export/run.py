@@ -1,7 +1,9 @@
 """The run to be exported and its frames, as the `neutron` views give them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from buslake.lake.sql.text import literal
 
 VIEWS = (
     "neutron.runs, run_starts, streams, pulses, pulse_messages, pixels, spectrum_geometry, components, "
-    "run_logs, choppers, histograms, histogram_messages"
+    "beams, run_logs, choppers, histograms, histogram_messages"
 )
 """All that an export reads through SQL."""
 _NAMED_RUNS = 10
@@ -47,12 +49,27 @@ class ExportedRun:
     def fetch(self, sql: str) -> list[Any]:
         return self.connection.sql(sql).fetchall()
 
-    def stream(self, sql: str, rows: int = 1 << 16) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """A result that is sorted by its column `number`, in batches that have one number each."""
+    def columns(self, sql: str) -> list[NDArray[Any]]:
+        return [np.asarray(column) for column in self.connection.sql(sql).fetchnumpy().values()]
+
+    def stream(self, sql: str, rows: int = 1 << 16) -> Iterator[tuple[int, slice, pa.RecordBatch]]:
+        """Batches of a result that is sorted by its column `number`, each with its number and its rows of those."""
+        done: Counter[int] = Counter()
         for batch in self.connection.sql(sql).to_arrow_reader(rows):
             numbers = batch["number"].to_numpy()
-            edges = [*np.flatnonzero(np.diff(numbers, prepend=-1)), len(batch)]
-            yield from ((int(numbers[start]), batch[start:stop]) for start, stop in pairwise(edges))
+            for start, stop in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(batch)]):
+                number = int(numbers[start])
+                done[number] += stop - start
+                yield number, slice(done[number] - (stop - start), done[number]), batch[start:stop]
+
+    @cached_property
+    def has_spectra(self) -> bool:
+        """Whether the ids in its events are spectrum numbers that differ from its pixels' ids."""
+        mapped = (
+            f"FROM {self.rows_of('pixels')} WHERE spectrum IS DISTINCT FROM pixel_id "
+            "AND instrument NOT IN (SELECT instrument FROM neutron.streams WHERE ids_are_detectors)"
+        )
+        return bool(self.fetch(f"SELECT 1 {mapped} LIMIT 1"))
 
 
 class Frames(NamedTuple):
@@ -103,12 +120,11 @@ def find_run(connection: DuckDBPyConnection, wanted: str) -> ExportedRun:
 
 
 def frames_of(run: ExportedRun) -> Frames:
-    columns = run.connection.sql(
+    times, events, periods, charges, vetoed, raw_events = run.columns(
         "SELECT epoch_ns(pulse_time) AS time_ns, (events + monitor_events)::BIGINT AS events, "
         "coalesce(period, 0) AS period, coalesce(proton_charge, 'NaN') AS charge, vetoed, raw_events "
         f"FROM {run.rows_of('pulses')} ORDER BY pulse_time"
-    ).fetchnumpy()
-    times, events, periods, charges, vetoed, raw_events = map(np.asarray, columns.values())
+    )
     good = ~vetoed
     return Frames(
         times[good],

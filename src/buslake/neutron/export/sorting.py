@@ -16,7 +16,6 @@ Labels = NDArray[np.uint16]
 UNPLACED = 1
 """The label of the pixels that have no position."""
 FIRST_LABEL = 2
-MAX_LABELS = 1 << 16
 MAX_STRAY_IDS = 20_000_000
 _UNKNOWN = 0
 _TABLE_IDS = 1 << 27
