@@ -19,7 +19,16 @@ from buslake.neutron.export import slabs
 from buslake.neutron.export.event_files import EventFiles
 from buslake.storage import open_store
 from tests.neutron.beamline import Beamline, events, histogram, ns
-from tests.neutron.export.reading import all_events, detectors, events_in, export, in_q, load, positions_in, series
+from tests.neutron.export.reading import (
+    all_events,
+    detectors,
+    events_in,
+    export,
+    in_q,
+    load,
+    positions_in,
+    series,
+)
 from tests.neutron.samples import chain, dataset, detector, group, step
 from tests.support import ROOT, cli, sql
 

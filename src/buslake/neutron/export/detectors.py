@@ -71,8 +71,12 @@ def _spectra(run: ExportedRun) -> str:
     positions = []
     for axis, following, last in ("xyz", "yzx", "zxy"):
         side = f"(up_{following} * beam_{last} - up_{last} * beam_{following})"
-        direction = f"cos(two_theta) * beam_{axis} + sin(two_theta) * (cos(phi) * {side} + sin(phi) * up_{axis})"
-        positions.append(f"coalesce(if(detectors > 1, sample_{axis} + l2 * ({direction}), NULL), {axis}) AS {axis}")
+        direction = (
+            f"cos(two_theta) * beam_{axis} + sin(two_theta) * (cos(phi) * {side} + sin(phi) * up_{axis})"
+        )
+        positions.append(
+            f"coalesce(if(detectors > 1, sample_{axis} + l2 * ({direction}), NULL), {axis}) AS {axis}"
+        )
     return f"""
 SELECT spectrum AS id, component, is_monitor, {", ".join(positions)}
 FROM {run.rows_of("spectrum_geometry")} LEFT JOIN {run.rows_of("beams")} USING (run_id) JOIN (

@@ -80,7 +80,9 @@ class EventWriter:
         self._entry = entry
         self._monitors = monitors
         self._senders = senders_of(run)
-        self._frame_times = hdf.field(entry, None, frames.times_ns.view(np.uint64), units="ns", offset=hdf.EPOCH)
+        self._frame_times = hdf.field(
+            entry, None, frames.times_ns.view(np.uint64), units="ns", offset=hdf.EPOCH
+        )
         ids = IdLabels()
         self._monitor_of, by_id, sources = _route_monitors(monitors, self._senders)
         for event_id, label in by_id.items():  # a detector that has the same id takes it over

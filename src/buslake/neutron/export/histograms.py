@@ -39,7 +39,7 @@ def write_histograms(run: ExportedRun, entry: h5py.Group, monitors: Monitors) ->
     )
     by_source = {monitor.source: monitor for monitor in monitors.of_geometry}
     by_id = {monitor.event_id: monitor for monitor in monitors.of_geometry}
-    others = hdf.group(entry, hdf.free_name("histograms", entry), "NXcollection") if sources else None
+    others = hdf.group(entry, hdf.free_name("histograms", entry), "NXcollection")
     for source, sounds_like_monitor in sources:
         histogram = _read(run, source)
         spectra = histogram.spectra.tolist()

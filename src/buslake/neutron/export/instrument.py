@@ -10,7 +10,10 @@ from buslake.neutron.export.run import ExportedRun
 def write_instrument(run: ExportedRun, entry: h5py.Group) -> h5py.Group:
     instrument = hdf.group(entry, "instrument", "NXinstrument")
     hdf.field(instrument, "name", run.instrument)
-    parts = {"source": hdf.group(instrument, "source", "NXsource"), "sample": hdf.group(entry, "sample", "NXsample")}
+    parts = {
+        "source": hdf.group(instrument, "source", "NXsource"),
+        "sample": hdf.group(entry, "sample", "NXsample"),
+    }
     for kind, name, *position in run.fetch(f"SELECT kind, name, x, y, z FROM {run.rows_of('components')}"):
         if (part := parts.pop(kind, None)) is not None:
             hdf.field(part, "name", name or kind)
@@ -36,7 +39,9 @@ def _write_note(instrument: h5py.Group, name: str, text: str | None, media_type:
 def _write_spectrum_map(run: ExportedRun, entry: h5py.Group) -> None:
     """The one form in which Mantid takes a map to an IDF's detectors. It insists on the sample's arrays too."""
     block = hdf.group(entry, "isis_vms_compat", "IXvms")
-    pairs = run.columns(f"SELECT spectrum, pixel_id FROM {run.rows_of('pixels')} WHERE spectrum NOTNULL ORDER BY ALL")
+    pairs = run.columns(
+        f"SELECT spectrum, pixel_id FROM {run.rows_of('pixels')} WHERE spectrum NOTNULL ORDER BY ALL"
+    )
     for name, values in zip(("SPEC", "UDET"), pairs, strict=True):
         hdf.field(block, name, values.astype(np.int32))
     hdf.field(block, "SPB", np.zeros(64, np.int32))

@@ -51,9 +51,15 @@ class Monitors:
     def _create(self, monitor: Monitor) -> None:
         """Mantid needs an id. A monitor that has none gets a negative one, as at the SNS."""
         instrument = self._entry["instrument"]
-        group = self._groups[monitor] = hdf.group(instrument, hdf.free_name(monitor.name, instrument), "NXmonitor")
+        group = self._groups[monitor] = hdf.group(
+            instrument, hdf.free_name(monitor.name, instrument), "NXmonitor"
+        )
         number = -len(self._groups) if monitor.pixel_id is None else monitor.pixel_id
         spectrum = abs(number) if monitor.event_id is None else monitor.event_id
-        for name, value in (("detector_id", number), ("monitor_number", number), ("spectrum_index", spectrum)):
+        for name, value in (
+            ("detector_id", number),
+            ("monitor_number", number),
+            ("spectrum_index", spectrum),
+        ):
             hdf.field(group, name, np.int64(value).astype(np.int32))
         hdf.place(group, monitor.position)

@@ -47,9 +47,9 @@ def write_run(lake: Lake, run: ExportedRun, path: Path) -> WrittenRun:
         notices = _notices(run, frames, counts, missing)
         for name in _LAST_FIELDS:
             del entry[name]
-        values = (counts.events, int(run.is_complete and not missing), "\n".join(notices))
-        for name, value in zip(_LAST_FIELDS, values, strict=True):
-            hdf.field(entry, name, value)
+        hdf.field(entry, "total_counts", counts.events)
+        hdf.field(entry, "complete", int(run.is_complete and not missing))
+        hdf.field(entry, "notes", "\n".join(notices))
     lacks_data = bool(missing) or (run.is_finished and not run.is_complete)
     return WrittenRun(run.name, counts, len(frames.times_ns), log_count, histograms, notices, lacks_data)
 

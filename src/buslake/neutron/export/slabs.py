@@ -8,7 +8,7 @@ on when no later one can add to it. Events that have to wait for long do so in a
 import pickle
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -52,7 +52,7 @@ class Slab(NamedTuple):
 
 def slabs(
     files: EventFiles, frames: Frames, senders: Senders, most_frames: int, folder: Path
-) -> Iterator[Slab]:
+) -> Generator[Slab, None, None]:
     """Every frame with its events, in order. A frame that is too large for one slab comes again and again."""
     edges = _edges(frames.events, most_frames)
     groups = files.row_groups()
