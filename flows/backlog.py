@@ -1,17 +1,15 @@
 """The flow that decodes a backlog of CAN logs."""
 
-from prefect import flow
-
 from buslake.can.settings import BacklogSettings
 from buslake.jobs import backlog
 from buslake.jobs.summaries.backlog import BacklogSummary
 from buslake.tasks import backlog as tasks
+from buslake.tasks.job_flow import job_flow
 from buslake.tasks.mapping import refresh_mapping
-from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
-@flow(name="backlog-to-parquet", flow_run_name="backlog of {settings.input}")
+@job_flow("backlog-to-parquet", run_name="backlog of {settings.input}", artifact="backlog-summary")
 def backlog_to_parquet(settings: BacklogSettings) -> BacklogSummary:
     """Decode MDF logs into the lake. Logs that are already there are skipped, so run it as often as you like."""
     runner = FlowRunner(
@@ -23,4 +21,4 @@ def backlog_to_parquet(settings: BacklogSettings) -> BacklogSummary:
         refresh_mapping,  # bring buslake.duckdb up to date
         dask=settings.dask,
     )
-    return report("backlog-summary", backlog.run(settings, runner))
+    return backlog.run(settings, runner)

@@ -1,18 +1,16 @@
 """The flow that merges small files."""
 
-from prefect import flow
-
 from buslake.jobs.summaries.upkeep import CompactSummary
 from buslake.jobs.upkeep import compact
 from buslake.jobs.upkeep.settings import CompactSettings
 from buslake.tasks import upkeep as tasks
 from buslake.tasks.backlog import refresh_dashboard_tables
+from buslake.tasks.job_flow import job_flow
 from buslake.tasks.mapping import refresh_mapping
-from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
-@flow(name="compact-lake", flow_run_name="compaction of {settings.lake}")
+@job_flow("compact-lake", run_name="compaction of {settings.lake}", artifact="compaction-summary")
 def compact_lake(settings: CompactSettings) -> CompactSummary:
     """Merge each table's small files, per day. Other runs and queries can go on meanwhile."""
     runner = FlowRunner(
@@ -26,4 +24,4 @@ def compact_lake(settings: CompactSettings) -> CompactSummary:
         refresh_mapping,  # bring buslake.duckdb up to date
         dask=settings.dask,
     )
-    return report("compaction-summary", compact.run(settings, runner))
+    return compact.run(settings, runner)

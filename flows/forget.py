@@ -1,20 +1,18 @@
 """The flow that removes data for good."""
 
-from prefect import flow
-
 from buslake.jobs.summaries.upkeep import ForgetSummary
 from buslake.jobs.upkeep import forget
 from buslake.jobs.upkeep.settings import ForgetSettings
 from buslake.tasks import upkeep as tasks
 from buslake.tasks.backlog import refresh_dashboard_tables
+from buslake.tasks.job_flow import job_flow
 from buslake.tasks.mapping import refresh_mapping
-from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
-@flow(name="forget-data", flow_run_name="forget {settings.selection}")
+@job_flow("forget-data", run_name="forget {settings.selection}", artifact="forget-summary")
 def forget_data(settings: ForgetSettings) -> ForgetSummary:
-    """Remove the rows that meet all the selectors, for good. Without yes, only show what would go."""
+    """Remove the rows that meet all the selectors, for good. Until Remove is on, only show what would go."""
     runner = FlowRunner(
         tasks.forget_rows,  # remove them in one commit
         tasks.sweep_all_staged,  # killed runs may have left copies of them
@@ -22,4 +20,4 @@ def forget_data(settings: ForgetSettings) -> ForgetSummary:
         tasks.scrub_records,  # overwrite what old commit records hold of them
         refresh_mapping,  # bring buslake.duckdb up to date
     )
-    return report("forget-summary", forget.run(settings, runner))
+    return forget.run(settings, runner)

@@ -1,17 +1,15 @@
 """The flow that summarises trips."""
 
-from prefect import flow
-
 from buslake.can.settings import TripSettings
 from buslake.jobs import trips
 from buslake.jobs.summaries.trips import TripSummary
 from buslake.tasks import trips as tasks
+from buslake.tasks.job_flow import job_flow
 from buslake.tasks.mapping import refresh_mapping
-from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
-@flow(name="trip-summaries", flow_run_name="trips of {settings.input}")
+@job_flow("trip-summaries", run_name="trips of {settings.input}", artifact="trips-summary")
 def trip_summaries(settings: TripSettings) -> TripSummary:
     """Summarise the trips of the days that aggregations.json asks for, and correct those that late logs changed."""
     runner = FlowRunner(
@@ -20,4 +18,4 @@ def trip_summaries(settings: TripSettings) -> TripSummary:
         refresh_mapping,  # bring buslake.duckdb up to date
         dask=settings.dask,
     )
-    return report("trips-summary", trips.run(settings, runner))
+    return trips.run(settings, runner)

@@ -1,17 +1,15 @@
 """The flow that decodes CAN logs as they are uploaded."""
 
-from prefect import flow
-
 from buslake.can.settings import DecodeSettings
 from buslake.jobs import uploads
 from buslake.jobs.summaries.backlog import BacklogSummary
 from buslake.tasks import backlog as tasks
+from buslake.tasks.job_flow import job_flow
 from buslake.tasks.mapping import refresh_mapping
-from buslake.tasks.report import report
 from buslake.tasks.runner import FlowRunner
 
 
-@flow(name="new-uploads", flow_run_name="new uploads in {settings.input}")
+@job_flow("new-uploads", run_name="new uploads in {settings.input}", artifact="uploads-summary")
 def new_uploads(settings: DecodeSettings) -> BacklogSummary:
     """Decode every new log, whatever backlog.json says, and emit its events for automations to send on."""
     runner = FlowRunner(
@@ -25,4 +23,4 @@ def new_uploads(settings: DecodeSettings) -> BacklogSummary:
         refresh_mapping,  # bring buslake.duckdb up to date
         dask=settings.dask,
     )
-    return report("uploads-summary", uploads.run(settings, runner))
+    return uploads.run(settings, runner)

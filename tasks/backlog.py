@@ -12,9 +12,15 @@ def _describe_plan(plan: planning.DecodePlan) -> str:
     return f"{counted(plan.selected, 'log')} selected; {batches} to decode"
 
 
+def _describe_batch(outcome: can_steps.BatchOutcome) -> str:
+    if not outcome.committed:
+        return "no log could be read"
+    return f"committed {outcome.committed:,} of {counted(outcome.logs, 'log')}"
+
+
 plan_backlog = step_task(planning.plan_backlog, _describe_plan)
 plan_uploads = step_task(planning.plan_uploads, _describe_plan)
-decode_batch = step_task(can_steps.decode_batch, lambda findings: f"committed {findings.batch}")
+decode_batch = step_task(can_steps.decode_batch, _describe_batch, warn=lambda outcome: outcome.problems)
 find_changed_devices = step_task(
     derive.find_changed_devices, lambda found: f"{counted(len(found), 'device')} changed"
 )

@@ -1,19 +1,23 @@
 """The tasks of a capture, its secrets and its live pictures."""
 
 import base64
-from contextlib import suppress
 from typing import cast
 from uuid import UUID
 
-import httpx
-from prefect import get_client, get_run_logger
-from prefect.artifacts import create_image_artifact
-from prefect.client.schemas.actions import ArtifactUpdate
+from prefect.artifacts import create_markdown_artifact
 
-from buslake.errors import BuslakeError
 from buslake.jobs import capture
+from buslake.jobs.capture_display import draw_pictures
 from buslake.neutron.capture.loop import Capture
-from buslake.tasks.runner import FlowRunner, StepTask, step_task
+from buslake.neutron.sql.picture_queries import RECENT_EVENTS
+from buslake.tasks.markdown import escape
+from buslake.tasks.run_log import Display
+from buslake.tasks.runner import FlowRunner, StepTask, redraw, step_task
+
+_ABOUT = (
+    f"It shows the run's newest data, up to about {RECENT_EVENTS:,} events. "
+    "While the capture runs, reload the page for a newer picture."
+)
 
 join_stream = step_task(
     capture.join_stream,
@@ -31,23 +35,21 @@ follow_stream = step_task(
 class CaptureRunner(FlowRunner):
     """Adds the live pictures. Trouble with showing anything never stops a capture."""
 
+    progress_every_s = 10.0
+
     def __init__(self, *tasks: StepTask) -> None:
         super().__init__(*tasks)
         self._pictures: dict[str, UUID] = {}
-
-    def progress(self, done: float, total: float | None, text: str) -> None:
-        with suppress(httpx.HTTPError):
-            super().progress(done, total, text)
+        self._display = Display("The live pictures")
 
     def show_pictures(self, live: Capture) -> None:
         """Each picture is one artifact that is redrawn, or weeks of capture would fill Prefect's database."""
-        try:
-            for key, title, png in capture.draw_pictures(live):
-                url = "data:image/png;base64," + base64.b64encode(png).decode()
+        with self._display.updating():
+            for key, caption, png in draw_pictures(live):
+                # An image artifact would print its whole address, which is the picture itself, across the page.
+                page = f"![{key}](data:image/png;base64,{base64.b64encode(png).decode()})\n\n{_ABOUT}"
+                caption = escape(caption)
                 if key in self._pictures:
-                    with get_client(sync_client=True) as client:
-                        client.update_artifact(self._pictures[key], ArtifactUpdate(data=url))
+                    redraw(self._pictures[key], page, caption)
                 else:
-                    self._pictures[key] = cast(UUID, create_image_artifact(url, key=key, description=title))
-        except (BuslakeError, OSError, httpx.HTTPError) as error:
-            get_run_logger().warning("no live pictures: %s", error)
+                    self._pictures[key] = cast(UUID, create_markdown_artifact(page, key, caption))

@@ -1,43 +1,77 @@
-"""How a flow run ends: a summary artifact, and a state that tells the truth."""
+"""The summary with which a flow run ends, in its log and as an artifact."""
 
-import textwrap
-from typing import Any, TypeVar, cast
+import logging
+from contextlib import suppress
 
-from prefect import Flow, get_run_logger
+from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
-from prefect.states import Failed
 
-from buslake.errors import JobFailedError
-from buslake.jobs.summaries.base import Summary
-from buslake.settings import Settings
-
-S = TypeVar("S", bound=Summary)
-
-
-class FlowFailedError(JobFailedError):
-    """Ends a flow run as Failed, and carries its summary to a caller in the same process."""
-
-    summary: Summary
+from buslake import forms
+from buslake.jobs.summaries import holdings
+from buslake.jobs.summaries.base import Summary, printable
+from buslake.settings import LakeSettings, Settings
+from buslake.tasks import markdown
+from buslake.tasks.run_log import FORESEEN, Display
+from buslake.tasks.runner import current_runner
 
 
-def report(key: str, summary: S) -> S:
-    """Publish a summary as the artifact `key`, and give what the flow is to return."""
-    text = "\n".join(summary.lines())
-    get_run_logger().info("%s", text)
-    # As an indented code block, names from input files cannot turn into markup.
-    create_markdown_artifact(textwrap.indent(text, "    "), key=key, description="Summary of the run")
-    if summary.failed:
-        error = FlowFailedError(summary.lines()[0])
-        error.summary = summary
-        # Returning the state, unlike raising, logs no traceback. A caller of the flow still gets the error.
-        return cast(S, Failed(message=str(error), data=error))
-    return summary
+class Report:
+    """Each way to end publishes the artifact, and gives the outcome in one line."""
+
+    def __init__(self, key: str, model: type[Settings]) -> None:
+        self._key = key
+        self._model = model
+        self._settings: Settings | None = None
+        self._lake: str | None = None
+        self._lake_is_new = False
+
+    def begin(self, settings: Settings) -> None:
+        self._settings = settings
+        if isinstance(settings, LakeSettings):
+            self._lake = settings.lake
+            with suppress(*FORESEEN):  # the job meets the same fault, and reports it
+                self._lake_is_new = not holdings.is_lake(settings.lake)
+
+    def summary(self, summary: Summary) -> str:
+        """The job ran to its end."""
+        outcome, *details = summary.lines()
+        if summary.failed and summary.commits_the_rest:
+            details.insert(0, "The run counts as failed for what is listed here. All the rest is committed.")
+        return self._publish(logging.WARNING if summary.failed else logging.INFO, "", outcome, details)
+
+    def failure(self, verdict: str, error: Exception) -> str:
+        """An error ended the job. The line names every problem, and the artifact gives each its own."""
+        found = (str(error) or repr(error)).splitlines()
+        if self._settings:
+            found = [forms.blame(line, self._settings) for line in found]
+        first, *others = (forms.in_form_words(line, self._model) for line in found)
+        details = [f"  {line.strip()}" for line in others if line.strip()]
+        return self._publish(logging.ERROR, verdict, first, details + _work_done())
+
+    def interruption(self, verdict: str) -> str:
+        details = _work_done() or ["What it had committed stays. Run it again to do the rest."]
+        return self._publish(logging.WARNING, "", f"{verdict} before its end.", details)
+
+    def _publish(self, level: int, verdict: str, outcome: str, details: list[str]) -> str:
+        outcome = verdict + printable(outcome)
+        # Indented lines hold names from the input, which are not to be taken for those of settings.
+        details = [line if line[:1] == " " else forms.in_form_words(line, self._model) for line in details]
+        lake = holdings.describe(self._lake, self._lake_is_new) if self._lake else []
+        get_run_logger().log(level, "%s", printable("\n".join([outcome, *details, *lake[:2]])))
+        text = f"**{markdown.escape(outcome)}**\n\n{markdown.from_lines(details)}"
+        if lake:
+            text += f"\n\n### Lake\n\n{markdown.from_lines(lake)}"
+        if runner := current_runner.get():
+            runner.show_progress(is_last=True)
+        with Display("The summary").updating(is_last=True):
+            create_markdown_artifact(text, key=self._key, description=markdown.escape(outcome))
+        return outcome
 
 
-def summary_of(flow: Flow[..., Any], settings: Settings) -> Summary:
-    """Run a flow and return its summary, whether it ends Completed or Failed."""
-    try:
-        summary: Summary = flow(settings)
-    except FlowFailedError as error:
-        return error.summary
-    return summary
+def _work_done() -> list[str]:
+    with suppress(*FORESEEN):  # the lake may be what failed
+        if (runner := current_runner.get()) and (summary := runner.so_far()):
+            first, *others = summary.lines()
+            stays = ["What it committed stays, and the next run goes on from there."]
+            return [f"Until then: {first}", *others, *stays * summary.commits_the_rest]
+    return []

@@ -7,7 +7,11 @@ from buslake.lake.upkeep import compaction, erasure
 from buslake.neutron.capture import raw_decoding
 from buslake.tasks.runner import step_task
 
-adopt_files = step_task(adoption.adopt_files, lambda found: f"took over {counted(found.files, 'file')}")
+adopt_files = step_task(
+    adoption.adopt_files,
+    lambda found: f"took over {counted(found.files, 'file')}",
+    warn=lambda found: found.rejects,
+)
 plan_compaction = step_task(
     compaction.plan_compaction, lambda units: f"{counted(len(units), 'merge')} to commit"
 )

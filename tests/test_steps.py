@@ -33,7 +33,7 @@ def steps_of(job):
 
 @pytest.mark.parametrize("name", flows.__all__)
 def test_a_flow_shows_a_task_for_each_step_in_order(name):
-    flow = getattr(flows, name).fn
+    flow = inspect.unwrap(getattr(flows, name).fn)
     (listed,) = [
         [look_up(task).step for task in call.args]
         for call, look_up in calls_in(flow)

@@ -4,11 +4,11 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from buslake import defaults
+from buslake import defaults, forms
 from buslake.errors import SettingsError
 
 SHARED_KEYS = ("lake", "dask", "keep_days")
@@ -16,6 +16,8 @@ SECTIONS = ("backlog", "trips", "ingest", "replay", "capture", "compact", "serve
 
 
 def _path_as_text(value: object) -> object:
+    if isinstance(value, str):  # one copied from a summary has zero-width spaces, at which it could wrap
+        return value.replace("\u200b", "")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -23,26 +25,48 @@ Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 """A local path, or an s3://, gs:// or az:// URL."""
 
 
+def _lay_out_form(schema: dict[str, Any], model: "type[Settings]") -> None:
+    forms.lay_out(schema, model.leading_fields)
+
+
 class Settings(BaseModel):
     """The base of each job's settings. They are stored in clear by Prefect, so they hold no secret."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+        defer_build=True,
+        str_strip_whitespace=True,
+        field_title_generator=forms.plain_title,
+        json_schema_extra=_lay_out_form,
+    )
+    leading_fields: ClassVar[tuple[str, ...]] = ("input", "paths", "lake")
+    """Those that the run form shows first. The others follow as they are declared."""
 
 
 class LakeSettings(Settings):
-    """Settings of a job that works on a lake."""
+    """Which lake to work on."""
 
-    lake: Location = Field(description="The lake: a folder, or an s3://, gs:// or az:// URL.")
+    lake: Location = Field(
+        description="Where the tables are kept: a folder of its own, such as /data/lake, "
+        "or an s3://, gs:// or az:// URL."
+    )
 
 
 class PoolSettings(LakeSettings):
     """Settings of a job whose units of work run side by side."""
 
     workers: int | None = Field(
-        default=None, ge=1, le=256, description=f"Units of work run at once; {defaults.WORKERS_HELP}."
+        default=None,
+        ge=1,
+        le=256,
+        description=f"Batches that run at once, such as 4. Empty: one per core, up to {defaults.MOST_WORKERS}.",
     )
     dask: str | None = Field(
-        default=None, description="Address of a Dask scheduler that runs the tasks, such as tcp://host:8786."
+        default=None,
+        title="Dask scheduler",
+        description="Run the tasks on a cluster, such as tcp://host:8786. Empty: on this machine.",
     )
 
     @property
@@ -64,7 +88,7 @@ def read_config(path: str | None) -> dict[str, Any]:
     try:
         config = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
-        raise SettingsError(f"{path}: not a readable UTF-8 TOML file: {error}") from error
+        raise SettingsError(f"{path!r}: not a readable UTF-8 TOML file: {error}") from error
     for key, value in config.items():
         if key not in (*SHARED_KEYS, *SECTIONS):
             raise SettingsError(f"{path}: unknown key {key!r}; expected {', '.join(SHARED_KEYS + SECTIONS)}")

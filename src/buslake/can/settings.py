@@ -1,6 +1,6 @@
 """Settings of the CAN jobs."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator
@@ -13,7 +13,7 @@ class TripSettings(PoolSettings):
     """Where the logs and their lake are."""
 
     input: Location = Field(
-        description="The folder or bucket URL that holds the logs, DBCs and control files."
+        description="The folder or bucket URL that holds the logs, DBCs and control files, such as /data/logs or s3://my-fleet."
     )
 
 
@@ -22,19 +22,24 @@ class DecodeSettings(TripSettings):
 
     out_of_range: Literal["keep", "null"] = Field(
         default=defaults.OUT_OF_RANGE,
-        description="What becomes of a value outside its DBC range. In J1939 and NMEA 2000 it is always NULL.",
+        title="Values out of range",
+        description="Keep a value outside its DBC range, or make it NULL. In J1939 and NMEA 2000 it is always NULL.",
     )
     timezone: str = Field(
         default=defaults.TIMEZONE,
+        title="Time zone",
         description="The zone of logs whose start time is flagged as local, such as Europe/Berlin.",
     )
     dbc_encoding: str | dict[str, str] = Field(
         default="",
-        description="The encoding of the DBCs, such as gbk, or of some by file name. UTF-8 and cp1252 need none.",
+        title="DBC encoding",
+        description='Of all DBCs, such as gbk, or by name, such as {"can1-a.dbc": "shift_jis"}. '
+        "UTF-8 and cp1252 need none.",
     )
     functions: dict[str, Annotated[str, Field(pattern=r"^[\w.]+[:.]\w+$")]] = Field(
         default={},
-        description="Your own functions for custom-messages.json: name to package.module:function.",
+        title="Custom functions",
+        description='Your own functions for custom-messages.json, such as {"fahrenheit": "my.module:fahrenheit"}.',
     )
 
     @field_validator("timezone")
@@ -50,12 +55,20 @@ class DecodeSettings(TripSettings):
 class BacklogSettings(DecodeSettings):
     """Which logs to decode, and how."""
 
+    leading_fields: ClassVar[tuple[str, ...]] = ("input", "lake", "backlog", "all", "redo")
+
     backlog: Location | None = Field(
         default=None,
-        description="The file that selects the logs. Default: backlog.json in the input, if it is there.",
+        title="Backlog file",
+        description="A file that selects the logs, such as /data/may.json. Empty: backlog.json in the input, "
+        "or else every log.",
     )
-    all: bool = Field(default=False, description="Decode every log, whatever any backlog file says.")
+    all: bool = Field(
+        default=False, title="All logs", description="Decode every log. It overrides any backlog file."
+    )
     redo: bool | str = Field(
         default=False,
-        description="Also decode unchanged and forgotten logs: all, or those whose path in the input starts so.",
+        title="Decode again",
+        description="Also decode unchanged and forgotten logs: all, or those whose path in the input starts "
+        "with a text, such as 2F6913DB/00000005.",
     )

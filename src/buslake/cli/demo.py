@@ -44,7 +44,7 @@ def _tour(folder: Path, lake: str) -> None:
     from buslake import flows
     from buslake.cli.sql import answer
     from buslake.demo import fleet_tour, neutron_tour, trial_tour
-    from buslake.tasks.report import summary_of
+    from buslake.tasks.job_flow import summary_of
 
     def run(flow: str, settings: Settings) -> Summary:
         summary = summary_of(getattr(flows, flow), settings)

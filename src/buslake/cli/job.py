@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
+from buslake.jobs.summaries.base import printable as printable
+
 if TYPE_CHECKING:
     from buslake.jobs.runner import Progress, Runner
     from buslake.jobs.summaries.base import Summary
@@ -66,7 +68,7 @@ def job_summary(
         if not os.environ.get("PREFECT_API_URL"):
             os.environ.pop("PREFECT_API_URL", None)  # Prefect takes an empty address for an address
         from buslake import flows
-        from buslake.tasks.report import summary_of
+        from buslake.tasks.job_flow import summary_of
 
         return summary_of(getattr(flows, flow), settings)
     with _progress_bar() as show:
@@ -77,11 +79,6 @@ def show_summary(options: argparse.Namespace, summary: Summary) -> None:
     import msgspec
 
     print(msgspec.json.encode(summary).decode() if options.json else printable("\n".join(summary.lines())))
-
-
-def printable(text: str) -> str:
-    """Names from input files must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def prefect_api_is_configured() -> bool:

@@ -6,8 +6,17 @@ from typing import NamedTuple
 from buslake.can.backlog.derive import derive_device, find_changed_devices
 from buslake.can.backlog.diagnosis import BatchFindings
 from buslake.can.backlog.planning import DecodePlan, LogBatch
+from buslake.can.records import INPUTS
 from buslake.jobs.runner import Runner
+from buslake.jobs.summaries.backlog import summarise
 from buslake.jobs.summaries.base import counted
+
+
+class BatchOutcome(NamedTuple):
+    findings: BatchFindings
+    logs: int
+    committed: int
+    problems: list[str]
 
 
 class Derived(NamedTuple):
@@ -19,14 +28,16 @@ class Derived(NamedTuple):
 def decode_batches(plan: DecodePlan, runner: Runner) -> BatchFindings:
     """Decode the plan's batches side by side."""
     findings = BatchFindings()
+    runner.so_far = lambda: summarise(plan, findings, Counter())
     all_logs = counted(sum(len(batch.logs) for batch in plan.batches), "log")
     all_bytes = sum(log.size for batch in plan.batches for log in batch.logs)
     logs_done = bytes_done = 0
     runner.progress(0, all_bytes or 1, f"{all_logs} to read")
     # While one batch is fetched or committed, another takes its core.
     at_once = plan.context.workers * (3 if _waits_on_network(plan) else 2)
-    for batch, found in runner.map(decode_batch, plan.batches, at_once, findings.failures):
-        if found is not None:
+    for batch, outcome in runner.map(decode_batch, plan.batches, at_once, findings.failures):
+        if outcome is not None:
+            found = outcome.findings
             findings.unknown += found.unknown
             findings.out_of_range += found.out_of_range
             findings.vendor_rows_replaced += found.vendor_rows_replaced
@@ -42,11 +53,21 @@ def decode_batches(plan: DecodePlan, runner: Runner) -> BatchFindings:
     return findings
 
 
-def decode_batch(batch: LogBatch) -> BatchFindings:
+def decode_batch(batch: LogBatch) -> BatchOutcome:
     """Decode a batch of logs and commit it."""
     from buslake.can.backlog import batch as decoding  # a run with nothing new is spared the kernels
 
-    return decoding.decode_batch(batch)
+    findings = decoding.decode_batch(batch)
+    snapshot = batch.context.lake.log.known
+    committed, problems = len(batch.logs) - len(findings.failures), list(findings.failures)
+    for entry in batch.logs:
+        source = snapshot.get(INPUTS, batch.context.prefix + entry.key)
+        if source and source.run == batch.context.run and source.status in ("rejected", "partial"):
+            committed -= source.status == "rejected"
+            problems.append(
+                f"set aside {'part of ' * (source.status == 'partial')}{entry.key!r}: {source.note}"
+            )
+    return BatchOutcome(findings, len(batch.logs), committed, problems)
 
 
 def derive_devices(plan: DecodePlan, runner: Runner, failures: list[str]) -> Derived:

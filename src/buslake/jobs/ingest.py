@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from buslake.jobs.mapping import end_with_mapping
+from buslake.jobs.new_lake import lake_to_write
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted
 from buslake.jobs.summaries.ingest import IngestSummary
@@ -14,7 +15,7 @@ from buslake.mqtt.settings import IngestSettings
 
 def run(settings: IngestSettings, runner: Runner, is_scheduled: bool = False) -> IngestSummary:
     """Someone who names a folder expects trials in it. A schedule may be waiting for the first."""
-    lake = Lake.shared(settings.lake)
+    lake = lake_to_write(settings.lake)
     plan = runner.call(plan_ingest, lake, settings.paths, settings.redo)
     summary = IngestSummary(
         unchanged=plan.unchanged,
@@ -22,8 +23,9 @@ def run(settings: IngestSettings, runner: Runner, is_scheduled: bool = False) ->
         forgotten=plan.forgotten,
         failures=plan.failures,
     )
+    runner.so_far = lambda: summary
     (summary.notices if is_scheduled else summary.failures).extend(
-        f"{location}: holds no .metadata, .json, .jsonl or .ndjson file; check the path"
+        f"{location!r}: holds no .metadata, .json, .jsonl or .ndjson file; check the path"
         for location in plan.empty
     )
     _load_batches(plan, lake, settings, runner, summary)

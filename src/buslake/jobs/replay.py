@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO, cast
 from uuid import uuid4
@@ -42,6 +43,7 @@ def run(settings: ReplaySettings, runner: Runner) -> ReplaySummary:
         skipped=settings.skip,
         listened=bool(settings.verify or settings.output),
     )
+    runner.so_far = lambda: replace(summary, error="the run was ended") if summary.connections else None
     with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
         location = _input_file(settings, runner, Path(folder, "selection.metadata"))
         started = time.monotonic()
@@ -53,7 +55,7 @@ def run(settings: ReplaySettings, runner: Runner) -> ReplaySummary:
                 raise
             summary.error = str(error)
         except BaseException:  # above all Ctrl-C, or a cancelled flow run
-            logger.warning("Stopped after %d messages. %s", summary.published, summary.resume_hint())
+            runner.last_words(f"Stopped after {summary.published} messages. {summary.resume_hint()}")
             raise
     summary.seconds = round(time.monotonic() - started, 3)
     return summary
@@ -66,7 +68,7 @@ def select_lines(settings: ReplaySettings, target: Path) -> int:
     assert settings.lake
     if count := export(settings.lake, target, settings.trial, settings.where):
         return count
-    raise SettingsError("no message of the lake meets the condition")
+    raise SettingsError("where: no message of the lake meets the condition")
 
 
 def publish_trial(
@@ -79,10 +81,10 @@ def publish_trial(
             playlist = Playlist(stack.enter_context(store.open(key)), settings, progress)
         except (FileNotFoundError, IsADirectoryError):
             raise SettingsError(
-                f"{location}: no such file; to replay from a lake give trial or where"
+                f"input: {location!r}: no such file; to replay from a lake give `trial` or `where`"
             ) from None
         except BadInputError as error:
-            raise BadInputError(f"{settings.input}: {error}") from None
+            raise BadInputError(f"{settings.input!r}: {error}") from None
         resuming = bool(progress.published or progress.connections)
         publisher = stack.enter_context(closing(Publisher(Broker(settings, password), settings, progress)))
         publisher.connect()
@@ -127,10 +129,12 @@ def _check_output(settings: ReplaySettings) -> None:
         return
     output = Path(settings.output)
     if "://" in settings.output or output.is_dir() or not output.parent.is_dir():
-        raise SettingsError(f"{output}: output must be a file in a local folder that exists")
+        raise SettingsError(f"output: {settings.output!r} must be a file in a local folder that exists")
     with suppress(FileNotFoundError):
         if settings.input and output.samefile(os.path.expanduser(settings.input)):
-            raise SettingsError(f"{output}: the recording would overwrite the file being replayed")
+            raise SettingsError(
+                f"output: recording to {settings.output!r} would overwrite the file being replayed"
+            )
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple, ParamSpec, TypeVar
 
 from buslake.errors import SettingsError
+from buslake.jobs.summaries.base import Summary
 from buslake.retries import explain, with_retries
 
 P = ParamSpec("P")
@@ -34,6 +35,8 @@ class Runner:
 
     def __init__(self, show: Progress | None = None) -> None:
         self._show = show
+        self.so_far: Callable[[], Summary | None] = lambda: None
+        """A job sets this, so that its work can be summed up if it is cut short."""
 
     def call(self, step: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a step on this thread, with retries."""
@@ -80,7 +83,8 @@ class Runner:
             return self._read_block(name, described)
         if name not in os.environ:
             raise SettingsError(
-                f"the secret is to come from the environment variable {described}, which is not set"
+                f"the secret is to come from the environment variable {described}, which is not set; "
+                "set it where buslake runs"
             )
         return os.environ[name]
 
@@ -88,6 +92,10 @@ class Runner:
         raise SettingsError(
             f"the Secret block {described} needs Prefect; add --prefect, or name an environment variable instead"
         )
+
+    def last_words(self, text: str) -> None:
+        """Tell the user of a job that is being stopped. A flow has its summary for that."""
+        logger.warning("%s", text)
 
     def progress(self, done: float, total: float | None, text: str) -> None:
         if self._show:

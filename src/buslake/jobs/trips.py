@@ -23,6 +23,7 @@ def run(settings: TripSettings, runner: Runner) -> TripSummary:
     devices = sorted({device for cluster in rules.device_clusters for device in cluster.devices})
     first, last = (day_folder(day).replace("/", "-") for day in period(rules))
     summary = TripSummary(first, last, len(devices), notices=notices)
+    runner.so_far = lambda: summary
     units = [DeviceTrips(lake, rules, device) for device in devices]
     results = runner.map(summarise_trips, units, settings.pool_size, summary.failures)
     for done, (work, written) in enumerate(results, 1):
@@ -46,7 +47,7 @@ def plan_trips(settings: TripSettings, lake: Lake) -> tuple[Trips, list[str]]:
     folder = InputFolder.open(settings.input)
     folder.devices = DeviceFolders.of(lake.snapshot())
     if not (trips := folder.control(TRIPS_FILE, Trips)):
-        raise SettingsError(f"{settings.input} has no {TRIPS_FILE}")
+        raise SettingsError(f"input: {settings.input!r} has no {TRIPS_FILE}; put one in its root")
     return trips, folder.notices + check_names(
         Rules([], [], {}, {}, None, trips), None, lake, lake.snapshot()
     )

@@ -33,7 +33,7 @@ class Lake:
     def __init__(self, location: str) -> None:
         self.store = open_store(location)
         if self.store.is_local and os.path.isfile(self.store.root):
-            raise SettingsError(f"{location} is a file; a lake is a folder")
+            raise SettingsError(f"lake: {location!r} is a file; a lake is a folder")
         self.log = CommitLog(self.store)
         self._commit_lock = threading.Lock()
 
@@ -46,7 +46,7 @@ class Lake:
         lake = cls(location)
         if lake.store.is_local and {"?", "\\"} & set(lake.store.root):
             raise SettingsError(
-                f"{lake.store.root!r}: DuckDB cannot write under a path with ? or \\; choose another folder"
+                f"lake: {lake.store.root!r}: DuckDB cannot write under a path with ? or \\; choose another folder"
             )
         return _open.setdefault(lake.store.root, lake)
 
@@ -56,8 +56,8 @@ class Lake:
         if not lake.log.head().number:
             lake._refuse_if_log_is_lost()
             raise SettingsError(
-                f"{location} is not a lake: nothing was committed there. To take over Parquet files that "
-                "another tool wrote, run buslake map on it"
+                f"lake: {location!r} is not a lake: nothing was committed there. Check the path, or run map "
+                "to take over Parquet files that another tool wrote"
             )
         return lake
 
@@ -121,7 +121,7 @@ class Lake:
         """Raise if there are files of ours but no log. A new log beside them would store every row a second time."""
         if self.has_files_of_ours() and not self.log.head().number:
             raise DamagedLakeError(
-                f"{self.store.root} holds a lake's files, but its commit log _lake is gone; restore that "
+                f"{self.store.root!r} holds a lake's files, but its commit log _lake is gone; restore that "
                 "from a backup, or run buslake repair"
             )
 

@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 from uuid import UUID
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -42,77 +42,159 @@ class IngestSettings(PoolSettings):
     """Which trial files to load, and into which lake."""
 
     paths: list[Location] = Field(
-        min_length=1, description=".metadata files, gzipped or not, or folders that hold them at any depth."
+        min_length=1,
+        title="Trial files",
+        description=".metadata files, gzipped or not, or folders that hold them at any depth, such as "
+        "/data/trials or s3://my-trials.",
     )
-    redo: bool = Field(default=False, description="Load them even if they are loaded already, or forgotten.")
+    redo: bool = Field(
+        default=False,
+        title="Load again",
+        description="Load them even if they are loaded already, or forgotten.",
+    )
 
 
 class ReplaySettings(Settings):
-    """What to publish, to which broker, and how fast."""
+    """What to publish, to which broker, and how fast. Give a trial file, or a lake with a trial or a condition."""
 
-    input: Location | None = Field(default=None, description="The .metadata file to replay.")
-    lake: Location | None = Field(default=None, description="The lake that trial or where selects from.")
-    trial: Name | None = Field(default=None, description="A trial of the lake, by its id or its file's name.")
-    where: Name | None = Field(default=None, description="A SQL condition on the lake's mqtt.messages.")
-
-    include_topics: list[TopicFilter] = Field(default=[], description="Only these topics; + and # match.")
-    exclude_topics: list[TopicFilter] = Field(default=[], description="All but these topics; + and # match.")
-    include_sources: list[str] = Field(default=[], description="Only these values of msg.source.")
-    exclude_sources: list[str] = Field(default=[], description="All but these values of msg.source.")
-    start: Moment | None = Field(
-        default=None, description="Leave out what is earlier: a time, or seconds after the first message."
+    leading_fields: ClassVar[tuple[str, ...]] = (
+        *("input", "lake", "trial", "where", "host", "port"),
+        *("real_time", "speed", "max_gap", "rate", "qos"),
     )
-    end: Moment | None = Field(default=None, description="Leave out what is later; written like start.")
-    sort: bool = Field(default=False, description="Order and pace by header.timestamp.")
-    keep_ids: bool = Field(default=False, description="Leave the replay ids in msg as they are.")
-    replay_id: UUID | None = Field(default=None, description="The replay's id. Default: a new one.")
-    skip: int = Field(default=0, ge=0, description="Go on after this many messages of an earlier replay.")
 
-    real_time: bool = Field(default=False, description="Keep the original gaps between messages.")
+    input: Location | None = Field(
+        default=None,
+        title="Trial file",
+        description="Such as /data/trials/trial-7.metadata. Leave it empty to replay from the lake.",
+    )
+    lake: Location | None = Field(
+        default=None, description="The lake to select from, such as /data/lake. A trial file needs none."
+    )
+    trial: Name | None = Field(
+        default=None,
+        title="Trial in the lake",
+        description="Its id or its file's name, such as trial-7.metadata. Not together with a trial file.",
+    )
+    where: Name | None = Field(
+        default=None,
+        title="SQL condition",
+        description="On the lake's mqtt.messages, such as topic LIKE 'agent/%'. Not together with a trial file.",
+    )
+
+    include_topics: list[TopicFilter] = Field(
+        default=[], description="Only these, such as agent/#. Not together with Exclude topics."
+    )
+    exclude_topics: list[TopicFilter] = Field(
+        default=[],
+        description="All but these, such as status/+/heartbeats. Not together with Include topics.",
+    )
+    include_sources: list[str] = Field(
+        default=[],
+        description="Only these values of msg.source, such as simulator. Not together with Exclude sources.",
+    )
+    exclude_sources: list[str] = Field(
+        default=[], description="All but these values of msg.source. Not together with Include sources."
+    )
+    start: Moment | None = Field(
+        default=None,
+        description="Leave out what is earlier: a time such as 2022-03-24T18:33:18Z, or seconds after the "
+        "first message, such as 90.",
+    )
+    end: Moment | None = Field(default=None, description="Leave out what is later. It is written like Start.")
+    sort: bool = Field(default=False, description="Order and pace by header.timestamp.")
+    keep_ids: bool = Field(
+        default=False,
+        title="Keep IDs",
+        description="Leave the replay ids in msg as they are. Not together with Replay ID.",
+    )
+    replay_id: UUID | None = Field(
+        default=None,
+        title="Replay ID",
+        description="A UUID, such as that of a replay to go on with. Empty: a new one. Not together with Keep IDs.",
+    )
+    skip: int = Field(
+        default=0,
+        ge=0,
+        description="Go on after this many messages of an earlier replay, as its summary says.",
+    )
+
+    real_time: bool = Field(
+        default=False,
+        description="Keep the original gaps between messages. Off: as fast as the broker takes them.",
+    )
     speed: float | None = Field(
         default=None, ge=0.001, le=1e9, description="Pace at this multiple of real time, such as 0.5 or 10."
     )
     max_gap: float | None = Field(
-        default=None, ge=0, le=1e9, description="Pace, but wait at most this many seconds between messages."
+        default=None,
+        ge=0,
+        le=1e9,
+        title="Longest gap (s)",
+        description="Pace, but wait at most this long between messages, such as 2.",
     )
     rate: float | None = Field(
-        default=None, ge=0.001, le=1e9, description="At most so many messages a second."
+        default=None, ge=0.001, le=1e9, description="At most so many messages a second, such as 500."
     )
 
-    host: Name = Field(default=defaults.MQTT_HOST, description="The broker's host.")
+    host: Name = Field(default=defaults.MQTT_HOST, description="The broker, such as mqtt.example.org.")
     port: int | None = Field(
         default=None,
         ge=1,
         le=65535,
-        description=f"Default: {defaults.MQTT_PORT}, or {defaults.MQTT_TLS_PORT} with TLS.",
+        description=f"Empty: {defaults.MQTT_PORT}, or {defaults.MQTT_TLS_PORT} with TLS.",
     )
-    qos: Literal[0, 1, 2] = Field(default=defaults.MQTT_QOS, description="MQTT quality of service.")
-    username: Name | None = Field(default=None, description="Log in under this name.")
+    qos: Literal[0, 1, 2] = Field(
+        default=defaults.MQTT_QOS,
+        title="QoS",
+        description="MQTT quality of service: 0 at most once, 1 at least once, 2 exactly once.",
+    )
+    username: Name | None = Field(default=None, description="Log in under this name. Empty: do not log in.")
     password_env: Name | None = Field(
         default=None,
         pattern=r"^[A-Za-z_]\w*$",
-        description=f"The environment variable that holds the password. Default: {defaults.MQTT_PASSWORD_ENV}.",
+        title="Password variable",
+        description="The name of the environment variable that holds the password, never the password itself. "
+        f"Empty: {defaults.MQTT_PASSWORD_ENV}. Not together with Password block.",
     )
     password_block: Name | None = Field(
-        default=None, description="The name of the Prefect Secret block that holds the password."
+        default=None,
+        description="The name of the Prefect Secret block that holds the password, such as broker-password. "
+        "Not together with Password variable.",
     )
-    tls: bool = Field(default=False, description="Use TLS, and check the broker's certificate.")
-    ca_file: Location | None = Field(default=None, description="Use TLS, and trust these certificates (PEM).")
+    tls: bool = Field(default=False, title="TLS", description="Encrypt, and check the broker's certificate.")
+    ca_file: Location | None = Field(
+        default=None,
+        title="CA file",
+        description="Use TLS, and trust these certificates, such as /etc/mqtt/ca.pem.",
+    )
     cert_file: Location | None = Field(
-        default=None, description="Use TLS, with this client certificate (PEM)."
+        default=None,
+        title="Certificate file",
+        description="Use TLS, with this client certificate, such as /etc/mqtt/client.pem.",
     )
     key_file: Location | None = Field(
-        default=None, description="The client's key, if it is not in cert_file."
+        default=None, description="The client's key, if it is not in the certificate file."
     )
     reconnect_for: float = Field(
         default=defaults.RECONNECT_FOR_S,
         ge=0,
         le=86400,
-        description="Seconds to keep trying after the connection is lost.",
+        title="Reconnect for (s)",
+        description="How long to keep trying after the connection is lost.",
     )
 
-    output: Location | None = Field(default=None, description="Record the bus to this local file meanwhile.")
-    wait: float = Field(default=0, ge=0, le=86400, description="Seconds to go on recording at the end.")
+    output: Location | None = Field(
+        default=None,
+        title="Record to",
+        description="Record the bus to this local file meanwhile, such as /data/answers.metadata.",
+    )
+    wait: float = Field(
+        default=0,
+        ge=0,
+        le=86400,
+        title="Record on for (s)",
+        description="How long to go on recording at the end.",
+    )
     verify: bool = Field(
         default=False, description="Count what a subscriber gets, and await the broker's last count of drops."
     )
@@ -120,9 +202,9 @@ class ReplaySettings(Settings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if bool(self.input) == bool(self.trial or self.where):
-            raise ValueError("give either a file to replay, or a lake with trial or where")
+            raise ValueError("give either a file to replay as `input`, or a lake with `trial` or `where`")
         if not self.input and not self.lake:
-            raise ValueError("trial and where select from a lake; name it")
+            raise ValueError("`trial` and `where` select from a lake; give `lake` too")
         for first, second in (
             ("include_topics", "exclude_topics"),
             ("include_sources", "exclude_sources"),
@@ -130,19 +212,19 @@ class ReplaySettings(Settings):
             ("keep_ids", "replay_id"),
         ):
             if getattr(self, first) and getattr(self, second):
-                raise ValueError(f"give {first} or {second}, not both")
+                raise ValueError(f"give `{first}` or `{second}`, not both")
         for setting, needed in (
             ("password_env", "username"),
             ("password_block", "username"),
             ("key_file", "cert_file"),
         ):
             if getattr(self, setting) and not getattr(self, needed):
-                raise ValueError(f"{setting} needs {needed}")
+                raise ValueError(f"`{setting}` needs `{needed}`")
         for read in (offset_seconds, parse_time):
             start = read(self.start or "")
             end = read(self.end or "")
             if start is not None and end is not None and end < start:
-                raise ValueError("end lies before start")
+                raise ValueError("`end` lies before `start`")
         return self
 
     @property

@@ -270,7 +270,7 @@ def test_a_folder_that_never_held_a_trial_fails_but_an_emptied_one_does_not(tmp_
     wrong = write(tmp_path / "in" / "notes.txt", b"no trial").parent
     summary = ingest(lake, wrong, file.parent)
     assert (summary.messages, summary.failed) == (2, True)
-    assert summary.failures[0].startswith(f"{wrong}: holds no .metadata")
+    assert summary.failures[0].startswith(f"'{wrong}': holds no .metadata")
     file.unlink()
     assert not ingest(lake, file.parent).failed
     assert ingest(lake, wrong).failed
@@ -280,7 +280,7 @@ def test_a_schedule_waits_for_the_first_trial_with_a_notice(tmp_path, lake):
     (inbox := tmp_path / "inbox").mkdir()
     summary = ingest_job.run(IngestSettings(paths=[inbox], lake=lake), Runner(), is_scheduled=True)
     assert not summary.failed
-    assert summary.notices[0].startswith(f"{inbox}: holds no .metadata")
+    assert summary.notices[0].startswith(f"'{inbox}': holds no .metadata")
 
 
 def test_runs_side_by_side_load_each_file_once(tmp_path, lake):

@@ -93,7 +93,7 @@ def test_a_broker_that_stays_away_fails_the_replay_which_says_how_to_go_on(
         assert summary.lines()[0].startswith(f"Stopped after {summary.published} messages")
         broker.kill()
         broker.start()
-        flags = summary.lines()[1].partition("add: ")[2].split()
+        flags = summary.lines()[1].partition("with: ")[2].split()
         subscriber.wait_until_subscribed(times=2)
         cli("replay", file, "-m", "127.0.0.1", "-p", broker.port, *flags)
         assert_complete(subscriber.messages, 300, summary)

@@ -170,7 +170,7 @@ def _plan(
     pending |= unselected
     if pending and not dbcs.databases and _needs_database(folder, next(iter(pending))):
         raise SettingsError(
-            f"{settings.input} holds no DBC file; put one such as can1-engine.dbc in its root"
+            f"input: {settings.input!r} holds no DBC file; put one such as can1-engine.dbc in its root"
         )
     share = sum(log.size for log in pending) // settings.pool_size + 2
     limit = BATCH_BYTES if size else min(max(share, _SMALLEST_BATCH_BYTES), BATCH_BYTES)
@@ -201,7 +201,7 @@ def _selection(
         try:
             data = InputFolder(store, [], {}).read(store.stat(key))
         except (FileNotFoundError, IsADirectoryError):
-            raise SettingsError(f"{name}: there is no such file") from None
+            raise SettingsError(f"backlog: {name!r}: there is no such file; check the path") from None
         backlog: backlog_file.Backlog | None = parse_control(name, data, backlog_file.Backlog, folder.notices)
     else:
         backlog = folder.control(name, backlog_file.Backlog)

@@ -50,7 +50,7 @@ class InputFolder:
     def open(cls, location: str) -> "InputFolder":
         store = open_store(location)
         if store.is_local and not Path(store.root).is_dir():
-            raise SettingsError(f"{location} is not a folder")
+            raise SettingsError(f"input: {location!r} is not a folder; give the one that holds the logs")
         failures = []
 
         def report(key: str, error: OSError) -> None:

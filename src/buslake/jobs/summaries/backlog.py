@@ -92,13 +92,12 @@ class BacklogSummary(Summary):
             f"{bus}: " + ", ".join(f"{identifier} ({frames:,})" for identifier, frames in found.items())
             for bus, found in self.unknown_identifiers.items()
         ]
-        notices = "Notices (--json lists them all):" if len(self.notices) > 10 else "Notices:"
         return [
             *lines,
             *titled("Commonest unknown identifiers:", unknown),
             *titled("Set aside (see meta.rejects):", self.rejects),
             *failure_lines(self.failures),
-            *titled(notices, self.notices),
+            *titled("Notices:", self.notices),
         ]
 
 

@@ -1,10 +1,14 @@
 """What a job says when it ends."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 
 class Summary(ABC):
     """Subclass it as a dataclass of plain values: `--json` prints its fields."""
+
+    commits_the_rest: ClassVar[bool] = True
+    """Whether the work of a run that failed or was stopped stays in the lake."""
 
     @property
     @abstractmethod
@@ -13,7 +17,15 @@ class Summary(ABC):
 
     @abstractmethod
     def lines(self) -> list[str]:
-        """Plain text for the terminal and the flow's artifact. The first line must stand alone."""
+        """Plain text for the terminal and the flow's artifact. The first line must stand alone.
+
+        Indent a detail by two spaces, and a command by four. Name settings by their flags.
+        """
+
+
+def printable(text: str) -> str:
+    """Names from input files must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:

@@ -15,6 +15,8 @@ class ReplaySummary(ReplayProgress, Summary):
     listened: bool = False
     error: str = ""
 
+    commits_the_rest = False
+
     @property
     def failed(self) -> bool:
         return bool(self.error or self.rejected or self.dropped or self.missed)
@@ -40,7 +42,7 @@ class ReplaySummary(ReplayProgress, Summary):
 
     def resume_hint(self) -> str:
         same_id = f" --replay-id {self.replay_id}" if self.replay_id else ""
-        return f"To go on from there, add: --skip {self.published}{same_id}"
+        return f"To go on from there, run again with: --skip {self.published}{same_id}"
 
     def _notices(self) -> Iterator[str]:
         left_out = [

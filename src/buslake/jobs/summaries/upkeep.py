@@ -1,5 +1,6 @@
 """The summaries of the jobs that look after a lake."""
 
+import shlex
 from dataclasses import dataclass, field
 
 from buslake.jobs.summaries.base import Summary, counted, failure_lines, first_few, stale_lines, titled
@@ -12,6 +13,8 @@ class MapSummary(Summary):
     adopted_files: int
     rejects: list[str]
     vendor_rows_replaced: int = 0
+    lake: str = ""
+    names: list[str] = field(default_factory=list)
 
     @property
     def failed(self) -> bool:
@@ -27,6 +30,17 @@ class MapSummary(Summary):
             f"Mapped {counted(self.tables, 'table')} in buslake.duckdb{adopted}{rejects}",
             *first_few(self.rejects),
             *([replaced] if self.vendor_rows_replaced else []),
+            *self._tour(),
+        ]
+
+    def _tour(self) -> list[str]:
+        if not self.names:
+            return []
+        return [
+            "Tables (meta.tables lists them all):",
+            *first_few(self.names, 40),
+            "A query to try:",
+            "    " + shlex.join(["buslake", "sql", self.lake, f"FROM {self.names[0]} LIMIT 10"]),
         ]
 
 
@@ -185,5 +199,6 @@ class ForgetSummary(Summary):
             *first_few([f"{table}: {counted(rows, 'row')}" for table, rows in self.rows.items()], 20),
             *titled(f"From {counted(len(self.inputs), 'input')}:", self.inputs),
             *titled("With these spare files, which may hold such rows:", self.spare_files),
+            *([] if self.removed else ["Nothing was removed. To forget this, run again with --yes."]),
             *failure_lines(self.failures),
         ]

@@ -18,6 +18,7 @@ from buslake.neutron.capture.raw_decoding import decode_raw_messages
 def run(settings: CompactSettings, runner: Runner) -> CompactSummary:
     lake = Lake.existing(settings.lake)
     summary = CompactSummary(leftovers_deleted=runner.call(delete_leftovers, lake))
+    runner.so_far = lambda: summary
     with runner.reporting("the raw neutron messages", summary.failures):
         summary.messages_decoded = runner.call(decode_raw_messages, lake)
     if settings.keep_days:

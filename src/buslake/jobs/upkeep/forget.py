@@ -85,6 +85,8 @@ def _folders(snapshot: Snapshot, table: str) -> frozenset[str]:
     for relation in catalog.describe(snapshot):
         if table.lower() in (relation.full_name.lower(), relation.full_name.lower().removeprefix("main.")):
             if not (relation.folders and relation.reads_files) or relation.folders == [DEVICE_META]:
-                raise SettingsError(f"{table} has no rows of its own; forget the tables that it comes from")
+                raise SettingsError(
+                    f"table: {table!r} has no rows of its own; forget the tables that it comes from"
+                )
             return frozenset(relation.folders)
     return frozenset()

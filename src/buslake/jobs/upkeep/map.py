@@ -1,5 +1,6 @@
 """The map job: take over the files of CSS Electronics' tool, and rebuild `buslake.duckdb`."""
 
+from buslake import catalog
 from buslake.can.vendor.adoption import adopt_files
 from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.errors import SettingsError
@@ -15,7 +16,14 @@ def run(settings: LakeSettings, runner: Runner) -> MapSummary:
     adoption = runner.call(adopt_files, lake)
     if not lake.log.head().number:
         raise SettingsError(
-            f"{settings.lake} is not a lake, and holds no Parquet files in the vendor's layout"
+            f"lake: {settings.lake!r} is not a lake, and holds no Parquet files in the vendor's layout; "
+            "check the path"
         )
     runner.call(refresh_dashboard_tables, lake)
-    return MapSummary(runner.call(refresh_mapping, lake, rebuild=True), *adoption)
+    summary = MapSummary(runner.call(refresh_mapping, lake, rebuild=True), *adoption, lake=lake.store.root)
+    # The tables of one device each are many, and stand behind those that join the devices.
+    relations = sorted(
+        catalog.describe(lake.log.head()), key=lambda r: (r.schema == "main", r.schema == "meta")
+    )
+    summary.names = [relation.full_name.removeprefix("main.") for relation in relations]
+    return summary

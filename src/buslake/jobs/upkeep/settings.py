@@ -1,7 +1,7 @@
 """The settings of the jobs that look after a lake."""
 
 from datetime import date
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
@@ -28,7 +28,8 @@ class CompactSettings(PoolSettings):
         ge=1,
         le=100_000,
         strict=True,
-        description="Forget data older than this. Default: keep it all.",
+        title="Days to keep",
+        description="Remove for good the data that is older, such as 365. Empty: keep it all.",
     )
 
 
@@ -41,17 +42,28 @@ class RepairSettings(LakeSettings):
 class ForgetSettings(LakeSettings):
     """What to remove for good: the rows that meet all the selectors given."""
 
-    device: Name | None = Field(default=None, description="A CAN device.")
+    leading_fields: ClassVar[tuple[str, ...]] = ("lake",)
+
+    device: Name | None = Field(default=None, description="A CAN device, such as 2F6913DB.")
     input: Location | None = Field(
-        default=None, description="An input as in meta.sources, or a folder of them."
+        default=None,
+        description="An input as in meta.sources, or a folder of them, such as /data/logs/2F6913DB.",
     )
-    table: Name | None = Field(default=None, description="A table as in meta.tables.")
-    trial: Name | None = Field(default=None, description="An MQTT trial, by its id or its file's name.")
-    run: Name | None = Field(default=None, description="A neutron run, by its name or its run_id.")
+    table: Name | None = Field(default=None, description="A table as in meta.tables, such as can.can1_eec1.")
+    trial: Name | None = Field(
+        default=None, description="An MQTT trial, by its id or its file's name, such as trial-7.metadata."
+    )
+    run: Name | None = Field(
+        default=None, description="A neutron run, by its name or its run_id, such as 33314."
+    )
     before: Annotated[date, BeforeValidator(_as_date)] | None = Field(
         default=None, description="Data from before this day began, in UTC."
     )
-    yes: bool = Field(default=False, description="Remove it. Without this the run only shows what would go.")
+    yes: bool = Field(
+        default=False,
+        title="Remove",
+        description="Off: only show what would go. On: remove it, which cannot be undone.",
+    )
 
     @property
     def selection(self) -> str:
@@ -64,5 +76,5 @@ class ForgetSettings(LakeSettings):
     @model_validator(mode="after")
     def _selects_something(self) -> Self:
         if not self.selection:
-            raise ValueError("say what to forget: device, input, table, trial, run or before")
+            raise ValueError("say what to forget: `device`, `input`, `table`, `trial`, `run` or `before`")
         return self

@@ -127,7 +127,7 @@ def _files_at(location: str, lake_url: str, failures: list[str]) -> Iterator[Tri
         return
     store = open_store(location)
     if store.is_local and not os.path.isdir(store.root):
-        raise SettingsError(f"{location}: no such file or folder")
+        raise SettingsError(f"paths: {location!r}: no such file or folder; check the path")
 
     def report(key: str, error: OSError) -> None:
         if "/." not in f"/{key}" and (_NAME.search(key) or may_hide_files(error)):

@@ -138,10 +138,10 @@ class Connection:
             self.client.connect(broker.host, broker.port)
         except ssl.SSLCertVerificationError as error:
             raise SettingsError(
-                f"{broker}: its certificate is not trusted ({error.verify_message}); check host and ca_file"
+                f"{broker}: its certificate is not trusted ({error.verify_message}); check `host` and `ca_file`"
             ) from None
         except UnicodeError:
-            raise SettingsError(f"{broker.host!r} is not a host name") from None
+            raise SettingsError(f"host: {broker.host!r} is not a host name") from None
         self.socket = self.client.buffered_socket
         try:
             self.wait_for(lambda: self._connect_result is not None, timeout_s)
@@ -149,7 +149,7 @@ class Connection:
             self.socket.close()
             if self._connect_result in ("Bad user name or password", "Not authorized"):
                 raise SettingsError(
-                    f"{broker} refused the login ({self._connect_result}); check username and the password"
+                    f"{broker} refused the login ({self._connect_result}); check `username` and the password"
                 ) from None
             raise
 

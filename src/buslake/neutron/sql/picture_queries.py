@@ -6,6 +6,7 @@ from buslake.lake.sql.relations import literal
 
 RECENT_EVENTS = 5_000_000
 """A picture shows the run's newest updates, up to about this many events, so that its cost is bounded."""
+_TOF = '"time of flight (ms)"'
 
 
 class Picture(NamedTuple):
@@ -34,16 +35,17 @@ def pictures(instrument: str, run_id: str | None, listener: str) -> list[Picture
             ) LIMIT {4 * RECENT_EVENTS})"""
         by_detector = f"SELECT bool_or(ids_are_detectors) FROM neutron.streams WHERE {named}"
         placed = f"""
-            SELECT x, y, coalesce(counts, 0) AS counts
+            SELECT x AS "x (m)", y AS "y (m)", coalesce(counts, 0) AS counts
             FROM (FROM neutron.pixels WHERE {run} AND x IS NOT NULL AND NOT is_monitor)
             LEFT JOIN (SELECT pixel_id AS id, count(*) AS counts FROM {events} GROUP BY 1)
                 ON id = CASE WHEN ({by_detector}) THEN pixel_id ELSE spectrum END"""
         images = [
             placed,
-            f"SELECT tof_ns / 1e6 AS tof_ms, pixel_id FROM {events} WHERE pixel_id NOTNULL LIMIT 1000000",
+            f"SELECT tof_ns / 1e6 AS {_TOF}, pixel_id FROM {events} WHERE pixel_id NOTNULL LIMIT 1000000",
         ]
         spectrum = (
-            f"SELECT tof_ns // 200000 / 5 AS tof_ms, count(*) AS counts FROM {events} GROUP BY 1 ORDER BY 1"
+            f'SELECT tof_ns // 200000 / 5 AS {_TOF}, count(*) AS "counts per 0.2 ms" '
+            f"FROM {events} GROUP BY 1 ORDER BY 1"
         )
     return [
         Picture("detector-image", "Detector image", "counts", images),

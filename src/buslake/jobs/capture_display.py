@@ -1,0 +1,85 @@
+"""What a capture shows while it runs: its status, and pictures of what it has committed."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from functools import partial
+
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+
+from buslake.jobs.runner import Runner
+from buslake.jobs.summaries.base import counted, printable
+from buslake.neutron.capture.loop import Capture, CaptureStatus
+from buslake.neutron.sql import picture_queries
+
+LOG_EVERY_S = 60.0
+
+logger = logging.getLogger("buslake.capture")
+
+
+class StatusDisplay:
+    """Shows each status. The log gets each change of run or connection, and else ever fewer, down to one a minute."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._rates: list[float] = []
+        """Since the last line of the log."""
+        self._state = ""
+        self._was_behind = False
+        self._pause_s = 0.5
+        self._due = 0.0
+
+    def __call__(self, status: CaptureStatus) -> None:
+        run = "run " + re.sub(r"[^\w ,.:/-]", "?", status.run.start.name) if status.run else "no run"
+        if status.run and status.run.end_ns is not None and status.run.end_ns <= time.time_ns():
+            run += " has ended"
+
+        def text(rate: float) -> str:
+            return printable(
+                status.outage or f"{rate:,.0f} events/s, lag {counted(status.lag, 'message')}, {run}"
+            )
+
+        self._runner.progress(
+            status.messages_read, status.messages_read + status.lag, text(status.events_per_s)
+        )
+        self._rates.append(status.events_per_s)
+        state = "outage" if status.outage else run
+        has_caught_up = self._was_behind and not status.lag
+        if state == self._state and not has_caught_up and time.monotonic() < self._due:
+            return
+        if self._state == "outage" != state:
+            logger.info("the broker answers again")
+        logger.log(
+            logging.WARNING if status.outage else logging.INFO,
+            "%s",
+            text(sum(self._rates) / len(self._rates)),
+        )
+        self._rates.clear()
+        self._state, self._was_behind = state, bool(status.lag)
+        self._pause_s = min(2 * self._pause_s, LOG_EVERY_S)
+        self._due = time.monotonic() + self._pause_s
+
+
+def draw_pictures(capture: Capture) -> Iterator[tuple[str, str, bytes]]:
+    """The key, caption and PNG of each live picture that has something to show."""
+    from buslake import plot, query
+
+    run = capture.live_run
+    subject = capture.instrument + (f", run {run.start.name}" if run else "")
+    for key, title, kind, queries in picture_queries.pictures(
+        capture.instrument, run and run.run_id, capture.stream.listener
+    ):
+        for sql in queries:
+            if capture.told_to_stop:
+                return
+            if (rows := query.run(capture.settings.lake, sql, partial(_fetch, sql))).num_rows:
+                caption = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC, {subject}"
+                yield key, caption, plot.picture(rows, kind, printable(f"{title}\n{caption}"))
+                break
+
+
+def _fetch(sql: str, connection: DuckDBPyConnection) -> pa.Table:
+    return connection.sql(sql).to_arrow_table()
