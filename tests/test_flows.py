@@ -2,9 +2,14 @@
 
 import json
 import os
+import shlex
+from html import unescape
 
+import httpx
 import pytest
-from prefect import tags
+from markdown_it import MarkdownIt
+from prefect import get_client, tags
+from prefect.flow_engine import run_flow
 
 from buslake import flows
 from buslake.can.settings import BacklogSettings
@@ -25,6 +30,23 @@ def run_on(api, location):
     return next(run for run in runs if run["parameters"]["settings"].get("lake") == str(location))
 
 
+def summary_page(api, run):
+    """The card's description, and the summary as a browser shows it."""
+    (summary,) = (artifact for artifact in find(api, "artifacts", run) if artifact["type"] == "markdown")
+    return [unescape(MarkdownIt().render(summary[part])).replace("\u200b", "") for part in ("description", "data")]
+
+
+def log_of(api, run):
+    """The levels and texts of a run's log, once it is all there."""
+
+    def whole():
+        lines = api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [run["id"]]}}}).json()
+        is_whole = any("Finished in" in line["message"] and not line["task_run_id"] for line in lines)
+        return is_whole and [(line["level"], line["message"]) for line in lines]
+
+    return wait_until(whole)
+
+
 def selection(size):
     return {"config": {"batch_size": {"min": 1, "max": size}}, "files": [DEVICE]}
 
@@ -39,13 +61,20 @@ def test_a_bad_log_fails_the_flow_with_the_rest_committed_and_reported(prefect_a
     assert (run["state_type"], run["name"]) == ("FAILED", f"backlog of {folder}")
     artifacts = {artifact["type"]: artifact["data"] for artifact in find(prefect_api, "artifacts", run)}
     assert artifacts["progress"] == 100
-    assert "00000000.MF4: the file is empty" in artifacts["markdown"]
+    card, page = summary_page(prefect_api, run)
+    assert "Decoded 4 of 5 logs into 4 rows; 1 set aside." in card
+    assert f"<li>{DEVICE}/00000001/00000000.MF4: the file is empty</li>" in page
+    for text in ("All the rest is committed", f"Created the lake '{tmp_path}/lake'", "1 reject, in meta.rejects"):
+        assert text in page
+    log = log_of(prefect_api, run)
+    assert (30, f"set aside '{DEVICE}/00000001/00000000.MF4': the file is empty") in log
+    assert (20, "committed 1 of 2 logs") in log
 
     def batches():
         return [
             task["state_type"]
             for task in find(prefect_api, "task_runs", run)
-            if task["name"].startswith("decode")
+            if task["name"].startswith(f"decode-batch {DEVICE}/00000001/0000000")
         ]
 
     wait_until(lambda: batches() == ["COMPLETED"] * 3)
@@ -74,6 +103,73 @@ def test_a_passing_fault_is_retried_and_a_bad_setting_is_not(prefect_api, tmp_pa
         lambda: [t for t in find(prefect_api, "task_runs", run) if t["state_type"] == "FAILED"]
     )
     assert task["run_count"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flow", "settings", "message"),
+    [
+        ("backlog_to_parquet", {"input": "/no <b>"}, "Input: '/no <b>' is not a folder; give the one that holds"),
+        ("backlog_to_parquet", {"input": "a", "timezone": "Mars"}, "Time zone: not a time zone; expected a name"),
+        ("metadata_ingest", {}, "Trial files: it is empty. .metadata files"),
+        ("metadata_replay", {"input": "a", "keep_ids": True, "replay_id": "0" * 32}, "give “Keep IDs” or “Replay ID”"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_the_field(prefect_api, tmp_path, flow, settings, message):
+    with pytest.raises(SettingsError):
+        getattr(flows, flow)(settings | {"lake": str(tmp_path)})
+    run = run_on(prefect_api, tmp_path)
+    assert run["state"]["message"].startswith(f"Wrong settings: {message}")
+    assert all(message in text for text in summary_page(prefect_api, run))
+    said = [text for _, text in log_of(prefect_api, run) if not text.startswith("Beginning")]
+    assert said[0] == run["state"]["message"]
+    assert len(said) == 2  # Prefect's closing line repeats it
+    assert "\n" not in "".join(said)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_typed_run_name_stays_and_a_mapping_offers_a_query_that_works(prefect_api, tmp_path):
+    lake = tmp_path / "a lake"
+    decode(put(tmp_path / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([77])}), lake)
+    with get_client(sync_client=True) as client:
+        parameters = {"settings": {"lake": str(lake)}}
+        run_flow(flows.rebuild_mapping, client.create_flow_run(flows.rebuild_mapping, "night-run", parameters))
+    run = run_on(prefect_api, lake)
+    assert run["name"] == "night-run"
+    _, page = summary_page(prefect_api, run)
+    assert "<li>can.can1_speed</li>" in page
+    assert f"The lake is '{lake}'" in page
+    assert "77" in cli(*shlex.split(page.partition("<code>")[2].partition("</code>")[0])[1:]).stdout
+
+
+def test_an_api_that_refuses_progress_is_logged_and_fails_no_run(prefect_api, tmp_path, monkeypatch):
+    send = httpx.HTTPTransport.handle_request
+
+    def refusing(transport, request):
+        is_progress = "/artifacts" in request.url.path and b'"progress"' in request.content
+        return httpx.Response(500) if is_progress else send(transport, request)
+
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", refusing)
+    folder = put(tmp_path / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])})
+    assert flows.backlog_to_parquet({"input": folder, "lake": tmp_path / "lake"}).logs_decoded == 1
+    log = log_of(prefect_api, run_on(prefect_api, tmp_path / "lake"))
+    ((level, text),) = [line for line in log if line[0] > 20]
+    assert level == 30
+    assert text.startswith("The progress could not be shown: Server error '500")
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(KeyboardInterrupt, "Stopped"), (PermissionError, "Failed")])
+def test_a_run_that_is_cut_short_says_what_it_committed(prefect_api, tmp_path, monkeypatch, error, outcome):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("buslake.jobs.backlog.derive_devices", fail)
+    folder = put(tmp_path / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1, 2])})
+    with pytest.raises(error):
+        flows.backlog_to_parquet({"input": folder, "lake": tmp_path / "lake"})
+    card, page = summary_page(prefect_api, run_on(prefect_api, tmp_path / "lake"))
+    assert card.startswith(f"<p>{outcome}")
+    assert "Until then: Decoded 1 of 1 log into 2 rows." in page
+    assert "It now holds 2 rows" in page
 
 
 def test_commands_run_their_flows_when_an_api_is_configured(prefect_api, prefect_server, tmp_path):

@@ -8,13 +8,13 @@ from buslake.can.settings import DecodeSettings
 from buslake.can.vendor.dashboard_tables import refresh_dashboard_tables
 from buslake.jobs.can_steps import decode_batches, derive_devices
 from buslake.jobs.mapping import end_with_mapping
+from buslake.jobs.new_lake import lake_to_write
 from buslake.jobs.runner import Announcement, Runner
 from buslake.jobs.summaries.backlog import BacklogSummary, summarise
-from buslake.lake.lake import Lake
 
 
 def run(settings: DecodeSettings, runner: Runner) -> BacklogSummary:
-    lake = Lake.shared(settings.lake)
+    lake = lake_to_write(settings.lake)
     plan = runner.call(plan_uploads, settings, lake)
     findings = decode_batches(plan, runner)
     derived = derive_devices(plan, runner, findings.failures)

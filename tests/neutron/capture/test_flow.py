@@ -70,10 +70,14 @@ def test_a_flow_run_shows_its_status_and_pictures_and_keeps_a_secret_block_secre
     assert secure.password not in repr([run, shown])
     (status,) = (artifact["description"] for artifact in shown if artifact["type"] == "progress")
     assert re.fullmatch(r"[\d,]+ events/s, lag 0 messages, run 7 has ended", status)
-    images = {artifact["key"]: artifact["data"] for artifact in shown if artifact["type"] == "image"}
-    assert images.keys() == {"detector-image", "tof-spectrum"}
+    pictures = {artifact["key"]: artifact for artifact in shown if str(artifact["data"]).startswith("![")}
+    assert pictures.keys() == {"detector-image", "tof-spectrum"}
     assert len(shown) == 4  # pictures are redrawn, not added
-    assert all(base64.b64decode(url.partition(",")[2]).startswith(b"\x89PNG") for url in images.values())
+    for picture in pictures.values():
+        assert base64.b64decode(re.search(r"base64,(.*)\)", picture["data"])[1]).startswith(b"\x89PNG")
+        assert re.fullmatch(r"[\d-]{10} [\d:]{8} UTC, .*, run 7", picture["description"])
+    of_run = {"logs": {"flow_run_id": {"any_": [run["id"]]}}}
+    wait_until(lambda: "events/s, lag 0 messages, run 7" in prefect_api.post("/logs/filter", json=of_run).text)
 
 
 def test_a_reject_fails_the_flow_run_after_the_rest_is_committed(beamline, prefect_api):
@@ -98,12 +102,21 @@ def test_cancelling_a_served_run_commits_what_was_read(beamline, prefect_server,
             request = {"parameters": {"settings": settings.model_dump(mode="json")}}
             run = prefect_api.post(f"/deployments/{deployment}/create_flow_run", json=request).json()["id"]
             of_run = {"artifacts": {"flow_run_id": {"any_": [run]}}}
-            wait_until(lambda: "lag 0" in prefect_api.post("/artifacts/filter", json=of_run).text)
-            assert beamline.pixels() == []
+            # The picture comes with the first events, an hour before the first update is due.
+            wait_until(lambda: "tof-spectrum" in prefect_api.post("/artifacts/filter", json=of_run).text)
+            beamline.pulse(2, 3)
+            beamline.start("last", 3)
+            log = {"logs": {"flow_run_id": {"any_": [run]}}}
+            wait_until(lambda: "lag 0 messages, run last" in prefect_api.post("/logs/filter", json=log).text)
+            assert beamline.pixels() == [1, 2]
             prefect_api.post(
                 f"/flow_runs/{run}/set_state", json={"state": {"type": "CANCELLING"}}
             ).raise_for_status()
             wait_until(lambda: prefect_api.get(f"/flow_runs/{run}").json()["state_type"] == "CANCELLED")
-            assert beamline.pixels() == [1, 2]
+            assert beamline.pixels() == [1, 2, 3]
+            shown = prefect_api.post("/artifacts/filter", json=of_run).json()
+            (summary,) = (artifact for artifact in shown if artifact["key"] == "kafka-capture")
+            assert summary["description"].startswith("Cancelled")
+            assert "3 events" in summary["data"]
         finally:
             server.terminate()
