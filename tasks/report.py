@@ -73,5 +73,5 @@ def _work_done() -> list[str]:
         if (runner := current_runner.get()) and (summary := runner.so_far()):
             first, *others = summary.lines()
             stays = ["What it committed stays, and the next run goes on from there."]
-            return [f"Until then: {first}", *others, *stays * summary.commits_the_rest]
+            return [f"Until then: {first.rstrip('; ')}", *others, *stays * summary.commits_the_rest]
     return []

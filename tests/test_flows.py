@@ -33,7 +33,9 @@ def run_on(api, location):
 def summary_page(api, run):
     """The card's description, and the summary as a browser shows it."""
     (summary,) = (artifact for artifact in find(api, "artifacts", run) if artifact["type"] == "markdown")
-    return [unescape(MarkdownIt().render(summary[part])).replace("\u200b", "") for part in ("description", "data")]
+    return [
+        unescape(MarkdownIt().render(summary[part])).replace("\u200b", "") for part in ("description", "data")
+    ]
 
 
 def log_of(api, run):
@@ -64,7 +66,11 @@ def test_a_bad_log_fails_the_flow_with_the_rest_committed_and_reported(prefect_a
     card, page = summary_page(prefect_api, run)
     assert "Decoded 4 of 5 logs into 4 rows; 1 set aside." in card
     assert f"<li>{DEVICE}/00000001/00000000.MF4: the file is empty</li>" in page
-    for text in ("All the rest is committed", f"Created the lake '{tmp_path}/lake'", "1 reject, in meta.rejects"):
+    for text in (
+        "All the rest is committed",
+        f"Created the lake '{tmp_path}/lake'",
+        "1 reject, in meta.rejects",
+    ):
         assert text in page
     log = log_of(prefect_api, run)
     assert (30, f"set aside '{DEVICE}/00000001/00000000.MF4': the file is empty") in log
@@ -108,10 +114,22 @@ def test_a_passing_fault_is_retried_and_a_bad_setting_is_not(prefect_api, tmp_pa
 @pytest.mark.parametrize(
     ("flow", "settings", "message"),
     [
-        ("backlog_to_parquet", {"input": "/no <b>"}, "Input: '/no <b>' is not a folder; give the one that holds"),
-        ("backlog_to_parquet", {"input": "a", "timezone": "Mars"}, "Time zone: not a time zone; expected a name"),
+        (
+            "backlog_to_parquet",
+            {"input": "/no <b>"},
+            "Input: '/no <b>' is not a folder; give the one that holds",
+        ),
+        (
+            "backlog_to_parquet",
+            {"input": "a", "timezone": "Mars"},
+            "Time zone: not a time zone; expected a name",
+        ),
         ("metadata_ingest", {}, "Trial files: it is empty. .metadata files"),
-        ("metadata_replay", {"input": "a", "keep_ids": True, "replay_id": "0" * 32}, "give “Keep IDs” or “Replay ID”"),
+        (
+            "metadata_replay",
+            {"input": "a", "keep_ids": True, "replay_id": "0" * 32},
+            "give “Keep IDs” or “Replay ID”",
+        ),
     ],
 )
 def test_a_mistake_is_one_line_that_names_the_field(prefect_api, tmp_path, flow, settings, message):
@@ -132,7 +150,9 @@ def test_a_typed_run_name_stays_and_a_mapping_offers_a_query_that_works(prefect_
     decode(put(tmp_path / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([77])}), lake)
     with get_client(sync_client=True) as client:
         parameters = {"settings": {"lake": str(lake)}}
-        run_flow(flows.rebuild_mapping, client.create_flow_run(flows.rebuild_mapping, "night-run", parameters))
+        run_flow(
+            flows.rebuild_mapping, client.create_flow_run(flows.rebuild_mapping, "night-run", parameters)
+        )
     run = run_on(prefect_api, lake)
     assert run["name"] == "night-run"
     _, page = summary_page(prefect_api, run)

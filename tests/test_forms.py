@@ -60,7 +60,9 @@ def test_a_deployment_still_takes_null_for_what_is_optional(name, settings):
 
 def test_a_message_names_fields_as_the_form_does_and_leaves_paths_alone():
     assert (
-        forms.in_form_words("input: '/a/keep_ids': use max_gap or `qos` (--replay-id), not my_file", ReplaySettings)
+        forms.in_form_words(
+            "input: '/a/keep_ids': use max_gap or `qos` (--replay-id), not my_file", ReplaySettings
+        )
         == "Trial file: '/a/keep_ids': use “Longest gap (s)” or “QoS” (“Replay ID”), not my_file"
     )
 
@@ -112,7 +114,8 @@ def test_a_folder_of_logs_is_refused_as_a_new_lake_and_left_untouched(place):
 
 def test_a_lake_may_have_logs_put_into_it_later(tmp_path):
     files = {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])}
-    trials = put(tmp_path / "trials", {"a.metadata": "{}"})
+    (trials := tmp_path / "trials").mkdir()
+    (trials / "a.metadata").write_text("{}")
     assert "holds logs" in cli("ingest", trials, trials, status=2).stderr
     assert [path.name for path in trials.iterdir()] == ["a.metadata"]
     decode(put(tmp_path / "input", files), tmp_path / "lake")

@@ -1,42 +1,15 @@
-"""Settings as the user of a run form meets them: the form's fields, and messages in the form's words."""
+"""Messages about settings, in the words of the run form."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from pydantic import BaseModel, ValidationError
 
-_TRAILING_FIELDS = ("workers", "dask")
-_TABS = {"boolean": "On or off", "string": "Text", "object": "By name"}
 _WORD = r"[a-z]+"
 _MENTION = re.compile(
     rf"^(?P<subject>\w+)(?=: )|(?<![^ (])(?P<name>--{_WORD}(?:-{_WORD})*|{_WORD}(?:_{_WORD})+)(?![^ ,;:)]|\.\S)"
     rf"|`(?P<quoted>\w+)`"
 )
-
-
-def plain_title(name: str, _: object) -> str:
-    return name.replace("_", " ").capitalize()
-
-
-def lay_out(schema: dict[str, Any], leading: Sequence[str]) -> None:
-    """Order a model's JSON schema, and make each optional value a plain box that may be left empty."""
-    fields = schema["properties"]
-    ranked = [*leading, *(name for name in fields if name not in _TRAILING_FIELDS), *_TRAILING_FIELDS]
-    for name, field in fields.items():
-        field["position"] = ranked.index(name)
-        if field.get("default", "") is None:
-            # Prefect accepts null for a field that has a type and no default, unless it lists its values.
-            del field["default"]
-            choices = [choice for choice in field.pop("anyOf") if choice != {"type": "null"}]
-            field.update(choices[0] if len(choices) == 1 else {"anyOf": [*choices, {"type": "null"}]})
-            field.pop("enum", None)
-        for choice in field.get("anyOf", ()):
-            if choice.get("type") in _TABS:
-                choice["title"] = _TABS[choice["type"]]
-        # A regular expression is no help to whoever broke it, but it keeps a pasted password from being stored.
-        if "password" not in name:
-            field.pop("pattern", None)
 
 
 def in_form_words(text: str, model: type[BaseModel]) -> str:

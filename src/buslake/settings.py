@@ -8,11 +8,13 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from buslake import defaults, forms
+from buslake import defaults
 from buslake.errors import SettingsError
 
 SHARED_KEYS = ("lake", "dask", "keep_days")
 SECTIONS = ("backlog", "trips", "ingest", "replay", "capture", "compact", "serve")
+_TRAILING_FIELDS = ("workers", "dask")
+_TABS = {"boolean": "On or off", "string": "Text", "object": "By name"}
 
 
 def _path_as_text(value: object) -> object:
@@ -26,7 +28,27 @@ Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 
 
 def _lay_out_form(schema: dict[str, Any], model: "type[Settings]") -> None:
-    forms.lay_out(schema, model.leading_fields)
+    """Order a model's JSON schema, and make each optional value a plain box that may be left empty."""
+    fields = schema["properties"]
+    ranked = [
+        *model.leading_fields,
+        *(name for name in fields if name not in _TRAILING_FIELDS),
+        *_TRAILING_FIELDS,
+    ]
+    for name, field in fields.items():
+        field["position"] = ranked.index(name)
+        if field.get("default", "") is None:
+            # Prefect accepts null for a field that has a type and no default, unless it lists its values.
+            del field["default"]
+            choices = [choice for choice in field.pop("anyOf") if choice != {"type": "null"}]
+            field.update(choices[0] if len(choices) == 1 else {"anyOf": [*choices, {"type": "null"}]})
+            field.pop("enum", None)
+        for choice in field.get("anyOf", ()):
+            if choice.get("type") in _TABS:
+                choice["title"] = _TABS[choice["type"]]
+        # A regular expression is no help to whoever broke it, but it keeps a pasted password from being stored.
+        if "password" not in name:
+            field.pop("pattern", None)
 
 
 class Settings(BaseModel):
@@ -38,7 +60,7 @@ class Settings(BaseModel):
         hide_input_in_errors=True,
         defer_build=True,
         str_strip_whitespace=True,
-        field_title_generator=forms.plain_title,
+        field_title_generator=lambda name, _: name.replace("_", " ").capitalize(),
         json_schema_extra=_lay_out_form,
     )
     leading_fields: ClassVar[tuple[str, ...]] = ("input", "paths", "lake")

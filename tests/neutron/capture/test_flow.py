@@ -77,7 +77,9 @@ def test_a_flow_run_shows_its_status_and_pictures_and_keeps_a_secret_block_secre
         assert base64.b64decode(re.search(r"base64,(.*)\)", picture["data"])[1]).startswith(b"\x89PNG")
         assert re.fullmatch(r"[\d-]{10} [\d:]{8} UTC, .*, run 7", picture["description"])
     of_run = {"logs": {"flow_run_id": {"any_": [run["id"]]}}}
-    wait_until(lambda: "events/s, lag 0 messages, run 7" in prefect_api.post("/logs/filter", json=of_run).text)
+    wait_until(
+        lambda: "events/s, lag 0 messages, run 7" in prefect_api.post("/logs/filter", json=of_run).text
+    )
 
 
 def test_a_reject_fails_the_flow_run_after_the_rest_is_committed(beamline, prefect_api):

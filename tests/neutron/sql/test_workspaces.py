@@ -10,6 +10,7 @@ from streaming_data_types import serialise_6s4t, serialise_ev42, serialise_pl72
 from buslake.demo import neutron_wire as wire
 from buslake.demo.neutron_run import structure
 from buslake.jobs import capture
+from buslake.jobs.capture_display import draw_pictures
 from buslake.jobs.runner import Runner
 from buslake.neutron.capture import update
 from tests.neutron.beamline import T0, ended, events, hear, histogram, ms, ns
@@ -222,7 +223,7 @@ def test_both_live_pictures_are_drawn_without_a_run_or_geometry(beamline, listen
     capture.run(
         beamline.settings(listener=listener),
         Runner(),
-        watch=lambda live: drawn.extend(capture.draw_pictures(live)),
+        watch=lambda live: drawn.extend(draw_pictures(live)),
     )
     assert [(key, png[1:4]) for key, _, png in drawn] == [
         ("detector-image", b"PNG"),
