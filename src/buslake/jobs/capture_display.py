@@ -33,7 +33,7 @@ class StatusDisplay:
         self._due = 0.0
 
     def __call__(self, status: CaptureStatus) -> None:
-        run = "run " + re.sub(r"[^\w ,.:/-]", "?", status.run.start.name) if status.run else "no run"
+        run = "run " + re.sub(r"[^\w ,.:/-]", "?", status.run.start.title) if status.run else "no run"
         if status.run and status.run.end_ns is not None and status.run.end_ns <= time.time_ns():
             run += " has ended"
 
@@ -68,7 +68,7 @@ def draw_pictures(capture: Capture) -> Iterator[tuple[str, str, bytes]]:
     from buslake import plot, query
 
     run = capture.live_run
-    subject = capture.instrument + (f", run {run.start.name}" if run else "")
+    subject = capture.instrument + (f", run {run.start.title}" if run else "")
     for key, title, kind, queries in picture_queries.pictures(
         capture.instrument, run and run.run_id, capture.stream.listener
     ):

@@ -23,13 +23,13 @@ def pictures(instrument: str, run_id: str | None, listener: str) -> list[Picture
     run = f"{named} AND run_id {'= ' + literal(run_id) if run_id else 'IS NULL'}"
     if listener == "histo":
         bins = f"(FROM neutron.histograms WHERE {run} QUALIFY source = min(source) OVER ())"
-        images = [f"SELECT bin, spectrum, counts FROM {bins}"]
+        images = [f"SELECT bin, spectrum, sum(counts) AS counts FROM {bins} GROUP BY ALL"]
         spectrum = (
             f"SELECT coalesce(x_low, bin) AS x, sum(counts) AS counts FROM {bins} GROUP BY 1 ORDER BY 1"
         )
     else:
         events = f"""(
-            FROM neutron.events WHERE {run} AND NOT is_monitor AND update_id IN (
+            FROM neutron.events WHERE {run} AND NOT is_monitor AND NOT vetoed AND update_id IN (
                 SELECT update_id FROM neutron.pulse_messages WHERE {run} GROUP BY update_id
                 QUALIFY sum(sum(events)) OVER (ORDER BY update_id DESC) - sum(events) < {RECENT_EVENTS}
             ) LIMIT {4 * RECENT_EVENTS})"""
