@@ -13,7 +13,7 @@ from buslake.errors import SettingsError
 from buslake.jobs.upkeep.settings import CompactSettings
 from buslake.mqtt.settings import IngestSettings, ReplaySettings
 from buslake.neutron.settings import CaptureSettings
-from buslake.settings import LakeSettings, Settings
+from buslake.settings import LakeSettings, Location, Settings
 
 
 def _is_cron(text: str) -> str:
@@ -33,10 +33,12 @@ class ServeSettings(Settings):
 
     port: int = Field(default=SERVE_PORT, ge=1, le=65535)
     uploads_every_min: float = Field(default=5, ge=0, le=1e6)
+    uploads_input: Location | None = None
     ingest_every_min: float = Field(default=15, ge=0, le=1e6)
     trips_cron: Cron = "30 0 * * *"
     compact_cron: Cron = "30 2 * * *"
     restart_capture_after_s: float = Field(default=15, ge=0, le=86400)
+    keep_runs_days: float = Field(default=30, ge=0, le=36500)
 
 
 class DeploymentPlan(NamedTuple):
@@ -65,6 +67,8 @@ def plan_deployments(path: str, serving: ServeSettings) -> list[DeploymentPlan]:
 
     backlog = defaults(BacklogSettings, "backlog")
     uploads = {name: value for name, value in backlog.items() if name in DecodeSettings.model_fields}
+    if serving.uploads_input:
+        uploads["input"] = serving.uploads_input
     trips = defaults(TripSettings, "trips", "backlog")
     # A replay's form usually gets its trial from whoever starts it, so its defaults need not name one.
     replay = {"lake": config["lake"]} | config.get("replay", {})
@@ -72,7 +76,7 @@ def plan_deployments(path: str, serving: ServeSettings) -> list[DeploymentPlan]:
         ReplaySettings, "replay", path, {} if replay.keys() & {"input", "trial", "where"} else {"input": "-"}
     )
     capture = defaults(CaptureSettings, "capture")
-    uploads_every_min = serving.uploads_every_min if "backlog" in config else 0
+    uploads_every_min = serving.uploads_every_min if "input" in uploads else 0
     ingest_every_min = serving.ingest_every_min if "ingest" in config else 0
     trips_cron = serving.trips_cron if "trips" in config else ""
     found = [

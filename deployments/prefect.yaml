@@ -77,15 +77,17 @@ deployments:
     work_pool: *pool
     parameters: {settings: {lake: *lake}}
 
-  # Start this one once, from the UI. Its trigger starts it again whenever it dies.
+  # Start this one once, from the UI. Its trigger starts it again whenever it dies, unless its settings
+  # are wrong. A run of `capture` on the same stream would take the stream from it.
   - name: live-capture
     entrypoint: buslake.flows.capture.kafka_capture
     work_pool: *pool
     parameters: {settings: *stream}
-    concurrency_limit: {limit: 1, collision_strategy: ENQUEUE}
+    concurrency_limit: *one_at_a_time
     triggers:
       - name: restart-live-capture
         type: event
         expect: [prefect.flow-run.Crashed, prefect.flow-run.Failed]
+        match: {prefect.resource.id: prefect.flow-run.*, prefect.state-message: "!Wrong settings: *"}
         match_related: {prefect.resource.role: deployment, prefect.resource.name: live-capture}
         schedule_after: PT15S

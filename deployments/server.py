@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from buslake.deployments.processes import start_module
 from buslake.errors import BuslakeError, SettingsError
 
 HOST = "127.0.0.1"
@@ -20,7 +21,7 @@ def _is_listening(port: int) -> bool:
 
 
 @contextmanager
-def local_server(port: int) -> Iterator[None]:
+def local_server(port: int) -> Iterator[subprocess.Popen[bytes]]:
     """Start the server with its UI, and point this process at it. Enter this before Prefect is imported.
 
     Port 0 stands for any free one.
@@ -38,22 +39,14 @@ def local_server(port: int) -> Iterator[None]:
     guarded = {"PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"{origin},http://localhost:{port}"}
     guarded["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
     print("Starting a Prefect server.", file=sys.stderr)
-    command = [sys.executable, "-m", "prefect", "server", "start", "--host", HOST, "--port", str(port)]
-    # In a session of its own, Ctrl-C does not reach it before the runs have reported their end.
-    server = subprocess.Popen(
-        command,
-        env=guarded | os.environ,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+    server = start_module("buslake.deployments.server_process", port, guarded | os.environ)
     try:
         deadline = time.monotonic() + _START_S
         while not _is_listening(port):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise BuslakeError("the Prefect server did not start; its own messages are above")
             time.sleep(0.1)
-        yield
+        yield server
     finally:
         server.terminate()
         try:

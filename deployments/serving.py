@@ -1,79 +1,123 @@
-"""Registering the deployments and running their flow runs."""
+"""The loop of `buslake serve`."""
 
-import asyncio
+import math
+import os
+import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from uuid import UUID
 
-from prefect.client.orchestration import get_client
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-from prefect.deployments.runner import RunnerDeployment
-from prefect.events import DeploymentEventTrigger
-from prefect.runner import Runner
-from prefect.schedules import Cron, Interval
-from prefect.settings import get_current_settings
-from prefect.types.entrypoint import EntrypointType
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.exceptions import ObjectNotFound
+from prefect.logging import get_logger
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
-from buslake import flows
 from buslake.deployments.catalog import DeploymentPlan, ServeSettings
+from buslake.deployments.history import delete_some_history
+from buslake.deployments.live_capture import LiveCapture
+from buslake.deployments.ownership import HEARTBEAT_S, service_name
+from buslake.deployments.processes import on_stop_signals
+from buslake.deployments.registration import catch_up, register
+from buslake.deployments.runner import Runner
+from buslake.deployments.runs import active_runs, due_runs
+from buslake.errors import BuslakeError
 
 _POLL_S = 1
-_MAX_RUNS = 16
+_API_ERRORS = (httpx.HTTPError, ObjectNotFound)
+
+logger = get_logger("runner")
 
 
-def serve(plans: Sequence[DeploymentPlan], settings: ServeSettings) -> None:
-    """Serve until Ctrl-C or SIGTERM, which cancel the runs and pause the schedules."""
-    deployments = [deployment(plan, settings) for plan in plans]
-    asyncio.run(_serve(plans, deployments))
-
-
-def deployment(plan: DeploymentPlan, settings: ServeSettings) -> RunnerDeployment:
-    schedules = [Cron(plan.cron, timezone="UTC")] if plan.cron else []
-    if plan.every_min:
-        schedules.append(
-            Interval(timedelta(minutes=plan.every_min), anchor_date=datetime(2026, 1, 1, tzinfo=UTC))
+def serve(
+    plans: Sequence[DeploymentPlan], settings: ServeSettings, own_server: subprocess.Popen[bytes] | None
+) -> None:
+    """Serve until a signal, which cancels the runs."""
+    prefect = get_current_settings()
+    with service_name(prefect.home / "buslake") as name, get_client(sync_client=True) as client:
+        try:
+            service = _Service(client, {register(client, plan): plan for plan in plans}, settings, name)
+            service.recover(is_server_new=own_server is not None)
+        except _API_ERRORS as error:
+            raise BuslakeError(f"the Prefect API at {prefect.api.url} failed: {error!r}") from None
+        lake = plans[0].parameters["lake"]
+        print(
+            f"Serving {len(plans)} deployments. The UI is at {prefect.ui_url}",
+            f"The lake is at {lake if '://' in lake else os.path.abspath(lake)}",
+            sep="\n",
+            file=sys.stderr,
+            flush=True,
         )
-    limit = None
-    triggers = []
-    if schedules:  # a run that comes due while the last one is busy has nothing to add
-        limit = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
-    if plan.kept_running:
-        limit = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.ENQUEUE)
-        restart = DeploymentEventTrigger(
-            name="restart-live-capture",
-            expect={"prefect.flow-run.Crashed", "prefect.flow-run.Failed"},
-            match_related={"prefect.resource.role": "deployment", "prefect.resource.name": plan.name},
-            schedule_after=timedelta(seconds=settings.restart_capture_after_s),
-        )
-        triggers.append(restart)
-    made: RunnerDeployment = getattr(flows, plan.flow).to_deployment(
-        name=plan.name,
-        parameters={"settings": plan.parameters},
-        schedules=schedules,
-        concurrency_limit=limit,
-        triggers=triggers,
-        tags=["buslake"],
-        entrypoint_type=EntrypointType.MODULE_PATH,
-    )
-    return made
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}):  # the loop tries again by itself
+            service.run(own_server)
 
 
-async def _serve(plans: Sequence[DeploymentPlan], deployments: Sequence[RunnerDeployment]) -> None:
-    runner = Runner(
-        name="buslake",
-        query_seconds=_POLL_S,
-        prefetch_seconds=_POLL_S,
-        limit=_MAX_RUNS,
-        pause_on_shutdown=True,
-    )
-    async with get_client() as client:
-        for plan, made in zip(plans, deployments, strict=True):
-            identifier = await runner.aadd_deployment(made)
-            if plan.kept_running or plan.every_min:  # they need not wait for their first turn
-                await client.create_flow_run_from_deployment(identifier)
-    print(
-        f"Serving {len(plans)} deployments. The UI is at {get_current_settings().ui_url}",
-        file=sys.stderr,
-        flush=True,
-    )
-    await runner.start()
+class _Service:
+    def __init__(
+        self,
+        client: SyncPrefectClient,
+        plans: Mapping[UUID, DeploymentPlan],
+        settings: ServeSettings,
+        name: str,
+    ) -> None:
+        self._client = client
+        self._plans = plans
+        self._kept_for = timedelta(days=settings.keep_runs_days)
+        self._runner = Runner(client, plans, name)
+        live = next((key for key, plan in plans.items() if plan.kept_running), None)
+        self._live = LiveCapture(client, live, settings.restart_capture_after_s) if live else None
+        self._heartbeat_at = 0.0
+        self._deletion_at = 0.0 if self._kept_for else math.inf
+
+    def recover(self, is_server_new: bool) -> None:
+        """Close the runs that the last start left behind, and make up for the time since."""
+        if is_server_new:  # version 0.1 did not sign its runs, and ended with its server
+            for run in active_runs(self._client, self._plans):
+                if not run.work_queue_id and not self._runner.dead.owner(run):
+                    self._runner.close(run.id, run.state, "It was left behind when the server last stopped.")
+        self._runner.look_after_runs()
+        catch_up(self._client, self._plans)
+
+    def run(self, own_server: subprocess.Popen[bytes] | None) -> None:
+        signals: list[bool] = []
+        on_stop_signals(lambda: signals.append(True))
+        is_api_down = False
+        try:
+            while not signals:
+                if own_server and own_server.poll() is not None:
+                    raise BuslakeError(f"the Prefect server ended with status {own_server.returncode}")
+                try:
+                    self._take_turn()
+                    is_api_down = False
+                except _API_ERRORS as error:
+                    if not is_api_down:
+                        logger.warning("The Prefect API failed, and is tried until it answers: %r", error)
+                    is_api_down = True
+                    self._runner.dead.forget_silences()
+                time.sleep(_POLL_S)
+        finally:
+            logger.info("Stopping.")
+            with suppress(*_API_ERRORS):
+                self._runner.cancel_all()
+            self._runner.end_processes()
+            with suppress(*_API_ERRORS):  # then the next start closes them
+                self._runner.look_after_runs()
+
+    def _take_turn(self) -> None:
+        due = due_runs(self._client, self._plans)
+        active = self._runner.look_after_runs()
+        if self._live:
+            self._live.keep_running([*active, *due], self._runner.has_process)
+        for run in due:
+            if (not self._live or self._live.admits(run, active)) and self._runner.start(run):
+                active.append(run)
+        if (now := time.monotonic()) >= self._heartbeat_at:
+            self._runner.heartbeat()
+            self._heartbeat_at = now + HEARTBEAT_S
+        if now >= self._deletion_at:
+            self._deletion_at = now + 3600
+            if delete_some_history(self._client, self._plans, datetime.now(UTC) - self._kept_for):
+                self._deletion_at = now + 5

@@ -1,24 +1,26 @@
-"""`buslake serve` with its own server and UI, and the same deployments on a work pool."""
+"""`buslake serve` with its demo, its own server and UI, and the same deployments on a work pool."""
 
 import os
+import re
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
+from prefect.server.events.schemas.events import Resource, ResourceSpecification
 
-from buslake.demo.neutron_tour import demo_stream
 from buslake.deployments.catalog import ServeSettings, plan_deployments
 from buslake.errors import SettingsError
-from tests import servers
+from buslake.tasks.endings import WRONG_SETTINGS
 from tests.can.builders import SPEED_DBC, put, speeds
-from tests.support import ROOT, cli, free_port, listening, need, sql, wait_until
+from tests.service import Api, serving, soon
+from tests.support import ROOT, cli, free_port, listening, need, sql
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 OFFLINE = [
@@ -28,93 +30,82 @@ OFFLINE = [
 ]
 
 
-def runs(api, deployment, *states):
-    which = {
-        "deployments": {"name": {"any_": [deployment]}},
-        "flow_runs": {"state": {"type": {"any_": list(states)}}},
-    }
-    return api.post("/flow_runs/filter", json=which).json()
-
-
-def deployments(api):
-    return {found["name"]: found for found in api.post("/deployments/filter").json()}
-
-
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
+    """Gives the lake that the start message names, and the API."""
     folder, port = tmp_path_factory.mktemp("served"), free_port()
-    put(folder / "logs", {"a.dbc": SPEED_DBC, "1.MF4": speeds([1])})
-    with (
-        demo_stream() as (address, instrument),
-        httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60) as api,
-    ):
-        config = (
-            f'lake = "lake"\n[serve]\nport = {port}\nuploads_every_min = 0.25\nrestart_capture_after_s = 0\n'
-        )
-        config += (
-            f'[backlog]\ninput = "logs"\n[capture]\ninstrument = "{instrument}"\naddress = "{address}"\n'
-        )
-        put(folder, {"a.toml": config + 'start_from = "earliest"\nupdate_every = 1\n'})
-        command = (sys.executable, "-m", "buslake", "serve", "a.toml")
-        with servers.running(
-            *command, port=port, cwd=folder, env={"PREFECT_HOME": str(folder / "home")}
-        ) as process:
-            wait_until(lambda: len(deployments(api)) == 9, 120)
-            yield folder, api, process
+    with serving(folder, "--port", port) as process, Api(f"http://127.0.0.1:{port}/api") as api:
+        yield re.search("The lake is at (.+)", (folder / "serve.log").read_text())[1], api
     assert process.returncode == 0
     assert not listening(port), "the server must stop with the command"
 
 
-def test_a_schedule_picks_up_a_newly_dropped_log(served):
-    folder, api, _ = served
-    wait_until(lambda: runs(api, "uploads", "COMPLETED"), 180)
-    put(folder / "logs", {"2.MF4": speeds([2], split=2)})
-    wait_until(lambda: sql(folder / "lake", "select Kph from can.can1_speed order by t") == [(1,), (2,)], 120)
-    assert deployments(api)["uploads"]["concurrency_options"]["collision_strategy"] == "CANCEL_NEW"
-    api.post(f"/deployments/{deployments(api)['uploads']['id']}/pause_deployment").raise_for_status()
+def test_the_first_backlog_run_of_the_demo_has_work_to_do(served):
+    _, api = served
+    run = api.start("backlog")
+    soon(lambda: api.run(run)["end_time"], 240)
+    which = {"logs": {"flow_run_id": {"any_": [run["id"]]}}}
+    assert "Decoded 18 of 18 logs" in api.post("/logs/filter", json=which).text
 
 
-def test_a_capture_that_dies_is_started_again(served):
-    _, api, process = served
-    (first,) = wait_until(lambda: runs(api, "live-capture", "RUNNING"), 120)
-    for child in psutil.Process(process.pid).children(recursive=True):
-        with suppress(psutil.Error):
-            if child.environ().get("PREFECT__FLOW_RUN_ID", "").replace("-", "") == first["id"].replace(
-                "-", ""
-            ):
-                child.send_signal(signal.SIGKILL)
-    wait_until(lambda: [run for run in runs(api, "live-capture", "RUNNING") if run["id"] != first["id"]], 120)
-
-
-def test_a_run_started_from_the_form_completes_and_answers_sql(served):
+def test_a_run_started_from_the_form_completes_and_answers_sql(served, tmp_path):
     need(CHROMIUM, "needs Chromium")
-    folder, api, _ = served
-    put(folder / "other", {"a.dbc": SPEED_DBC, "1.MF4": speeds([77], device="11111111")})
+    lake, api = served
+    put(tmp_path, {"a.dbc": SPEED_DBC, "1.MF4": speeds([77], device="11111111")})
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE).new_page(
             viewport={"width": 1280, "height": 900}
         )
         page.set_default_timeout(90_000)
-        page.goto(
-            str(api.base_url).replace(
-                "/api/", f"/deployments/deployment/{deployments(api)['backlog']['id']}/run"
-            )
-        )
+        origin = str(api.base_url).removesuffix("/api/")
+        page.goto(f"{origin}/deployments/deployment/{api.deployments()['backlog']['id']}/run")
         expect(page.get_by_text("holds the logs, DBCs and control files")).to_be_visible(timeout=90_000)
-        page.get_by_role("textbox", name="Input", exact=True).fill(str(folder / "other"))
+        page.get_by_role("textbox", name="Input", exact=True).fill(str(tmp_path))
         page.get_by_role("button", name="Submit").click()
-        (run,) = wait_until(lambda: runs(api, "backlog", "COMPLETED", "FAILED", "CRASHED"), 180)
+
+        def ended():
+            runs = api.runs("backlog", "COMPLETED", "FAILED", "CRASHED")
+            return [run for run in runs if run["parameters"]["settings"]["input"] == str(tmp_path)]
+
+        (run,) = soon(ended, 180)
         assert run["state_type"] == "COMPLETED"
-        page.goto(str(api.base_url).replace("/api/", f"/runs/flow-run/{run['id']}"))
+        page.goto(f"{origin}/runs/flow-run/{run['id']}")
         expect(page.get_by_text("Decoded 1 of 1 log into 1 row").first).to_be_visible(timeout=90_000)
-    assert sql(folder / "lake", "select Kph from tbl_11111111_can1_speed") == [(77,)]
+    assert sql(lake, "select Kph from tbl_11111111_can1_speed") == [(77,)]
+
+
+def test_runs_can_be_submitted_while_others_write_to_the_database(served):
+    _, api = served
+    address = f"{api.base_url}deployments/{api.deployments()['map']['id']}/create_flow_run"
+    with httpx.Client(timeout=60) as client, ThreadPoolExecutor(3) as pool:
+        replies = pool.map(lambda _: client.post(address, json={"state": {"type": "COMPLETED"}}), range(45))
+        assert Counter(reply.status_code for reply in replies) == {201: 45}
+
+
+def test_the_demo_keeps_counting_and_its_schedule_picks_up_new_logs(served):
+    lake, api = served
+    since = time.time()
+    soon(lambda: api.runs("uploads", "COMPLETED") and api.runs("live-capture", "RUNNING"))
+    newest_event = "select epoch_ns(max(pulse_time)) / 1e9 from neutron.events"
+    soon(lambda: sql(lake, newest_event)[0][0] > since)
+    second_logs = "select count(*) from meta.sources where path like '%/00000100/00000002-%'"
+    soon(lambda: sql(lake, second_logs) == [(3,)], 240)
+    assert not api.runs("uploads", "FAILED", "CRASHED")
 
 
 def test_another_web_page_cannot_call_the_api(served):
-    reply = served[1].options(
-        "/flow_runs/", headers={"Origin": "https://example.com", "Access-Control-Request-Method": "POST"}
-    )
+    headers = {"Origin": "https://example.com", "Access-Control-Request-Method": "POST"}
+    reply = httpx.options(f"{served[1].base_url}flow_runs/", headers=headers)
     assert "access-control-allow-origin" not in reply.headers
+
+
+def test_the_systemd_unit_is_valid(tmp_path):
+    need(shutil.which("systemd-analyze"), "needs systemd")
+    text = (ROOT / "deployments/buslake.service").read_text()
+    put(tmp_path, {"buslake.service": text.replace("/opt/buslake/bin/buslake", sys.executable)})
+    command = ["systemd-analyze", "verify", "--man=no", tmp_path / "buslake.service"]
+    checked = subprocess.run(command, capture_output=True, text=True)
+    assert (checked.returncode, "buslake" in checked.stderr) == (0, False), checked.stderr
 
 
 @pytest.mark.parametrize(
@@ -155,7 +146,7 @@ def test_a_work_pool_gets_the_deployments_of_the_example_settings(prefect_api, p
     subprocess.run(
         [*prefect, "--no-prompt", "deploy", "--all"], cwd=tmp_path, env=env, check=True, capture_output=True
     )
-    made = deployments(prefect_api)
+    made = {found["name"]: found for found in prefect_api.post("/deployments/filter").json()}
     for offer in plan_deployments(str(ROOT / "configs/buslake.toml"), ServeSettings()):
         schedules = [
             found["schedule"].get("cron") or found["schedule"]["interval"]
@@ -165,9 +156,11 @@ def test_a_work_pool_gets_the_deployments_of_the_example_settings(prefect_api, p
         assert schedules == [when for when in (offer.cron, offer.every_min * 60) if when]
         prefect_api.post(f"/deployments/{made[offer.name]['id']}/pause_deployment")
     assert len(yaml.safe_load(text)["deployments"]) == 11
-    assert [found["name"] for found in prefect_api.post("/automations/filter").json()] == [
-        "restart-live-capture"
-    ]
+    (restart,) = prefect_api.post("/automations/filter").json()
+    labels = {"prefect.resource.id": "prefect.flow-run.1"}
+    for message, restarts in [(WRONG_SETTINGS + "no such topic", False), ("no answer", True), ("", True)]:
+        resource = Resource(labels | {"prefect.state-message": message})
+        assert ResourceSpecification(restart["trigger"]["match"]).matches(resource) == restarts
     prefect_api.post(f"/deployments/{made['backlog']['id']}/create_flow_run", json={}).raise_for_status()
     worker = "import asyncio; from prefect.workers.process import ProcessWorker; "
     worker += "asyncio.run(ProcessWorker('buslake').start(run_once=True))"

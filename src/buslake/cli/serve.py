@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -29,10 +28,11 @@ def register(commands: Commands) -> None:
 def _run(options: argparse.Namespace) -> int:
     from buslake import settings
     from buslake.deployments.catalog import ServeSettings, plan_deployments
+    from buslake.deployments.processes import on_stop_signals
     from buslake.deployments.server import local_server
 
     gc.set_threshold(700)  # the usual one again, since this command is not short
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the server that we start is stopped too
+    on_stop_signals(lambda: sys.exit(0))  # until there are runs to end
     with ExitStack() as stack:
         if is_demo := options.config is None:
             from buslake.demo.served import served_demo
@@ -41,9 +41,10 @@ def _run(options: argparse.Namespace) -> int:
             options.config = str(stack.enter_context(served_demo(Path(FOLDER), new_lake(Path(FOLDER)))))
         serving = settings.load(ServeSettings, "serve", options.config, vars(options))
         offered = plan_deployments(options.config, serving)
+        server = None
         if is_demo or not prefect_api_is_configured():
-            stack.enter_context(local_server(serving.port))
+            server = stack.enter_context(local_server(serving.port))
         from buslake.deployments.serving import serve
 
-        serve(offered, serving)
+        serve(offered, serving, server)
     return 0

@@ -64,6 +64,10 @@ def drive(start_s: int, end_s: int, seed: int) -> Traffic:
     return interleave(parts)
 
 
+def log_key(device: str, session: int, split: int, uploaded_s: int) -> str:
+    return f"{device}/{session:08d}/{split:08d}-{uploaded_s:08X}.MF4"
+
+
 def write_fleet(folder: Path, sessions: int = 2, splits: int = 3) -> None:
     """Each truck makes `sessions` trips of `splits` logs, six hours apart."""
     files = {name: json.dumps(content, indent=2).encode() for name, content in _control_files().items()}
@@ -75,7 +79,7 @@ def write_fleet(folder: Path, sessions: int = 2, splits: int = 3) -> None:
             start_s = int(FIRST_DAY.timestamp()) + session * 6 * 3600 + truck * 1200
             for split in range(1, splits + 1):
                 traffic = drive((split - 1) * SPLIT_S, split * SPLIT_S, seed=3 * truck + session)
-                key = f"{device}/{session:08d}/{split:08d}-{start_s + split * SPLIT_S:08X}.MF4"
+                key = log_key(device, session, split, start_s + split * SPLIT_S)
                 files[key] = write_log(traffic, device, session, split, start_s, generation)
     for key, content in files.items():
         path = folder / key

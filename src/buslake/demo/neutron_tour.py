@@ -25,7 +25,7 @@ _QUESTIONS = [
         "Events by scattering angle, from the pixels' positions",
         "SELECT floor(degrees(atan2(sqrt(x * x + y * y), z)))::INT AS two_theta, count(*) AS events "
         "FROM neutron.events JOIN neutron.pixels USING (run_name, pixel_id) "
-        "GROUP BY two_theta ORDER BY two_theta LIMIT 6",
+        "GROUP BY 1 ORDER BY 1 LIMIT 6",
     ),
 ]
 
@@ -38,12 +38,17 @@ def mock_cluster() -> Iterator[tuple[str, Producer]]:
         yield f"{broker.host}:{broker.port}", producer
 
 
+def produce(producer: Producer, topic: str, payload: bytes) -> None:
+    producer.produce(topic, payload, partition=0 if topic.endswith("_runInfo") else -1)
+    producer.poll(0)
+
+
 @contextmanager
 def demo_stream() -> Iterator[tuple[str, str]]:
     """The address and the instrument of a cluster that holds one finished run. Capture it from earliest."""
     with mock_cluster() as (address, producer):
         for topic, payload in run_messages(INSTRUMENT, "1001", (int(time.time()) - 30) * 1000):
-            producer.produce(topic, payload, partition=0 if topic.endswith("_runInfo") else -1)
+            produce(producer, topic, payload)
         if producer.flush(30):
             raise BuslakeError("the demo's Kafka cluster did not take its messages")
         yield address, INSTRUMENT

@@ -7,19 +7,23 @@ from pathlib import Path
 
 from buslake.demo.broker import HOST, embedded_broker
 from buslake.demo.fleet import write_fleet
-from buslake.demo.neutron_tour import demo_stream
+from buslake.demo.live import counting_instrument, uploading_fleet
 from buslake.demo.trial import write_trial
 
 
 @contextmanager
 def served_demo(folder: Path, lake: str) -> Iterator[Path]:
-    """Gives the settings file. The brokers that it names live as long as the block."""
+    """Gives the settings file. The brokers that it names live as long as the block.
+
+    The schedule watches a folder of its own, which leaves the fleet's old logs for the user's first backlog run.
+    """
     folder = folder.resolve()
     write_fleet(folder / "fleet")
+    uploads = folder / Path(lake).name.replace("lake", "uploads")
     trial = write_trial(folder / "trials", messages=1000, rate=10, agents=3)
-    with embedded_broker() as port, demo_stream() as (address, instrument):
+    with embedded_broker() as port, counting_instrument() as (address, instrument), uploading_fleet(uploads):
         sections: dict[str, dict[str, object]] = {
-            "serve": {"uploads_every_min": 1},
+            "serve": {"uploads_every_min": 1, "uploads_input": str(uploads)},
             "backlog": {"input": str(folder / "fleet")},
             "trips": {},
             "ingest": {"paths": [str(trial.parent)]},
@@ -28,7 +32,6 @@ def served_demo(folder: Path, lake: str) -> Iterator[Path]:
                 "instrument": instrument,
                 "address": address,
                 "start_from": "earliest",
-                "until_caught_up": True,
             },
         }
         lines = [f"lake = {json.dumps(lake, ensure_ascii=False)}"]
