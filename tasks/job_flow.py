@@ -73,12 +73,21 @@ def _validated(model: type[M], given: object) -> M:
         raise SettingsError("\n".join(forms.problems(error, model))) from None
 
 
+def _run(job: Callable[[M], Summary], settings: M) -> Summary:
+    try:
+        return job(settings)
+    except ValueError as error:  # as Prefect fails if a signal comes while it makes a task run
+        if isinstance(error.__context__, TerminationSignal | KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+
+
 def _run_and_report(job: Callable[[M], Summary], model: type[M], given: object, report: Report) -> object:
     """Returning a state, unlike raising, logs no traceback. A caller of the flow still gets the state's error."""
     try:
         settings = _validated(model, given)
         report.begin(settings)
-        summary = job(settings)
+        summary = _run(job, settings)
     except SettingsError as error:
         return Failed(message=report.failure(WRONG_SETTINGS, error), data=error)
     except FORESEEN as error:

@@ -49,8 +49,8 @@ class Report:
         return self._publish(logging.ERROR, verdict, first, details + _work_done())
 
     def interruption(self, verdict: str) -> str:
-        details = _work_done() or ["What it had committed stays. Run it again to do the rest."]
-        return self._publish(logging.WARNING, "", f"{verdict} before its end.", details)
+        first, *details = _work_done() or ["What it had committed stays; run it again for the rest."]
+        return self._publish(logging.WARNING, f"{verdict}. ", first, details)
 
     def _publish(self, level: int, verdict: str, outcome: str, details: list[str]) -> str:
         outcome = verdict + printable(outcome)
@@ -72,6 +72,11 @@ def _work_done() -> list[str]:
     with suppress(*FORESEEN):  # the lake may be what failed
         if (runner := current_runner.get()) and (summary := runner.so_far()):
             first, *others = summary.lines()
-            stays = ["What it committed stays, and the next run goes on from there."]
-            return [f"Until then: {first.rstrip('; ')}", *others, *stays * summary.commits_the_rest]
+            if not summary.commits_the_rest:
+                return [first, *others]
+            return [
+                f"Until then: {first.rstrip('; ')}",
+                *others,
+                "What it committed stays, and the next run goes on from there.",
+            ]
     return []

@@ -17,6 +17,8 @@ from buslake.errors import BuslakeError, SettingsError
 FORESEEN = (BuslakeError, OSError)
 _SAID_ALREADY = (
     "Finished in state Completed",
+    "Crash detected! Execution was aborted by a termination signal",  # which is how a run is cancelled
+    "Finished in state Crashed('Execution was aborted by a termination signal",
     f"Finished in state Failed('Task run encountered an exception {SettingsError.__name__}",
     f'Finished in state Failed("Task run encountered an exception {SettingsError.__name__}',
 )

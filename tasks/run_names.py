@@ -1,6 +1,7 @@
 """Telling a run name that somebody typed from one that Prefect made up. Its API does not record which it is."""
 
 import re
+from typing import Any, cast
 
 from coolname.data import config
 
@@ -17,5 +18,5 @@ def is_made_up(name: str) -> bool:
 
 
 def _is_in(vocabulary: str, word: str) -> bool:
-    entry = config[vocabulary]
+    entry = cast(dict[str, Any], config[vocabulary])
     return word in entry.get("words", ()) or any(_is_in(part, word) for part in entry.get("lists", ()))

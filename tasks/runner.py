@@ -83,7 +83,7 @@ def redraw(artifact: UUID, data: object, description: str) -> None:
 
 
 def _label(unit: object) -> str:
-    text = printable(str(unit))
+    text = printable(str(unit)).removeprefix("device ")
     return " " + (text if len(text) <= _UNIT_CHARACTERS else f"…{text[-_UNIT_CHARACTERS:]}")
 
 

@@ -61,9 +61,10 @@ def test_a_deployment_still_takes_null_for_what_is_optional(name, settings):
 def test_a_message_names_fields_as_the_form_does_and_leaves_paths_alone():
     assert (
         forms.in_form_words(
-            "input: '/a/keep_ids': use max_gap or `qos` (--replay-id), not my_file", ReplaySettings
+            "input: '/a/keep_ids': use max_gap or `qos` (--replay-id), not max_gap.txt or --skip.",
+            ReplaySettings,
         )
-        == "Trial file: '/a/keep_ids': use “Longest gap (s)” or “QoS” (“Replay ID”), not my_file"
+        == "Trial file: '/a/keep_ids': use “Longest gap (s)” or “QoS” (“Replay ID”), not max_gap.txt or “Skip”."
     )
 
 
@@ -101,6 +102,7 @@ def test_space_around_a_path_makes_no_second_lake(tmp_path):
     assert decode(f" {folder}\n", f"{tmp_path}/\u200blake \r\n").logs_unchanged == 1
     assert sorted(path.name for path in tmp_path.iterdir()) == ["input", "lake"]
     assert IngestSettings(paths=["a\n"], lake="b").paths == ["a"]
+    assert ReplaySettings(input="a", start="90\n", replay_id=f"{'0' * 32}\n").start == "90"
     with pytest.raises(SettingsError, match="more than one line"):
         decode(folder, f"{tmp_path}/lake\nother")
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 _WORD = r"[a-z]+"
 _MENTION = re.compile(
-    rf"^(?P<subject>\w+)(?=: )|(?<![^ (])(?P<name>--{_WORD}(?:-{_WORD})*|{_WORD}(?:_{_WORD})+)(?![^ ,;:)]|\.\S)"
+    rf"^(?P<subject>\w+)(?=: )|(?<![^ (])(?P<name>--{_WORD}(?:-{_WORD})*|{_WORD}(?:_{_WORD})+)(?![^ ,;:).]|\.\S)"
     rf"|`(?P<quoted>\w+)`"
 )
 

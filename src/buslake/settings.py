@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from buslake import defaults
 from buslake.errors import SettingsError
@@ -65,6 +65,12 @@ class Settings(BaseModel):
     )
     leading_fields: ClassVar[tuple[str, ...]] = ("input", "paths", "lake")
     """Those that the run form shows first. The others follow as they are declared."""
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _stripped(cls, value: object) -> object:
+        """A form's boxes take line ends. This reaches the texts that stand for times, ids and choices too."""
+        return value.strip() if isinstance(value, str) else value
 
 
 class LakeSettings(Settings):

@@ -43,7 +43,9 @@ def run(settings: ReplaySettings, runner: Runner) -> ReplaySummary:
         skipped=settings.skip,
         listened=bool(settings.verify or settings.output),
     )
-    runner.so_far = lambda: replace(summary, error="the run was ended") if summary.connections else None
+    runner.so_far = lambda: (
+        replace(summary, error="the rest was not published") if summary.connections else None
+    )
     with tempfile.TemporaryDirectory(prefix="buslake-") as folder:
         location = _input_file(settings, runner, Path(folder, "selection.metadata"))
         started = time.monotonic()

@@ -199,6 +199,6 @@ class ForgetSummary(Summary):
             *first_few([f"{table}: {counted(rows, 'row')}" for table, rows in self.rows.items()], 20),
             *titled(f"From {counted(len(self.inputs), 'input')}:", self.inputs),
             *titled("With these spare files, which may hold such rows:", self.spare_files),
-            *([] if self.removed else ["Nothing was removed. To forget this, run again with --yes."]),
+            *([] if self.removed else ["Nothing is removed without --yes."]),
             *failure_lines(self.failures),
         ]
