@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.support import ROOT, free_port, listening, wait_until
@@ -52,6 +52,11 @@ class Broker:
         for future in made.values():
             future.result()
         wait_until(lambda: all(self.partitions(name) == count for name, count in partitions.items()))
+
+    def expire(self, name, before, partition=0):
+        """Delete the messages before an offset, as retention would."""
+        for future in self.admin.delete_records([TopicPartition(name, partition, before)]).values():
+            future.result()
 
     def delete(self, name):
         self.admin.delete_topics([name])[name].result()

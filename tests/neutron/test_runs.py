@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from buslake.neutron.records import StartRecord, StopRecord
-from buslake.neutron.runs import resolve, windows
+from buslake.neutron.runs import LONGEST_OPEN_NS, resolve, windows
 from buslake.neutron.tables import LAST_TIME_NS
 
 
@@ -64,3 +64,21 @@ def test_every_instant_has_one_owner_and_the_later_of_two_runs_wins():
         *tail,
     ]
     assert owners(True)[2:] == [(20, 35, "short"), (35, 55, "long"), (55, 60, None), *tail]
+
+
+@pytest.mark.parametrize(
+    ("later", "stops", "end"),
+    [
+        (start("b", 20, "j2"), [stop("b", 30, "j2")], None),
+        (start("b", 20, stop=30), [], None),
+        (start("b", 20, "j2"), [], 20),
+        (start("b", 20), [stop("b", 30)], 20),
+        (
+            start("b", 10 + LONGEST_OPEN_NS, "j2"),
+            [stop("b", 2 * LONGEST_OPEN_NS, "j2")],
+            10 + LONGEST_OPEN_NS,
+        ),
+    ],
+)
+def test_a_run_with_no_stop_outlasts_a_short_job_but_not_its_successor(later, stops, end):
+    assert runs_of([start("a", 10, "j1"), later], stops)[0].end_ns == end

@@ -49,14 +49,21 @@ def stream(tmp_path):
 
 def test_the_standard_topics_follow_from_the_instrument():
     found = stream_of(settings(address="127.0.0.1:1"))
-    assert found.names == ["X_choppers", "X_events", "X_monitors", "X_runInfo", "X_sampleEnv"]
+    assert {"X_choppers", "X_monitors", "X_runLog", "X_detSpecMap", "X_vetoConfig"} < set(found.names)
     assert found.required == {"X_runInfo": "run", "X_events": "event", "X_sampleEnv": "sample"}
 
 
 def test_the_example_file_gives_topics_and_flags_override_it(stream):
     found = stream(EXAMPLE, instrument="V20", sample_topics="other", address="127.0.0.1:5")
     assert (found.address, found.listener) == ("127.0.0.1:5", "event")
-    assert found.names == ["V20_beam", "V20_discs", "V20_front", "V20_rear", "V20_runInfo", "other"]
+    assert sorted(set(found.names) - set(found.topics["setup"])) == [
+        "V20_beam",
+        "V20_discs",
+        "V20_front",
+        "V20_rear",
+        "V20_runInfo",
+        "other",
+    ]
     found = stream(EXAMPLE, instrument="sans")
     assert (found.instrument, found.listener, found.address) == ("SANS2D", "event", "127.0.0.1:9092")
 

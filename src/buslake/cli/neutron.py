@@ -16,6 +16,13 @@ def register(commands: Commands) -> None:
     add = parser.add_argument
     add("lake", metavar="LAKE", nargs="?")
     add("--instrument", metavar="NAME", help="gives the standard topic names, such as NAME_events")
+    add(
+        "--alias",
+        dest="aliases",
+        action="append",
+        metavar="NAME",
+        help="another name that its run starts give it",
+    )
     add("--address", metavar="HOST:PORT", help="the brokers; default: from the facilities file")
     add("--facilities", metavar="FILE", help="a Mantid Facilities.xml")
     add("--facility", metavar="NAME", help="if that file lists the instrument under several")
@@ -25,7 +32,7 @@ def register(commands: Commands) -> None:
         dest="start_from",
         metavar="WHEN",
         help=f"now, start-of-run, earliest, or a UTC time; default: {defaults.START_FROM}. "
-        "A stream captured before resumes",
+        "A known stream resumes, and fills in what it never read since then",
     )
     add(
         "--update-every",
@@ -55,7 +62,9 @@ def register(commands: Commands) -> None:
         help=f"seconds to wait for a run's late data; default: {defaults.GRACE_S}",
     )
     add("--idf-folder", metavar="DIR", help="instrument definitions, for runs that bring no geometry")
-    topics = parser.add_argument_group("topics in place of the standard ones; each flag may be repeated")
+    topics = parser.add_argument_group(
+        "topics in place of the standard ones and those that runs name; each flag may be repeated"
+    )
     for kind in _TOPIC_TYPES:
         topics.add_argument(f"--{kind}-topic", dest=f"{kind}_topics", action="append", metavar="NAME")
 

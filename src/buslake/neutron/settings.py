@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, date, datetime
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -34,35 +34,57 @@ SecretName = Annotated[str, Field(pattern=r"^(env:[A-Za-z_]\w*|block:[a-z0-9-]+)
 
 
 def _topics(kind: str, suffix: str) -> str:
-    return f"Topics of {kind}. Default: those in the facilities file, else INSTRUMENT{suffix}."
+    return (
+        f"Topics of {kind}. Empty: those in the facilities file, else INSTRUMENT{suffix} and its runs' own."
+    )
 
 
 class CaptureSettings(LakeSettings):
     """Which Kafka stream to capture, from where, and how its live workspace accumulates."""
 
+    leading_fields: ClassVar[tuple[str, ...]] = (
+        "instrument",
+        "address",
+        "lake",
+        "start_from",
+        "duration",
+        "until_caught_up",
+        "update_every",
+    )
+
     instrument: str = Field(
         pattern=r"^[\w.-]([\w .-]{0,98}[\w.-])?$", description="The instrument's name, such as SANS2D."
     )
+    aliases: Annotated[list[str], BeforeValidator(_as_list)] = Field(
+        default=[],
+        description="Other names that its run starts give it. Starts of other instruments are ignored.",
+    )
     address: str | None = Field(
+        title="Brokers",
         default=None,
         pattern=ADDRESS,
-        description="Brokers as HOST:PORT, separated by commas. Default: from the facilities file.",
+        description="HOST:PORT, separated by commas, such as kafka1:9092,kafka2:9092. Give this or a facilities file.",
     )
     facilities: Location | None = Field(
-        default=None, description="A Mantid Facilities.xml that gives the address, listener and topics."
+        title="Facilities file",
+        default=None,
+        description="A Mantid Facilities.xml, such as /opt/mantid/instrument/Facilities.xml. It gives the "
+        "brokers, listener and topics that are left empty here.",
     )
     facility: str | None = Field(
-        default=None, description="The facility, if that file lists the instrument under several."
+        default=None,
+        description="The facility, such as ISIS, if that file lists the instrument under several.",
     )
     listener: Annotated[Literal["event", "histo"] | None, AnyCase] = Field(
-        default=None, description="Events or histograms. Default: from the facilities file, else event."
+        default=None, description="event or histo. Empty: from the facilities file, else event."
     )
     start_from: str = Field(
         default=defaults.START_FROM,
-        description="now, start-of-run, earliest, or an ISO 8601 time (UTC unless it gives a zone). "
-        "It applies to the first capture of a stream; later ones resume.",
+        description="now, start-of-run, earliest, or a time such as 2025-03-01T14:30:00 (UTC unless it gives a zone). "
+        "A known stream resumes, and first fills in what it never read since then.",
     )
     update_every: float = Field(
+        title="Update every (s)",
         default=defaults.UPDATE_EVERY_S,
         ge=0,
         le=3600,
@@ -70,7 +92,8 @@ class CaptureSettings(LakeSettings):
     )
     accumulation: Annotated[Literal["add", "replace", "append"] | None, AnyCase] = Field(
         default=None,
-        description="How the workspace takes each update. Default: add for events, replace for histograms.",
+        description="add, replace or append: how the workspace takes each update. "
+        "Empty: add for events, replace for histograms.",
     )
     run_transition: Annotated[Literal["restart", "stop", "rename"], AnyCase] = Field(
         default=defaults.RUN_TRANSITION,
@@ -78,29 +101,46 @@ class CaptureSettings(LakeSettings):
         "the workspace as OUTPUT_RUN.",
     )
     output_name: str | None = Field(
+        title="Workspace name",
         default=None,
         min_length=1,
         max_length=200,
-        description="The name in neutron.workspaces. Default: the instrument, with _histo for histograms.",
+        description="The name in neutron.workspaces. Empty: the instrument, with _histo for histograms.",
     )
     until_caught_up: bool = Field(default=False, description="End once every partition was read to its end.")
-    duration: float | None = Field(default=None, gt=0, le=1e9, description="End after this many seconds.")
+    duration: float | None = Field(
+        title="Duration (s)",
+        default=None,
+        gt=0,
+        le=1e9,
+        description="End after this many seconds, such as 600. Empty: run until cancelled.",
+    )
     grace: float = Field(
+        title="Grace (s)",
         default=defaults.GRACE_S,
         ge=0,
         le=3600,
         description="Seconds to wait for late data before a run counts as finished.",
     )
     broker_timeout: float = Field(
-        default=120, gt=0, le=1e9, description="Seconds for which a lost broker is awaited before failing."
+        title="Broker timeout (s)",
+        default=120,
+        gt=0,
+        le=1e9,
+        description="Seconds for which a lost broker is awaited before failing.",
     )
     event_topics: Topics = Field(default=[], description=_topics("detector events", "_events"))
     monitor_topics: Topics = Field(default=[], description=_topics("monitor events", "_monitors"))
     sample_topics: Topics = Field(default=[], description=_topics("sample logs", "_sampleEnv"))
     chopper_topics: Topics = Field(default=[], description=_topics("chopper times", "_choppers"))
-    run_topics: Topics = Field(default=[], description=_topics("run starts and stops", "_runInfo"))
+    run_topics: Topics = Field(
+        default=[],
+        description="Topics of run starts and stops. Empty: those in the facilities file, else INSTRUMENT_runInfo.",
+    )
     histogram_topics: Topics = Field(
-        default=[], description="Topics of histograms. Default: INSTRUMENT_eventSum."
+        default=[],
+        description="Topics of histograms. Empty: those that its runs name, and for the histogram "
+        "listener INSTRUMENT_eventSum.",
     )
     log_lookback: int = Field(
         default=100_000,
@@ -109,25 +149,33 @@ class CaptureSettings(LakeSettings):
         description="How many earlier messages of each sample partition to search for logs' last values.",
     )
     idf_folder: Location | None = Field(
+        title="IDF folder",
         default=None,
         description="A folder of Mantid instrument definitions, for runs that bring no geometry.",
     )
     event_ids: Annotated[Literal["spectra", "detectors"], AnyCase] = Field(
+        title="Event IDs",
         default="spectra",
         description="What the ids in events are when the run has a detector-spectrum map. Mantid takes them "
         "for spectra.",
     )
     tof_bin_us: float = Field(
-        default=100, ge=0.001, le=1e7, description="Width of a time-of-flight bin in spectra and workspaces."
+        title="Time-of-flight bin (µs)",
+        default=100,
+        ge=0.001,
+        le=1e7,
+        description="Width of a time-of-flight bin in spectra and workspaces.",
     )
     kafka: dict[str, str | bool | int] = Field(
+        title="Kafka properties",
         default={},
-        description="librdkafka's SASL, TLS and client properties, such as security.protocol. No secrets.",
+        description="librdkafka's SASL, TLS and client properties, such as "
+        '{"security.protocol": "SSL"}. No secrets.',
     )
     kafka_secrets: dict[str, SecretName] = Field(
         default={},
-        description="Properties such as sasl.password, each given as env:VARIABLE or as block:NAME of a "
-        "Prefect Secret block.",
+        description='Secret properties, such as {"sasl.password": "block:beamline"}. Each is env:VARIABLE, or '
+        "block:NAME of a Prefect Secret block.",
     )
 
     @property

@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 import pyarrow.dataset
 import pytest
-from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 from streaming_data_types import serialise_ev42
 
@@ -147,10 +146,7 @@ def test_retention_that_overtook_the_checkpoint_is_a_gap_and_the_rest_is_read(be
     beamline.pulse(1, 1)
     beamline.capture()
     beamline.send("events", *(events(pixel, pixel) for pixel in range(2, 7)))
-    for future in beamline.broker.admin.delete_records(
-        [TopicPartition(beamline.topic("events"), 0, 4)]
-    ).values():
-        future.result()
+    beamline.broker.expire(beamline.topic("events"), 4)
     assert (
         "3 messages from offset 1 are lost" in cli(*beamline.arguments("--until-caught-up"), status=1).stdout
     )
@@ -166,10 +162,7 @@ def test_retention_that_overtakes_a_running_capture_is_a_gap_too(beamline):
         process.send_signal(signal.SIGSTOP)
         time.sleep(0.5)  # the fetch that the broker still holds comes back empty
         beamline.send("events", *(events(pixel, pixel) for pixel in range(2, 7)))
-        for future in beamline.broker.admin.delete_records(
-            [TopicPartition(beamline.topic("events"), 0, 4)]
-        ).values():
-            future.result()
+        beamline.broker.expire(beamline.topic("events"), 4)
         process.send_signal(signal.SIGCONT)
         beamline.wait_for_events(3)
         process.terminate()

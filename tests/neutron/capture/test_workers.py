@@ -29,7 +29,7 @@ def new_committer(folder):
         transaction.put(STREAM_STATES, stream.key, state)
         transaction.commit()
     runs = RunStore(lake, "X", "event", 0, PixelLocator(None, "X"))
-    return closing(committer.Committer(lake, stream, state, runs))
+    return closing(committer.Committer(lake, stream, state, runs.record))
 
 
 def test_an_interrupted_wait_does_not_close_the_files_under_a_worker(tmp_path, monkeypatch):

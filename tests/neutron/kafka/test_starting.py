@@ -85,7 +85,7 @@ def test_each_logs_last_value_from_before_the_start_is_kept(beamline, start_from
     beamline.start("1", 100)
     beamline.capture(start_from=start_from)
     beamline.send("sampleEnv", wire.f144("field", ns(101), 7), sent=101)
-    beamline.capture()
+    beamline.capture(start_from=start_from)
     logs = "SELECT run_name, source, value, before_start FROM neutron.run_logs ORDER BY time"
     assert beamline.sql(logs) == [("1", "slit", 2, True), ("1", "field", 49, True), ("1", "field", 7, False)]
     assert beamline.sql("SELECT count(*) FROM neutron.logs") == [(3,)]

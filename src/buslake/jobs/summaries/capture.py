@@ -20,6 +20,7 @@ class CaptureSummary(Summary):
     chopper_times: int
     histograms: int
     kept_raw: dict[str, int]
+    tombstones: int
     rejected: int
     first_rejects: list[str]
     gaps: list[str]
@@ -40,6 +41,7 @@ class CaptureSummary(Summary):
         read = f"{counted(self.events, 'event')} in {counted(self.messages, 'message')}"
         lines = [f"{self.instrument}: {', '.join([read, *faults])}; {self.ending}"]
         others = {"log value": self.logs, "chopper time": self.chopper_times, "histogram": self.histograms}
+        others["tombstone"] = self.tombstones
         if any(others.values()):
             lines.append("Also " + ", ".join(counted(n, noun) for noun, n in others.items() if n))
         kept_raw = [f"{count:,} of schema {name}" for name, count in self.kept_raw.items()]
@@ -58,10 +60,14 @@ def summarise(capture: Capture, seconds: float) -> CaptureSummary:
     ending = outcome.ending or Ending("")
     rows = outcome.counts.rows
     starts = [run.start for run in outcome.runs.values()]
-    notices = capture.stream.notices + [f"run {s.name}: {s.geometry_note}" for s in starts if s.geometry_note]
+    notices = capture.stream.notices + [
+        f"run {s.title}: {s.geometry_note}" for s in starts if s.geometry_note
+    ]
     if outcome.rows_restored:
         notices.insert(0, f"{counted(outcome.rows_restored, 'row')} that the lake had lost were restored")
-    if outcome.resumed and "start_from" in capture.settings.model_fields_set:
+    if outcome.resumed and outcome.messages_filled:
+        notices.insert(0, f"filled in {counted(outcome.messages_filled, 'earlier message')}, and resumed")
+    elif outcome.resumed and "start_from" in capture.settings.model_fields_set:
         notices.insert(0, "this stream was captured before, so it resumed from its last commit")
     return CaptureSummary(
         instrument=capture.stream.instrument,
@@ -75,12 +81,13 @@ def summarise(capture: Capture, seconds: float) -> CaptureSummary:
         chopper_times=rows[tables.CHOPPERS.name],
         histograms=rows[tables.HISTOGRAM_MESSAGES.name],
         kept_raw=dict(sorted(outcome.counts.raw.items())),
+        tombstones=outcome.counts.tombstones,
         rejected=outcome.counts.rejected,
         first_rejects=[
             f"{r.topic} partition {r.partition} offset {r.offset}: {r.reason}" for r in outcome.first_rejects
         ],
         gaps=[str(gap) for gap in outcome.gaps],
-        runs=[start.name for start in starts],
+        runs=[start.title for start in starts],
         files_merged=outcome.files_merged,
-        notices=notices + outcome.damage,
+        notices=[*notices, *capture.notices(), *outcome.damage],
     )

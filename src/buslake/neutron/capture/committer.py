@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
@@ -12,8 +12,9 @@ from confluent_kafka import Message
 from buslake.errors import BuslakeError, ConflictError
 from buslake.lake.lake import Lake
 from buslake.lake.log.snapshot import Snapshot
+from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.event_writer import compile_kernels
-from buslake.neutron.capture.run_store import RunStore
+from buslake.neutron.capture.restoring import withhold_forgotten
 from buslake.neutron.capture.update import Update
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
@@ -23,8 +24,10 @@ from buslake.neutron.records import (
     OffsetRanges,
     StreamState,
     TopicState,
+    UnreadSpan,
     Workspace,
     topic_identity,
+    unread_of,
 )
 from buslake.neutron.schemas.run_control import RunCommand
 
@@ -40,10 +43,16 @@ class TakenOverError(BuslakeError):
 class Committer:
     """Holds the open update, and the workers that fill it. Its methods are for one thread at a time."""
 
-    def __init__(self, lake: Lake, stream: InstrumentStream, state: StreamState, runs: RunStore) -> None:
+    def __init__(
+        self,
+        lake: Lake,
+        stream: InstrumentStream,
+        state: StreamState,
+        record: Callable[[list[RunCommand]], None],
+    ) -> None:
         self._lake = lake
         self._stream = stream
-        self._runs = runs
+        self._record = record
         self.state = state
         self.update: Update | None = None
         self._workspaces: Mapping[str, Workspace] = {}
@@ -72,17 +81,29 @@ class Committer:
         self._collect(leave=0)
 
     def commit(
-        self, topics: list[TopicState], gaps: list[Gap], workspaces: Mapping[str, Workspace], ends_chunk: bool
+        self,
+        topics: list[TopicState],
+        gaps: list[Gap],
+        workspaces: Mapping[str, Workspace],
+        ends_chunk: bool,
+        unread: Mapping[str, list[UnreadSpan]],
+        filled: OffsetRanges,
     ) -> Update | None:
-        """Commit all that was taken, with the positions that it leads to. Returns None if nothing is new."""
+        """Commit all that was taken, with the positions that it leads to. Returns None if nothing is new.
+
+        `unread` has the lists that change with it, and `filled` the offsets that were read behind the positions.
+        """
         self.drain()
         old = self.state
         chunk = old.chunk + 1 if ends_chunk else old.chunk
         self.state = msgspec.structs.replace(old, topics=topics, chunk=chunk)
-        if not self.update and not gaps and topics == old.topics and workspaces == self._workspaces:
+        if not (self.update or gaps or unread) and topics == old.topics and workspaces == self._workspaces:
             return None
         update = self._open_update()
-        update.close(old.chunk, gaps, _offsets_between(old.topics, topics))
+        update.close(old.chunk, gaps, _offsets_between(old.topics, topics) + filled)
+        put_unread(update.transaction, self._stream.key, unread)
+        if filled:
+            withhold_forgotten(update.transaction, self._stream.key)
         self.state = msgspec.structs.replace(self.state, update_id=update.update_id)
         update.transaction.put(STREAM_STATES, self._stream.key, self.state)
         for name, workspace in workspaces.items():
@@ -126,14 +147,27 @@ class Committer:
             commands = self._pending[0].result()
             self._pending.popleft()
             if commands:
-                self._runs.record(commands)
+                self._record(commands)
 
     def _stored_state(self, snapshot: Snapshot) -> StreamState:
-        """The stream's state in a snapshot. Raises TakenOverError if it names another capture."""
-        stored = snapshot.get(STREAM_STATES, self._stream.key)
-        if stored is None or stored.writer != self.state.writer:
-            raise TakenOverError("another capture of this stream took over, and goes on from our last commit")
-        return stored
+        return owned_state(snapshot, self._stream, self.state.writer)
+
+
+def owned_state(snapshot: Snapshot, stream: InstrumentStream, writer: str) -> StreamState:
+    """The stream's state in a snapshot. Raises TakenOverError if it names another capture."""
+    stored = snapshot.get(STREAM_STATES, stream.key)
+    if stored is None or stored.writer != writer:
+        raise TakenOverError("another capture of this stream took over, and goes on from our last commit")
+    return stored
+
+
+def put_unread(transaction: Transaction, stream_key: str, unread: Mapping[str, list[UnreadSpan]]) -> None:
+    section = unread_of(stream_key)
+    for key, spans in unread.items():
+        if spans:
+            transaction.declare(section, key, spans)
+        elif transaction.snapshot.get(section, key):
+            transaction.delete(section, key)
 
 
 def _offsets_between(before: list[TopicState], after: list[TopicState]) -> OffsetRanges:

@@ -14,22 +14,23 @@ from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.capture.update import Update
 from buslake.neutron.kafka.cluster import KafkaCluster, Partition, TopicInfo, partitions_of
+from buslake.neutron.kafka.payloads import decoded
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import (
     INPUTS,
     LostUpdate,
+    UnreadSpan,
     UpdateRecord,
     forgotten_of,
     lost_starts_of,
     lost_updates_of,
     source_path,
     topic_identity,
+    unread_of,
 )
 from buslake.neutron.row_selection import rows_in
 from buslake.neutron.rows import day_folder, encoding_of, file_name, from_dicts
-from buslake.neutron.schemas.batch import MessageBatch
-from buslake.neutron.schemas.registry import decode
 from buslake.neutron.schemas.run_control import RunStart
 from buslake.neutron.tables import GAPS
 
@@ -77,12 +78,7 @@ class Restorer:
             for messages in self._scan(readable):
                 update.take(messages)
             update.write_rows()
-        transaction.depend_on(forgotten_of(stream))
-        for span in transaction.snapshot.items(forgotten_of(stream)).values():
-            if span.table != REJECTS:
-                transaction.withhold(span.table, rows_in(stream, span))
-            elif span.since_ns <= record.committed_ns < span.until_ns:
-                transaction.withhold(REJECTS, Rows())
+        withhold_forgotten(transaction, stream, record.committed_ns)
         restored = 0
         for table, held in lost.rows_held.items():
             folder = table if table == REJECTS else f"neutron/{table}"
@@ -102,6 +98,8 @@ class Restorer:
         constants = {"noticed_at": record.committed_ns, "instrument": instrument, "update_id": number}
         rows = from_dicts(GAPS, [gap._asdict() | constants for gap in gaps])
         transaction.write(GAPS.folder, name, rows, stream, encoding_of(GAPS))
+        if gaps:
+            transaction.put(unread_of(stream), str(number), [UnreadSpan(0, 0, *record.times, "gone")])
         transaction.delete(lost_updates_of(stream), str(number))
         if transaction.snapshot.items(lost_updates_of(stream)).keys() == {str(number)}:
             _show_as_whole(transaction, stream)
@@ -137,7 +135,7 @@ class Restorer:
     def _restore_starts(self, run_ids: set[str]) -> None:
         lows, highs = self._bounds(self._cluster.topics(self._stream.topics["run"]))
         for messages in self._cluster.scan({key: range(low, highs[key]) for key, low in lows.items()}):
-            for command in decode(MessageBatch(messages), {"instrument": "", "update_id": 0}).commands:
+            for command in decoded(messages).commands:
                 if isinstance(command, RunStart) and command.run_id in run_ids:
                     self._runs.store_again(command)
                     run_ids.remove(command.run_id)
@@ -149,6 +147,16 @@ class Restorer:
             transaction.commit()
         topic = self._stream.topics["run"][0]
         self._gaps += [Gap(topic, 0, 0, 1, f"the start of run {name}: {_GONE}") for name in names]
+
+
+def withhold_forgotten(transaction: Transaction, stream: str, committed_ns: int | None = None) -> None:
+    """Keep forgotten times out of older messages' rows. Rejects go by when they were first committed, if ever."""
+    transaction.depend_on(forgotten_of(stream))
+    for span in transaction.snapshot.items(forgotten_of(stream)).values():
+        if span.table != REJECTS:
+            transaction.withhold(span.table, rows_in(stream, span))
+        elif committed_ns and span.since_ns <= committed_ns < span.until_ns:
+            transaction.withhold(REJECTS, Rows())
 
 
 def _show_as_whole(transaction: Transaction, stream: str) -> None:

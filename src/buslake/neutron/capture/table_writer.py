@@ -1,10 +1,8 @@
 """Gathers one table's rows into row groups and files, from any number of threads."""
 
-import os
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -13,6 +11,7 @@ from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.event_writer import EventWriter
 from buslake.neutron.rows import encoding_of, file_name, schema_of
 from buslake.neutron.tables import EVENTS, StoredTable
+from buslake.storage.local import write_behind
 
 ROW_GROUP_BYTES = 6 << 20
 FILE_BYTES = 192 << 20
@@ -77,7 +76,7 @@ class TableWriter:
             _abandon(file)  # a failed write leaves its writer in no state to be used again
             raise
         if self._is_on_disk and file.size >= CACHED_BYTES:
-            _write_behind(file.writer.path)
+            write_behind(file.writer.path)
         if file.size >= FILE_BYTES:
             file.stack.close()
         else:
@@ -103,13 +102,3 @@ def _abandon(file: _OpenFile) -> None:
 def _joined(parts: list[pa.Table]) -> pa.Table:
     """One chunk has one dictionary; a second would switch the column to plain encoding."""
     return pa.concat_tables(parts).combine_chunks()
-
-
-def _write_behind(path: Path) -> None:
-    """Start writing a file to disk, and free the cache that holds what has arrived there.
-
-    The same few pages then serve again and again, which costs far less than new ones, and little is left to sync.
-    """
-    if hasattr(os, "posix_fadvise"):
-        with suppress(OSError), path.open("rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

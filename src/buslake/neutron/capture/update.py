@@ -16,6 +16,8 @@ from msgspec.structs import replace
 from buslake.lake.log.records import REJECTS, InputRecord
 from buslake.lake.rejects import Reject, write_rejects
 from buslake.lake.transaction import Transaction
+from buslake.neutron.capture.checks import PulseChecks
+from buslake.neutron.capture.shared_messages import SharedMessages
 from buslake.neutron.capture.table_writer import TableWriter
 from buslake.neutron.kafka.resume import Gap
 from buslake.neutron.kafka.topics import InstrumentStream
@@ -47,6 +49,7 @@ class CaptureCounts:
     messages: int = 0
     payload_bytes: int = 0
     rejected: int = 0
+    tombstones: int = 0
     rows: Counter[str] = field(default_factory=Counter)
     raw: Counter[str] = field(default_factory=Counter)
 
@@ -58,6 +61,7 @@ class CaptureCounts:
         self.messages += other.messages
         self.payload_bytes += other.payload_bytes
         self.rejected += other.rejected
+        self.tombstones += other.tombstones
         self.rows += other.rows
         self.raw += other.raw
 
@@ -83,6 +87,7 @@ class Update:
         self.update_id = update_id
         self.counts = CaptureCounts()
         self.rejects: list[Reject] = []
+        self.checks = PulseChecks()
         self._owner = stream.key
         self._instrument = instrument
         self._only = only
@@ -90,6 +95,7 @@ class Update:
         self._is_on_disk = is_on_disk
         self._monitors = stream.monitor_topics
         self._constants = {"instrument": instrument, "update_id": update_id}
+        self._shared = SharedMessages(transaction, stream)
         self._lock = threading.Lock()
         self._writers: dict[StoredTable, TableWriter] = {}
         self._minutes: set[int] = set()
@@ -116,7 +122,11 @@ class Update:
         """Store the messages' rows, and return their run commands."""
         contents = decode(MessageBatch(messages, self._monitors), self._constants)
         counts = CaptureCounts(
-            len(messages), sum(map(len, messages)), len(contents.rejects), raw=contents.raw
+            len(messages),
+            sum(map(len, messages)),
+            len(contents.rejects),
+            contents.tombstones,
+            raw=contents.raw,
         )
         for table, rows in contents.rows:
             counts.rows[table.name] += (
@@ -124,8 +134,12 @@ class Update:
             )
             if self._only is None or table.name in self._only:
                 self._writer_of(table).add(rows)
+        checks = [PulseChecks.of(rows) for rows in contents.of(PULSE_MESSAGES)]
         with self._lock:
             self.counts.add(counts)
+            self._shared.add(contents)
+            for found in checks:
+                self.checks.add(found)
             self.rejects += contents.rejects
             self._reject_bytes += sum(_REJECT_OVERHEAD_BYTES + (r.bytes_lost or 0) for r in contents.rejects)
             for rows in contents.of(PULSE_MESSAGES):
@@ -156,6 +170,7 @@ class Update:
             if rows:
                 self._writer_of(table).add(from_dicts(table, rows))
         self.write_rows()
+        self._shared.replace_the_others()
         if counts:
             self._keep_record(record)
         self._count_in_sources()

@@ -25,6 +25,7 @@ REQUEST_S = 1.5
 POLL_S = 0.1
 
 Partition = tuple[str, int]
+Offsets = dict[Partition, int]
 T = TypeVar("T")
 
 _CONSUMER: dict[str, Any] = {
@@ -70,7 +71,7 @@ class KafkaCluster:
         self._security_error: str | None = None
         self._has_topic_ids = False
         self._has_failed = False
-        self._known: dict[str, TopicInfo] | None = None
+        self._known: dict[str, TopicInfo] = {}
         self._config: dict[str, Any] = {
             "client.id": "buslake",
             "reconnect.backoff.ms": 20,  # a new client also waits half of this between its first connections
@@ -119,10 +120,11 @@ class KafkaCluster:
         found = self._request(
             lambda: dict(self._describe(names) if self._has_topic_ids else self._list(names))
         )
-        if self._known not in (None, found):  # a client keeps its idea of a topic's partitions for minutes
+        # A client keeps its idea of a topic's partitions for minutes.
+        if any(self._known.get(name, topic) != topic for name, topic in found.items()):
             self._offsets_client.close()
             self._offsets_client = self.consumer({})
-        self._known = found
+        self._known |= found
         return found
 
     def ends(self, partitions: Collection[Partition]) -> dict[Partition, int]:
@@ -176,7 +178,8 @@ class KafkaCluster:
             KafkaError.GROUP_AUTHORIZATION_FAILED,
         ):
             return None
-        text = f"{message.topic()} partition {message.partition()}: {error.str()}"
+        place = f"{message.topic()} partition {message.partition()}" if message.topic() else self.address
+        text = f"{place}: {error.str()}"
         if error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
             raise SettingsError(text)
         return text

@@ -8,7 +8,7 @@ from confluent_kafka import Consumer, KafkaError, Message
 
 from buslake.errors import TransientError
 from buslake.neutron.kafka.cluster import POLL_S, KafkaCluster, Partition, TopicInfo, offset_of, partition_of
-from buslake.neutron.kafka.resume import Gap, position_after, resume
+from buslake.neutron.kafka.resume import CutFinder, Gap, position_after, resume
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import PartitionPosition, TopicState
 from buslake.neutron.schemas.batch import stamp_ns
@@ -22,7 +22,14 @@ TRIES_AT_ONE_OFFSET = 10
 class StreamReader:
     """Reads all of a stream's partitions. Its positions cover exactly the messages that `read` has returned."""
 
-    def __init__(self, cluster: KafkaCluster, stream: InstrumentStream, stored: Sequence[TopicState]) -> None:
+    def __init__(
+        self,
+        cluster: KafkaCluster,
+        stream: InstrumentStream,
+        stored: Sequence[TopicState],
+        find_cut: CutFinder,
+    ) -> None:
+        self._find_cut = find_cut
         self._cluster = cluster
         self._stream = stream
         self._stored = list(stored)
@@ -31,8 +38,8 @@ class StreamReader:
         self._topics: dict[str, TopicInfo] = {}
         self._positions: dict[Partition, PartitionPosition] = {}
         self._sent_ns: dict[Partition, int] = {}
-        self._buffered: list[Message] = []
-        self._faults: Counter[Partition] = Counter()
+        self._faults: Counter[Partition | None] = Counter()
+        """Errors since the last message, by their partition if it is known."""
         self._message_bytes = BATCH_BYTES / 16
         self._ends_due = 0.0
         self.gaps: list[Gap] = []
@@ -53,6 +60,15 @@ class StreamReader:
     @property
     def outage_s(self) -> float:
         return time.monotonic() - self._outage_since if self.outage else 0.0
+
+    @property
+    def wants_commit(self) -> bool:
+        """Whether all that was read has to be committed before the next read, which may compare it with the log."""
+        return bool(self.gaps) or self._consumer is None
+
+    @property
+    def topic_names(self) -> set[str]:
+        return set(self._topics)
 
     def close(self) -> None:
         if self._consumer is not None:
@@ -82,17 +98,19 @@ class StreamReader:
         messages: list[Message] = []
         try:
             consumer = self._open_consumer() if self._consumer is None else self._consumer
-            self._buffered = self._buffered or self._fetch(consumer, seconds)
+            if self.gaps:
+                return []
+            fetched = self._fetch(consumer, seconds)
             due = time.monotonic() >= self._ends_due
-            if self._buffered or due:
-                messages = self._accept(self._cluster.topics(self._stream.names))
+            if fetched or due:
+                messages = self._accept(fetched, self._cluster.topics(self._stream.names))
             if due and self._consumer is not None and not self._cluster.stop.is_set():
                 self._refresh_ends()
         except TransientError as error:
             if not self.outage:
                 self._outage_since = time.monotonic()
             self.outage = str(error)
-            self._ends_due = 0.0
+            self.close()  # the broker may come back with a shorter log
             self._cluster.stop.wait(POLL_S)
         return messages
 
@@ -101,7 +119,7 @@ class StreamReader:
         self._cluster.connect()  # another cluster may have taken the address
         topics = self._cluster.topics(self._stream.names)
         stored = self.states()
-        positions, gaps = resume(self._cluster, topics, stored)
+        positions, gaps = resume(self._cluster, topics, stored, self._find_cut)
         self._stored = stored
         self._topics = topics
         self._positions = positions
@@ -145,28 +163,26 @@ class StreamReader:
                 break
         return messages
 
-    def _accept(self, topics: dict[str, TopicInfo]) -> list[Message]:
-        """Take the buffered messages, given the topics as they were after these were fetched.
+    def _accept(self, fetched: list[Message], topics: dict[str, TopicInfo]) -> list[Message]:
+        """Take the fetched messages, given the topics as they were after these were fetched.
 
         If a topic was made again meanwhile, the client may have gone on in the new one at the old
         offset. Its messages cannot be told apart, so they are read again from the new beginning.
         """
-        buffered = self._buffered
-        self._buffered = []
         if topics != self._topics:
             same = {
                 n for n, topic in self._topics.items() if n in topics and topics[n].topic_id == topic.topic_id
             }
-            buffered = [message for message in buffered if message.topic() in same]
+            fetched = [message for message in fetched if message.topic() in same]
             self.close()
-        errors = [index for index, message in enumerate(buffered) if message.error() is not None]
+        errors = [index for index, message in enumerate(fetched) if message.error() is not None]
         messages: list[Message] = []
         first = 0
-        for end in [*errors, len(buffered)]:
-            between_errors = buffered[first:end]
+        for end in [*errors, len(fetched)]:
+            between_errors = fetched[first:end]
             self._advance(between_errors)
             messages += between_errors
-            if end < len(buffered) and not self._goes_on_after(buffered[end]):
+            if end < len(fetched) and not self._goes_on_after(fetched[end]):
                 self.close()  # the client skips what it cannot read, so nothing after a fault is trusted
                 break
             first = end + 1
@@ -179,17 +195,21 @@ class StreamReader:
             self._positions[key] = position_after(last)
             self._sent_ns[key] = stamp_ns(last)
             self._faults.pop(key, None)
+            self._faults.pop(None, None)
 
     def _goes_on_after(self, event: Message) -> bool:
         """Handle an error event, and say whether the messages after it can be trusted."""
         key = partition_of(event)
         error = event.error()
         if fault := self._cluster.fault_of(event):
-            if key in self._positions:
-                self._faults[key] += 1
-            if self._faults[key] >= TRIES_AT_ONE_OFFSET:
-                self.unreadable = f"offset {self._positions[key].next_offset} cannot be read from {fault}"
-            self._cluster.stop.wait(POLL_S * self._faults[key])
+            at = self._positions.get(key)
+            place = key if at else None
+            self._faults[place] += 1
+            if self._faults[place] >= TRIES_AT_ONE_OFFSET:
+                self.unreadable = (
+                    f"{f'offset {at.next_offset}' if at else 'the stream'} cannot be read from {fault}"
+                )
+            self._cluster.stop.wait(POLL_S * self._faults[place])
             return False
         if error is not None and error.code() == KafkaError._PARTITION_EOF:
             at = self._positions[key]

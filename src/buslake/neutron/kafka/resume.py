@@ -1,6 +1,6 @@
 """Checks stored positions against what the cluster holds now, and says what was lost in between."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -8,6 +8,7 @@ from confluent_kafka import Message
 
 from buslake.neutron.kafka.cluster import (
     KafkaCluster,
+    Offsets,
     Partition,
     TopicInfo,
     offset_of,
@@ -15,6 +16,9 @@ from buslake.neutron.kafka.cluster import (
     partitions_of,
 )
 from buslake.neutron.records import PartitionPosition, TopicState
+
+CutFinder = Callable[[Partition, range], int]
+"""Gives the offset after the last message, among some that a partition holds now, that was stored before."""
 
 
 class Gap(NamedTuple):
@@ -39,62 +43,56 @@ def position_after(message: Message) -> PartitionPosition:
 
 
 def resume(
-    cluster: KafkaCluster, topics: Mapping[str, TopicInfo], stored: Sequence[TopicState]
+    cluster: KafkaCluster, topics: Mapping[str, TopicInfo], stored: Sequence[TopicState], find_cut: CutFinder
 ) -> tuple[dict[Partition, PartitionPosition], list[Gap]]:
     """Where to go on in each partition. One that is new is read from its beginning."""
     lows, highs = cluster.beginnings(partitions_of(topics)), cluster.ends(partitions_of(topics))
     positions = {key: PartitionPosition(low) for key, low in lows.items()}
+    # Of several topics with one name, the one on this cluster counts.
+    known = {s.name: s for s in sorted(stored, key=lambda s: s.cluster == cluster.id) if s.name in topics}
+    changed = _changed_partitions(
+        cluster, [s for s in known.values() if s.cluster == cluster.id], lows, highs
+    )
     gaps: list[Gap] = []
-    for name, topic in topics.items():
-        known = sorted((s for s in stored if s.name == name), key=lambda state: state.cluster == cluster.id)
-        if not known:
-            continue
-        state = known[-1]  # the one on this cluster, if there is one
-        if reason := _why_replaced(cluster, state, topic, lows, highs):
-            gaps += [
-                Gap(name, number, at.next_offset, None, reason) for number, at in state.positions.items()
-            ]
-            continue
+    for name, state in known.items():
+        is_changed = any((name, number) in changed for number in state.positions)
+        reason = _why_replaced(cluster, state, topics[name], is_changed)
         for number, at in state.positions.items():
-            low, high = lows[name, number], highs[name, number]
-            if at.next_offset < low:
-                gaps.append(Gap(name, number, at.next_offset, low - at.next_offset, "retention deleted them"))
-            elif at.next_offset > high:
-                gaps.append(Gap(name, number, high, None, "the broker cut its log short"))
-                positions[name, number] = PartitionPosition(high)
+            key = (name, number)
+            if reason:
+                gaps.append(Gap(*key, at.next_offset, None, reason))
+            elif at.next_offset < lows[key]:
+                gaps.append(Gap(*key, at.next_offset, lows[key] - at.next_offset, "retention deleted them"))
+            elif key in changed:
+                cut = find_cut(key, range(lows[key], min(changed[key], highs[key])))
+                gaps.append(Gap(*key, cut, None, "the broker cut its log short"))
+                positions[key] = PartitionPosition(cut)
             else:
-                positions[name, number] = at
+                positions[key] = at
     return positions, gaps
 
 
-def _why_replaced(
-    cluster: KafkaCluster,
-    state: TopicState,
-    topic: TopicInfo,
-    lows: Mapping[Partition, int],
-    highs: Mapping[Partition, int],
-) -> str | None:
+def _why_replaced(cluster: KafkaCluster, state: TopicState, topic: TopicInfo, is_changed: bool) -> str | None:
     """Why this is not the topic that was read before. A new one reuses the old one's offsets."""
     if state.cluster != cluster.id:
         return "the topic is now on another cluster"
-    if state.topic_id and topic.topic_id:
-        same = state.topic_id == topic.topic_id
-    else:
-        same = _holds_last_messages(cluster, state, lows, highs)
+    same = state.topic_id == topic.topic_id if state.topic_id and topic.topic_id else not is_changed
     return None if same else "the topic was deleted and made again"
 
 
-def _holds_last_messages(
-    cluster: KafkaCluster, state: TopicState, lows: Mapping[Partition, int], highs: Mapping[Partition, int]
-) -> bool:
-    """Whether each partition still has the message that was read last, unless retention deleted it."""
-    positions = {(state.name, number): at for number, at in state.positions.items()}
-    if any(at.next_offset > highs.get(key, -1) for key, at in positions.items()):
-        return False
+def _changed_partitions(
+    cluster: KafkaCluster, states: Sequence[TopicState], lows: Offsets, highs: Offsets
+) -> Offsets:
+    """The partitions that have lost their last message read, but not to retention, with an offset past the cut."""
+    positions = {(state.name, number): at for state in states for number, at in state.positions.items()}
+    changed = {key: at.next_offset for key, at in positions.items() if at.next_offset > highs.get(key, -1)}
     last = {
         key: range(at.last_offset, at.last_offset + 1)
         for key, at in positions.items()
-        if at.last_offset >= lows[key]
+        if key not in changed and at.last_offset >= lows[key]
     }
-    messages = [message for batch in cluster.scan(last) for message in batch]
-    return all(position_after(m).last_digest == positions[partition_of(m)].last_digest for m in messages)
+    for messages in cluster.scan(last):
+        for message in messages:
+            if position_after(message).last_digest != positions[partition_of(message)].last_digest:
+                changed[partition_of(message)] = offset_of(message)
+    return changed

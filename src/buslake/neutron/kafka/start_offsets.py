@@ -1,121 +1,104 @@
-"""Where the first capture of a stream begins."""
+"""Where in each partition a time begins, and what a stream has left unread if it begins there."""
 
+import itertools
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-from confluent_kafka import Message
+from msgspec.structs import replace
 
-from buslake.errors import SettingsError
-from buslake.neutron.kafka.cluster import (
-    KafkaCluster,
-    Partition,
-    TopicInfo,
-    offset_of,
-    partition_of,
-    partitions_of,
-)
+from buslake.neutron.kafka.cluster import KafkaCluster, Offsets, Partition, offset_of, partition_of
+from buslake.neutron.kafka.payloads import decoded, origins_of, times_at, times_in
+from buslake.neutron.kafka.run_search import FoundRun
 from buslake.neutron.kafka.topics import InstrumentStream
-from buslake.neutron.records import StartRecord
-from buslake.neutron.schemas.batch import MessageBatch, stamp_ns
-from buslake.neutron.schemas.registry import decode
-from buslake.neutron.schemas.run_control import RunStart
-from buslake.neutron.settings import CaptureSettings
-from buslake.neutron.tables import EVENTS, LOGS, RAW_MESSAGES, StoredTable
+from buslake.neutron.records import UnreadSpan
+from buslake.neutron.schemas.batch import stamp_ns
+from buslake.neutron.tables import EVENTS, LAST_TIME_NS, LOGS, RAW_MESSAGES, STANDING
 
 CLOCK_SKEW_NS = 10 * 10**9
 """How far a producer's clock, which stamps its Kafka records, may lag behind the times in its payloads."""
-
-_NO_UPDATE = {"instrument": "", "update_id": 0}
-
-Offsets = dict[Partition, int]
+SETUP_LOOKBACK = 10
+"""Spectrum maps are large, and each takes the place of the one before."""
 
 
 @dataclass(frozen=True)
-class StartOffsets:
-    offsets: Offsets
-    since_ns: int = 0
-    earlier_logs: list[Message] = field(default_factory=list)
-    """The last message of each log from before the offsets."""
+class Beginning:
+    """Where one partition is to be read from."""
+
+    offset: int
+    standing: Collection[int]
+    """The earlier messages that are still in force then, such as each log's last value."""
+    bounds: Sequence[tuple[int, int]]
+    """Offsets, each with a time that all messages before it precede."""
+    low: int
+    """The oldest message that the broker holds."""
+    since_ns: int
+    """From when on a message that the broker has deleted would be missed."""
+
+    def applied_to(self, spans: Sequence[UnreadSpan]) -> list[UnreadSpan]:
+        """Some unread spans, with those parts wanted that are to be read, or to be reported as lost."""
+        cuts = {self.offset, self.low, *(offset for offset, _ in self.bounds)}
+        cuts.update(self.standing, (offset + 1 for offset in self.standing))
+        parts = [span for span in spans if span.status != "skipped"]
+        for span in (span for span in spans if span.status == "skipped"):
+            edges = sorted({span.first, span.stop, *(at for at in cuts if span.first < at < span.stop)})
+            for first, stop in itertools.pairwise(edges):
+                until_ns = min(
+                    [span.until_ns, *(time_ns for offset, time_ns in self.bounds if stop <= offset)]
+                )
+                is_missed = self.offset == self.low and until_ns > max(self.since_ns, span.since_ns)
+                is_wanted = first >= self.offset or first in self.standing or is_missed
+                status = "wanted" if is_wanted else "skipped"
+                parts.append(replace(span, first=first, stop=stop, until_ns=until_ns, status=status))
+        return sorted(parts, key=lambda span: span.first)
 
 
-def find_start_offsets(
+def find_beginnings(
     cluster: KafkaCluster,
     stream: InstrumentStream,
-    topics: Mapping[str, TopicInfo],
-    settings: CaptureSettings,
-) -> StartOffsets:
-    """The offsets that `start_from` asks for. The run topic starts at the start of the run in progress."""
-    partitions = partitions_of(topics)
-    lows = cluster.beginnings(partitions)
-    now = time.time_ns()
-    if settings.start_from == "earliest":
-        return StartOffsets(lows)
-    ends = cluster.ends(partitions)
-    asked = settings.start_time
-    since = min(round(asked.timestamp() * 1000) * 10**6, now) if asked else now
-
-    def of_type(kind: str) -> list[Partition]:
-        return [key for key in partitions if key[0] in stream.topics.get(kind, ())]
-
-    found = _find_run(cluster, {key: range(lows[key], ends[key]) for key in of_type("run")}, since)
-    if found is None:
-        raise SettingsError(
-            f"there is no run start (pl72) in {', '.join(stream.topics['run'])}; start a run, or capture "
-            "from earliest"
-        )
-    run, run_offsets = found
-    offsets = dict(ends)
-    if settings.start_from == "start-of-run":
-        since = 0
-        offsets = _first_at(cluster, lows, ends, min(run.start_ns, run.sent_ns))
-    elif since < now:
-        offsets = _first_at(cluster, lows, ends, since)
-    for key, offset in run_offsets.items():
-        offsets[key] = min(offset, offsets[key]) if _shares_data(stream, key[0]) else offset
-    before = {
-        key: range(max(lows[key], offsets[key] - settings.log_lookback), offsets[key])
-        for key in of_type("sample")
-    }
-    return StartOffsets(offsets, since, _last_logs(cluster, before))
-
-
-def _shares_data(stream: InstrumentStream, topic: str) -> bool:
-    """Whether a run topic also carries data."""
-    return any(topic in names for kind, names in stream.topics.items() if kind != "run")
-
-
-def _find_run(
-    cluster: KafkaCluster, ranges: dict[Partition, range], at_ns: int
-) -> tuple[StartRecord, Offsets] | None:
-    """The last run to start by some time, else the first after it, and offsets that skip all older runs.
-
-    Each partition is searched backwards in growing steps, since one start can take megabytes.
-    """
-    offsets = {key: span.start for key, span in ranges.items()}
-    begun: dict[Partition, tuple[int, StartRecord]] = {}
-    coming: list[StartRecord] = []
-    step = 8
-    while ranges := {key: span for key, span in ranges.items() if span and key not in begun}:
-        for messages in cluster.scan({key: span[-step:] for key, span in ranges.items()}):
-            for command in decode(MessageBatch(messages), _NO_UPDATE).commands:
-                if isinstance(command, RunStart) and command.start.start_ns <= at_ns:
-                    begun[partition_of(messages[command.row])] = (
-                        offset_of(messages[command.row]),
-                        command.start,
-                    )
-                elif isinstance(command, RunStart):
-                    coming.append(command.start)
-        ranges = {key: span[:-step] for key, span in ranges.items()}
-        step *= 4
-    if not begun:
-        return (min(coming, key=lambda start: start.start_ns), offsets) if coming else None
-    run = max((start for _, start in begun.values()), key=lambda start: start.start_ns)
-    for key, (offset, start) in begun.items():
-        offsets[key] = offset if start is run else offset + 1
-    return run, offsets
+    partitions: Collection[Partition],
+    run: FoundRun,
+    since_ns: int | None,
+    log_lookback: int,
+) -> dict[Partition, Beginning]:
+    """The beginnings for a time, or with None for a run's start. The run topic begins at that run either way."""
+    lows, ends = cluster.beginnings(partitions), cluster.ends(partitions)
+    start_ns, sent_ns = (run.start.start_ns, run.start.sent_ns) if run.start else (LAST_TIME_NS, LAST_TIME_NS)
+    run_ns = min(start_ns, sent_ns)
+    is_now = since_ns == LAST_TIME_NS
+    since_ns = run_ns if since_ns is None else min(since_ns, time.time_ns())
+    data_ends = {key: end for key, end in ends.items() if key[0] in stream.data_topics}
+    of_run = _first_at(cluster, lows, data_ends, run_ns) if since_ns else {}
+    if not since_ns:
+        offsets = lows
+    elif is_now:
+        offsets = data_ends
+    else:
+        offsets = of_run if since_ns == run_ns else _first_at(cluster, lows, data_ends, since_ns)
+    offsets = {key: min(offsets.get(key, end), run.offsets.get(key, end)) for key, end in ends.items()}
+    oldest_ns = times_at(cluster, {key: lows[key] for key in data_ends if lows[key]})
+    in_run = {key: offsets[key] - 1 for key, first in of_run.items() if first < offsets[key]}
+    skipped_ns = {key: max(at, start_ns) + 1 for key, at in times_at(cluster, in_run).items()}
+    lookbacks = dict.fromkeys(stream.topics.get("setup", ()), SETUP_LOOKBACK)
+    lookbacks |= dict.fromkeys(stream.topics.get("sample", ()), log_lookback)
+    standing = _standing(
+        cluster,
+        {key: range(max(lows[key], at - lookbacks.get(key[0], 0)), at) for key, at in offsets.items()},
+    )
+    beginnings = {}
+    for key, offset in offsets.items():
+        if key in data_ends:
+            bounds = [(lows[key], oldest_ns.get(key, 0))]
+            # What lay before the oldest message is not known to precede anything but that message.
+            until_ns = min(since_ns, skipped_ns.get(key, since_ns))
+            for at, time_ns in ((offset, until_ns), (of_run.get(key, 0), run_ns)):
+                bounds += [(at, time_ns)] if at > lows[key] else []
+        else:
+            bounds = [(offset, run_ns if run.start else 0)]
+        beginnings[key] = Beginning(offset, standing[key], bounds, lows[key], max(since_ns, run_ns))
+    return beginnings
 
 
 def _first_at(cluster: KafkaCluster, lows: Offsets, ends: Offsets, time_ns: int) -> Offsets:
@@ -132,36 +115,30 @@ def _first_at(cluster: KafkaCluster, lows: Offsets, ends: Offsets, time_ns: int)
         for message in messages:
             if stamp_ns(message) >= time_ns:
                 offsets[partition_of(message)] = min(offsets[partition_of(message)], offset_of(message))
-        for table, rows in decode(MessageBatch(messages), _NO_UPDATE).rows:
+        for table, rows in decoded(messages).rows:
             if table.time_column and table not in (EVENTS, RAW_MESSAGES):
-                late = rows.filter(_times(table, rows) >= time_ns)
-                for topic, partition, offset in _origins(late):
+                for topic, partition, offset in origins_of(rows.filter(times_in(table, rows) >= time_ns)):
                     offsets[topic, partition] = min(offsets[topic, partition], offset)
     return offsets
 
 
-def _last_logs(cluster: KafkaCluster, ranges: dict[Partition, range]) -> list[Message]:
-    """The message with the newest value of each log, within some ranges of offsets."""
-    last: dict[tuple[str, str], tuple[int, Message]] = {}
+def _standing(cluster: KafkaCluster, ranges: Mapping[Partition, range]) -> defaultdict[Partition, set[int]]:
+    """The offsets of the newest value, alarm and unit of each log, and of the newest mask and map, in some ranges."""
+    newest: dict[tuple[str, tuple[object, ...]], tuple[int, int, int]] = {}
     for messages in cluster.scan(ranges):
-        by_origin = {(*partition_of(message), offset_of(message)): message for message in messages}
         now = time.time_ns()
-        for rows in decode(MessageBatch(messages), _NO_UPDATE).of(LOGS):
-            times = _times(LOGS, rows)
+        for table, rows in decoded(messages).rows:
+            if table not in (LOGS, *STANDING):
+                continue
+            times = times_in(table, rows)
             times = np.where(times > now + CLOCK_SKEW_NS, 0, times)  # a wrong date must not hide real values
-            for source, at, origin in zip(
-                rows["source"].to_numpy(), times.tolist(), _origins(rows), strict=True
+            names = [rows[name].to_pylist() for name in ("source", "channel") if name in table.columns]
+            for at, (topic, partition, offset), *log in zip(
+                times.tolist(), origins_of(rows), *names, strict=True
             ):
-                log = (origin[0], source)
-                if log not in last or at >= last[log][0]:
-                    last[log] = (at, by_origin[origin])
-    return [message for _, message in last.values()]
-
-
-def _times(table: StoredTable, rows: pa.Table) -> np.ndarray[tuple[int], np.dtype[np.int64]]:
-    return np.asarray(rows[table.time_column].cast(pa.int64()))
-
-
-def _origins(rows: pa.Table) -> list[tuple[str, int, int]]:
-    columns = (rows[name].to_numpy().tolist() for name in ("topic", "kafka_partition", "kafka_offset"))
-    return list(zip(*columns, strict=True))
+                key, found = (topic, (table.name, *log)), (at, offset, partition)
+                newest[key] = max(newest.get(key, found), found)
+    offsets = defaultdict(set)
+    for (topic, _), (_, offset, partition) in newest.items():
+        offsets[topic, partition].add(offset)
+    return offsets

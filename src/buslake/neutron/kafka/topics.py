@@ -1,4 +1,4 @@
-"""Which brokers and topics a capture reads: its settings, then Facilities.xml, then the standard names."""
+"""Which brokers and topics a capture reads: its settings, then Facilities.xml, then its runs and the standard names."""
 
 import re
 from collections.abc import Container
@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from buslake.errors import BadInputError, SettingsError
-from buslake.neutron.records import Accumulation, ListenerKind
+from buslake.neutron.records import Accumulation, ListenerKind, StreamLayout, stream_key_of
 from buslake.neutron.settings import ADDRESS, CaptureSettings
 from buslake.neutron.structure import TOPIC_NAME
 from buslake.neutron.xmlfile import read_xml
@@ -22,6 +22,8 @@ _SUFFIXES = {
     "chopper": "_choppers",
     "histogram": "_eventSum",
 }
+_ISIS_SUFFIXES = {"sample": ["_runLog"], "monitor": ["_monitorHistograms"]}
+_SETUP_SUFFIXES = ("_detSpecMap", "_vetoConfig")
 _TYPES = {"event": ("run", "event", "sample", "monitor", "chopper"), "histo": ("run", "histogram")}
 _LISTENERS: dict[str, ListenerKind] = {"kafkaeventlistener": "event", "kafkahistolistener": "histo"}
 
@@ -40,10 +42,20 @@ class InstrumentStream:
     accumulation: Accumulation
     output_name: str
     notices: list[str]
+    aliases: list[str] = field(default_factory=list)
+    """Other names that run starts give the instrument."""
+    named_types: set[str] = field(default_factory=set)
+    """The types whose topics the settings or the facilities file give."""
+    adopted: dict[str, set[str]] = field(default_factory=dict)
+    """By type, the topics that run starts have named."""
 
     @property
     def key(self) -> str:
-        return f"{self.instrument.casefold()}/{self.listener}"
+        return stream_key_of(self.instrument, self.listener)
+
+    @property
+    def data_topics(self) -> set[str]:
+        return {name for kind, names in self.topics.items() if kind != "run" for name in names}
 
     @property
     def names(self) -> list[str]:
@@ -51,11 +63,46 @@ class InstrumentStream:
 
     @property
     def monitor_topics(self) -> set[str]:
-        return set(self.topics.get("monitor", ())) - set(self.topics.get("event", ()))
+        others = {name for kind in ("event", "histogram") for name in self.topics.get(kind, ())}
+        return set(self.topics.get("monitor", ())) - others
+
+    def wanted_in(self, layout: StreamLayout) -> dict[str, set[str]]:
+        """By type, the topics of a run's layout that this stream reads.
+
+        The histogram listener leaves those that also carry events or logs to the other, which reads all.
+        """
+        topics = {kind: set(names) for kind, names in layout.topics.items()}
+        if self.listener == "histo":
+            return (
+                {}
+                if "histogram" in self.named_types
+                else {"histogram": topics.pop("histogram", set()).difference(*topics.values())}
+            )
+        passed_over = {name for kind in self.named_types for name in topics.pop(kind, ())} - set(self.names)
+        return {kind: names - passed_over for kind, names in topics.items()}
+
+    def adopt(self, layout: StreamLayout) -> set[str]:
+        """Add the topics of a run's layout, and return their names."""
+        wanted = self.wanted_in(layout)
+        for kind, names in wanted.items():
+            self.adopted.setdefault(kind, set()).update(names)
+            self.topics[kind] = sorted({*self.topics.get(kind, ()), *names})
+        return set().union(*wanted.values())
 
     def missing_topics_error(self, existing: Container[str]) -> str | None:
-        """A sentence that names each required topic which does not exist, if there is one."""
-        missing = [f"the {kind} topic {name}" for name, kind in self.required.items() if name not in existing]
+        """A sentence that names each required topic which does not exist, if there is one.
+
+        Once the topics of a run are there, the standard ones are needed only for data that it lacks a topic for.
+        """
+        present = {kind for kind, names in self.adopted.items() if any(name in existing for name in names)}
+        waived = (
+            {"sample", *present, *({"event"} - self.adopted.keys())} - self.named_types if present else set()
+        )
+        missing = [
+            f"the {kind} topic {name}"
+            for name, kind in self.required.items()
+            if name not in existing and kind not in waived
+        ]
         if not missing:
             return None
         return f"the broker at {self.address} lacks, or will not show, {' and '.join(missing)}"
@@ -66,6 +113,7 @@ class _FacilityEntry:
     """What a facilities file says of one instrument."""
 
     name: str
+    short_name: str = field(default="", compare=False)
     addresses: dict[ListenerKind, str] = field(default_factory=dict)
     """The default connection comes first."""
     topics: dict[str, list[str]] = field(default_factory=dict)
@@ -87,18 +135,27 @@ def stream_of(settings: CaptureSettings) -> InstrumentStream:
         raise SettingsError(f"{lacks} for {entry.name}; give its address as HOST:PORT")
     if listener == "histo" and settings.accumulation == "add":
         raise SettingsError("histograms are cumulative, so adding them counts twice; use replace or append")
-    topics: dict[str, list[str]] = {}
+    named = {kind: getattr(settings, f"{kind}_topics") for kind in _SUFFIXES}
+    kinds = [*_TYPES[listener], *(["histogram"] if listener == "event" and named["histogram"] else [])]
+    notices = entry.notices + [
+        f"the histogram listener does not read the {kind} topic {name}; the event listener does"
+        for kind in _SUFFIXES
+        if kind not in kinds
+        for name in named[kind]
+    ]
+    named = {kind: names for kind in kinds if (names := named[kind] or entry.topics.get(kind))}
+    topics = {"setup": [entry.name + suffix for suffix in _SETUP_SUFFIXES]}
     required: dict[str, str] = {}
-    for kind in _TYPES[listener]:
-        named = getattr(settings, f"{kind}_topics") or entry.topics.get(kind)
-        topics[kind] = named or [entry.name + _SUFFIXES[kind]]
-        optional = kind == "chopper" or (kind == "monitor" and not named)
-        if not optional:
-            required |= dict.fromkeys(topics[kind], kind)
+    for kind in kinds:
+        standard = [entry.name + suffix for suffix in (_SUFFIXES[kind], *_ISIS_SUFFIXES.get(kind, ()))]
+        topics[kind] = list(named.get(kind, standard))
+        if kind != "chopper" and (kind != "monitor" or kind in named):
+            required |= dict.fromkeys(named.get(kind, standard[:1]), kind)
     accumulation = settings.accumulation or ("add" if listener == "event" else "replace")
     output = settings.output_name or entry.name + ("_histo" if listener == "histo" else "")
+    aliases = [settings.instrument, *filter(None, [entry.short_name]), *settings.aliases]
     return InstrumentStream(
-        entry.name, listener, address, topics, required, accumulation, output, entry.notices
+        entry.name, listener, address, topics, required, accumulation, output, notices, aliases, set(named)
     )
 
 
@@ -136,7 +193,9 @@ def _look_up(settings: CaptureSettings, path: str) -> _FacilityEntry:
 
 
 def _entry(instrument: Element, path: str) -> _FacilityEntry:
-    entry = _FacilityEntry(instrument.get("name") or instrument.get("shortname", ""))
+    entry = _FacilityEntry(
+        instrument.get("name") or instrument.get("shortname", ""), instrument.get("shortname", "")
+    )
     for block in instrument.findall("livedata"):
         default = block.get("default", "").casefold()
         for link in sorted(

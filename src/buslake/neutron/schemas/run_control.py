@@ -63,7 +63,7 @@ def pl72(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
             stop_ns=_nanoseconds(int(stops[index])) or None,
             sent_ns=sent,
             n_periods=max(int(periods[index]), 1),
-            file_stem=file_stem(texts["filename"]),
+            file_stem=_file_stem(texts["filename"]),
             instrument_name=texts["instrument_name"][:MAX_NAME_BYTES],
             layout_id=layout.id,
         )
@@ -74,7 +74,7 @@ def pl72(batch: MessageBatch, tables: FlatTables) -> Iterator[RunCommand]:
             yield RunStart(run_id, start, texts, spectrum_map, row, layout)
 
 
-def file_stem(filename: str) -> str:
+def _file_stem(filename: str) -> str:
     """A file's name without its suffix and its folders, whichever kind of slash parts them."""
     return PureWindowsPath(filename[-MAX_NAME_BYTES:]).stem
 

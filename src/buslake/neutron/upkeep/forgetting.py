@@ -21,6 +21,7 @@ from buslake.neutron.records import (
     lost_updates_of,
     source_path,
     starts_of,
+    unread_of,
 )
 from buslake.neutron.row_selection import EARLIEST_NS, LATEST_NS, TIME_COLUMNS, rows_in
 from buslake.neutron.runs import InstrumentRun, stored_runs, windows
@@ -95,8 +96,11 @@ def _forget_span(erasure: Erasure, stream: str, span: ForgottenSpan) -> None:
     rows = sparing_the_last(erasure, stream, span, rows_in(stream, span))
     erasure.drop(span.table, rows)
     section, key = forgotten_of(stream), f"{span.table}/{span.since_ns}"
-    if erasure.count(span.table, rows) or erasure.transaction.snapshot.items(lost_updates_of(stream)):
+    snapshot = erasure.transaction.snapshot
+    if is_held := erasure.count(span.table, rows) or snapshot.items(lost_updates_of(stream)):
         erasure.inputs.add(source_path(stream))
+    unread = (part for parts in snapshot.items(unread_of(stream)).values() for part in parts)
+    if is_held or any(part.status != "gone" and span.since_ns < part.until_ns for part in unread):
         earlier = erasure.transaction.get(section, key) or span
         erasure.transaction.put(section, key, replace(span, until_ns=max(span.until_ns, earlier.until_ns)))
 

@@ -194,7 +194,7 @@ def _mend_runs(loss: Loss, instrument: str) -> None:
         if geometry_id and lacks_geometry:
             transaction.delete(GEOMETRY_SIZES, geometry_id)
         if lacks_geometry or (with_texts is not None and run.run_id not in with_texts):
-            transaction.put(lost_starts_of(instrument), run.run_id, run.start.name)
+            transaction.put(lost_starts_of(instrument), run.run_id, run.start.title)
             loss.report.to_restore.append(
-                f"the start of {instrument} run {run.start.name}, if Kafka still holds it"
+                f"the start of {instrument} run {run.start.title}, if Kafka still holds it"
             )

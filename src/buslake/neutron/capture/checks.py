@@ -1,0 +1,135 @@
+"""Signs of trouble in the pulses that a capture has stored: message ids out of step, and events in no run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from buslake.neutron.runs import InstrumentRun
+from buslake.neutron.schemas.flatbuffer import Integers
+from buslake.neutron.tables import LAST_TIME_NS
+
+MOST_RANGES = 10_000
+MOST_TIMES = 100_000
+MOST_COUNTERS = 1000
+
+_Key = tuple[str, str, str]
+"""A topic, a source and a schema."""
+
+
+@dataclass
+class _Counter:
+    """The message ids of one producer. Partitions are read in no order, so they are kept as ranges."""
+
+    ranges: Integers = field(default_factory=lambda: np.zeros((0, 2), np.int64))
+    """The first and the last id of each."""
+    messages: int = 0
+    edges: dict[int, tuple[int, int, int]] = field(default_factory=dict)
+    """By partition: the lowest offset, the lowest id and the highest id."""
+
+    def add(self, other: "_Counter") -> None:
+        self.messages += other.messages
+        for partition, (offset, low, high) in other.edges.items():
+            ours = self.edges.get(partition, (offset, low, high))
+            self.edges[partition] = min(ours[0], offset), min(ours[1], low), max(ours[2], high)
+        ranges = np.concatenate([self.ranges, other.ranges])
+        ranges = ranges[np.argsort(ranges[:, 0], kind="stable")]
+        reach = np.maximum.accumulate(ranges[:, 1])
+        begins = np.flatnonzero(np.r_[True, ranges[1:, 0] - 1 > reach[:-1]])
+        ranges = np.column_stack([ranges[begins, 0], reach[np.r_[begins[1:] - 1, -1]]])
+        self.messages -= _size(ranges[:-MOST_RANGES])
+        self.ranges = ranges[-MOST_RANGES:]
+
+    def faults(self, is_at_ends: bool) -> tuple[int, int]:
+        """How many ids are skipped and repeated. Ids with no neighbours are times or constants, and have no faults.
+
+        Where reading began or ended within the partitions, another of them may hold what is missing.
+        """
+        if _size(self.ranges) == len(self.ranges):
+            return 0, 0
+        since = max((low for offset, low, _ in self.edges.values() if offset), default=-(2**63))
+        until = 2**63 - 1 if is_at_ends else min(high for _, _, high in self.edges.values())
+        holes = zip(self.ranges[:-1, 1].tolist(), self.ranges[1:, 0].tolist(), strict=True)
+        skipped = sum(after - before - 1 for before, after in holes if since <= before and after <= until)
+        return skipped, self.messages - _size(self.ranges)
+
+
+def _size(ranges: Integers) -> int:
+    return int((ranges[:, 1] - ranges[:, 0] + 1).sum())
+
+
+class PulseChecks:
+    """Gathers what the checks need from rows of `pulse_messages`, in bounded memory."""
+
+    def __init__(self) -> None:
+        self._counters: defaultdict[_Key, _Counter] = defaultdict(_Counter)
+        self._times: Integers = np.zeros(0, np.int64)
+        self._has_event_in_run = False
+
+    @classmethod
+    def of(cls, pulses: pa.Table) -> "PulseChecks":
+        checks = cls()
+        columns = ("message_id", "kafka_partition", "kafka_offset", "events")
+        ids, partitions, offsets, events = (pulses[name].chunk(0).to_numpy() for name in columns)
+        checks._times = np.unique(np.asarray(pulses["pulse_time"].cast(pa.int64()))[events > 0])
+        topics, sources = (pulses[name].chunk(0) for name in ("topic", "source"))
+        names = topics.dictionary.to_pylist(), sources.dictionary.to_pylist()
+        shape = (len(names[0]), len(names[1]), int(partitions.max()) + 1)
+        groups = np.ravel_multi_index(
+            (topics.indices.to_numpy(), sources.indices.to_numpy(), partitions), shape
+        )
+        is_first_pulse = np.r_[True, (np.diff(offsets) != 0) | (np.diff(groups) != 0)]
+        schema_id = pulses["schema_id"][0].as_py()
+        for group in np.unique(groups)[:MOST_COUNTERS].tolist():
+            rows = np.flatnonzero(is_first_pulse & (groups == group))
+            topic, source, partition = map(int, np.unravel_index(group, shape))
+            edges = {partition: (int(offsets[rows[0]]), int(ids[rows].min()), int(ids[rows].max()))}
+            counter = _Counter(np.column_stack([ids[rows], ids[rows]]), len(rows), edges)
+            checks._counters[names[0][topic], names[1][source], schema_id].add(counter)
+        return checks
+
+    def add(self, other: "PulseChecks") -> None:
+        for key, counter in other._counters.items():
+            if key in self._counters or len(self._counters) < MOST_COUNTERS:
+                self._counters[key].add(counter)
+        if not self._has_event_in_run:
+            self._times = np.concatenate([self._times, other._times])
+            self._times = self._times[:: 2 if len(self._times) > MOST_TIMES else 1]
+
+    def compare_with(self, runs: Sequence[InstrumentRun]) -> None:
+        """Note whether an event falls in one of some runs."""
+        if not self._has_event_in_run:
+            times = np.sort(self._times)
+            spans = np.array([(run.start.start_ns, run.end_ns or LAST_TIME_NS) for run in runs], np.int64)
+            self._has_event_in_run = bool(np.diff(np.searchsorted(times, spans.reshape(-1, 2))).any())
+
+    def notices(self, is_at_ends: bool) -> Iterator[str]:
+        if len(self._times) and not self._has_event_in_run:
+            first, last = (
+                np.datetime64(int(at) // 10**9, "s") for at in (self._times.min(), self._times.max())
+            )
+            yield (
+                f"no event falls in any run, so their run_name is NULL: their pulse times are {first} to {last}. "
+                "Compare those with neutron.runs"
+            )
+        for topic in sorted({topic for topic, _, _ in self._counters}):
+            # A producer may count each schema, each source or all its messages. The best fit is taken.
+            fits = (list(self._faults(topic, depth, is_at_ends)) for depth in (3, 2, 1))
+            for source, skipped, repeated in min(fits, key=lambda fit: sum(s + r for _, s, r in fit)):
+                place = f"{topic}, source {source}" if source else topic
+                if skipped:
+                    yield f"{place}: {skipped:,} of its message ids were skipped, so messages are missing"
+                if repeated:
+                    yield (
+                        f"{place}: {repeated:,} of its message ids were repeated; the producer sent messages twice "
+                        "or was restarted, and all are stored"
+                    )
+
+    def _faults(self, topic: str, depth: int, is_at_ends: bool) -> Iterable[tuple[str, int, int]]:
+        joined: defaultdict[tuple[str, ...], _Counter] = defaultdict(_Counter)
+        for key, counter in sorted(self._counters.items()):
+            if key[0] == topic:
+                joined[key[1:depth]].add(counter)
+        return (("".join(key[:1]), *counter.faults(is_at_ends)) for key, counter in joined.items())
