@@ -7,10 +7,10 @@ from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.exceptions import ObjectNotFound
 from prefect.logging import get_logger
-from prefect.states import Cancelled, State
+from prefect.states import Cancelled
 
 from buslake.deployments.runner import SERVE_STOPPED
 from buslake.deployments.runs import start_now, state_of

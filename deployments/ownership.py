@@ -13,8 +13,8 @@ from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.objects import FlowRun
-from prefect.states import Pending, State
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.states import Pending
 
 HEARTBEAT_S = 20
 SILENCE_S = 180

@@ -14,11 +14,11 @@ from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import TaskRunFilter
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import ObjectNotFound
 from prefect.logging import get_logger
-from prefect.states import Cancelled, Cancelling, Crashed, State
+from prefect.states import Cancelled, Cancelling, Crashed
 
 from buslake.deployments.ownership import DeadRuns, claim
 from buslake.deployments.processes import start_module
@@ -98,7 +98,7 @@ class Runner:
     def cancel_all(self) -> None:
         for key, child in self._children.items():
             if child.kill_at is None and child.process.poll() is None:
-                state = Cancelling(message=SERVE_STOPPED)
+                state: State[Any] = Cancelling(message=SERVE_STOPPED)
                 with suppress(ObjectNotFound):
                     if self._client.set_flow_run_state(key, state).status == SetStateStatus.ACCEPT:
                         child.cancellation = state
@@ -114,7 +114,7 @@ class Runner:
     def close(self, run_id: UUID, state: State[Any] | None, reason: str) -> None:
         """End a run that has no process, which frees its slot."""
         logger.warning("Closing flow run %s. %s", run_id, reason)
-        ending = (
+        ending: State[Any] = (
             Cancelled(message=state.message) if state and state.is_cancelling() else Crashed(message=reason)
         )
         which = {"flow_run_id": {"any_": [run_id]}, "state": {"type": {"any_": ["RUNNING"]}}}

@@ -5,8 +5,9 @@ from typing import Any
 
 import httpx
 from prefect import get_client
+from prefect.client.schemas.objects import State
 from prefect.runtime import flow_run
-from prefect.states import Cancelled, Crashed, State
+from prefect.states import Cancelled, Crashed
 
 WRONG_SETTINGS = "Wrong settings: "
 """Starts the message of a failure that the same settings would meet again."""
