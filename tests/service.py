@@ -5,11 +5,12 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
 
-from tests.support import wait_until
+from tests.support import sql, wait_until
 
 ACTIVE = ("PENDING", "RUNNING", "CANCELLING")
 
@@ -88,3 +89,8 @@ def serving(folder, *arguments):
 def process_of(service, run):
     (found,) = (child for child in service.children() if run["id"] in child.cmdline())
     return found
+
+
+def wait_for_new_events(lake):
+    since, newest = time.time(), "select epoch_ns(max(pulse_time)) / 1e9 from neutron.events"
+    soon(lambda: any(Path(lake).glob("neutron/**/*.parquet")) and (sql(lake, newest)[0][0] or 0) > since)

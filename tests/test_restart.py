@@ -1,7 +1,6 @@
 """`buslake serve` is stopped in the middle of an upload and a capture, and comes back by itself."""
 
 import signal
-import time
 from contextlib import ExitStack, suppress
 
 import psutil
@@ -9,7 +8,7 @@ import pytest
 
 from buslake.demo.live import counting_instrument
 from tests.can.builders import SPEED_DBC, put, speeds
-from tests.service import ACTIVE, Api, process_of, serving, soon
+from tests.service import ACTIVE, Api, process_of, serving, soon, wait_for_new_events
 from tests.support import free_port, listening, sql, wait_until
 
 pytestmark = pytest.mark.timeout(600)
@@ -49,11 +48,6 @@ class Site:
         (run,) = soon(lambda: self.api.runs(deployment, "RUNNING"))
         return run
 
-    def wait_for_new_events(self):
-        since, latest = time.time(), "select epoch_ns(max(pulse_time)) / 1e9 from neutron.events"
-        lake = self.folder / "lake"
-        soon(lambda: any(lake.glob("neutron/**/*.parquet")) and (sql(lake, latest)[0][0] or 0) > since)
-
     def start_an_upload_and_hold_it(self):
         """The run is stopped while it is Running, so that it cannot end before the signal comes."""
         while True:
@@ -70,7 +64,7 @@ class Site:
     def check_that_it_works_again(self, dead):
         assert {self.api.run(run)["state_type"] for run in dead}.isdisjoint(ACTIVE)
         self.running("live-capture")
-        self.wait_for_new_events()
+        wait_for_new_events(self.folder / "lake")
         soon(lambda: not self.api.runs("uploads", *ACTIVE))
         rows = sql(self.folder / "lake", "select Kph from can.can1_speed order by t")
         assert rows == [(value,) for value in self.uploaded]
@@ -127,7 +121,7 @@ def test_a_capture_whose_process_dies_is_started_again(site):
     process_of(site.process, first).kill()
     soon(lambda: site.api.run(first)["state_type"] == "CRASHED")
     site.running("live-capture")
-    site.wait_for_new_events()
+    wait_for_new_events(site.folder / "lake")
 
 
 def test_a_second_capture_of_the_stream_leaves_the_live_one_alone(site):
@@ -136,17 +130,6 @@ def test_a_second_capture_of_the_stream_leaves_the_live_one_alone(site):
     soon(lambda: all(site.api.run(run)["state_type"] == "CANCELLED" for run in rivals))
     assert "live-capture is already capturing" in site.api.run(rivals[0])["state"]["message"]
     assert site.running("live-capture")["id"] == live["id"]
-
-
-def test_a_cancelled_capture_stays_stopped_and_can_be_started_again(site):
-    run = site.running("live-capture")
-    site.api.cancel(run)
-    soon(lambda: site.api.run(run)["state_type"] == "CANCELLED")
-    time.sleep(60)
-    assert not site.api.runs("live-capture", "SCHEDULED", *ACTIVE)
-    assert "CRASHED" not in site.api.states(run)
-    site.api.start("live-capture")
-    site.wait_for_new_events()
 
 
 def test_nothing_outlives_a_serve_that_is_killed_alone(site):

@@ -19,7 +19,7 @@ from buslake.deployments.catalog import ServeSettings, plan_deployments
 from buslake.errors import SettingsError
 from buslake.tasks.endings import WRONG_SETTINGS
 from tests.can.builders import SPEED_DBC, put, speeds
-from tests.service import Api, serving, soon
+from tests.service import ACTIVE, Api, serving, soon, wait_for_new_events
 from tests.support import ROOT, cli, free_port, listening, need, sql
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -38,6 +38,21 @@ def served(tmp_path_factory):
         yield re.search("The lake is at (.+)", (folder / "serve.log").read_text())[1], api
     assert process.returncode == 0
     assert not listening(port), "the server must stop with the command"
+
+
+@pytest.fixture(scope="module")
+def cancelled(served):
+    """The live capture's run, and when it was cancelled. Other tests fill the minute that must then pass."""
+    lake, api = served
+    (run,) = soon(lambda: api.runs("live-capture", "RUNNING"))
+    wait_for_new_events(lake)
+    api.cancel(run)
+    soon(lambda: api.run(run)["end_time"])
+    return run, time.monotonic()
+
+
+def test_cancel_stops_the_capture_of_an_instrument_that_keeps_counting(served, cancelled):
+    assert served[1].run(cancelled[0])["state_type"] == "CANCELLED"
 
 
 def test_the_first_backlog_run_of_the_demo_has_work_to_do(served):
@@ -82,15 +97,20 @@ def test_runs_can_be_submitted_while_others_write_to_the_database(served):
         assert Counter(reply.status_code for reply in replies) == {201: 45}
 
 
-def test_the_demo_keeps_counting_and_its_schedule_picks_up_new_logs(served):
+def test_the_schedule_picks_up_the_logs_that_the_demo_keeps_uploading(served):
     lake, api = served
-    since = time.time()
-    soon(lambda: api.runs("uploads", "COMPLETED") and api.runs("live-capture", "RUNNING"))
-    newest_event = "select epoch_ns(max(pulse_time)) / 1e9 from neutron.events"
-    soon(lambda: sql(lake, newest_event)[0][0] > since)
     second_logs = "select count(*) from meta.sources where path like '%/00000100/00000002-%'"
     soon(lambda: sql(lake, second_logs) == [(3,)], 240)
     assert not api.runs("uploads", "FAILED", "CRASHED")
+
+
+def test_a_cancelled_capture_is_still_stopped_a_minute_later_and_can_be_started_again(served, cancelled):
+    (lake, api), (run, since) = served, cancelled
+    time.sleep(max(0, since + 60 - time.monotonic()))
+    assert not api.runs("live-capture", "SCHEDULED", *ACTIVE)
+    assert api.states(run)[-3:] == ["RUNNING", "CANCELLING", "CANCELLED"]
+    api.start("live-capture")
+    wait_for_new_events(lake)
 
 
 def test_another_web_page_cannot_call_the_api(served):
