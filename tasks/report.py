@@ -40,7 +40,7 @@ class Report:
         return self._publish(logging.WARNING if summary.failed else logging.INFO, "", outcome, details)
 
     def failure(self, verdict: str, error: Exception) -> str:
-        """An error ended the job. The line names every problem, and the artifact gives each its own."""
+        """An error ended the job. Its first line is the outcome, and any others are listed below that."""
         found = (str(error) or repr(error)).splitlines()
         if self._settings:
             found = [forms.blame(line, self._settings) for line in found]
@@ -57,7 +57,8 @@ class Report:
         # Indented lines hold names from the input, which are not to be taken for those of settings.
         details = [line if line[:1] == " " else forms.in_form_words(line, self._model) for line in details]
         lake = holdings.describe(self._lake, self._lake_is_new) if self._lake else []
-        get_run_logger().log(level, "%s", printable("\n".join([outcome, *details, *lake[:2]])))
+        logged = [outcome, *details, *(lake[:2] if level < logging.ERROR else [])]
+        get_run_logger().log(level, "%s", printable("\n".join(logged)))
         text = f"**{markdown.escape(outcome)}**\n\n{markdown.from_lines(details)}"
         if lake:
             text += f"\n\n### Lake\n\n{markdown.from_lines(lake)}"

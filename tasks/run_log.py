@@ -30,9 +30,10 @@ task_names: set[str] = set()
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     error = record.exc_info[1] if record.exc_info else None
     if getattr(record, "task_name", None) in task_names:
-        if isinstance(error, FORESEEN):
-            record.exc_info = None
-        return not str(record.msg).startswith(_SAID_ALREADY)
+        match record.args:
+            case ("exception", cause, attempt, attempts, _) if isinstance(cause, FORESEEN):
+                record.msg, record.args = "%s (retry %s of %s follows)", (cause, attempt, attempts)
+        return not (isinstance(error, FORESEEN) or str(record.msg).startswith(_SAID_ALREADY))
     # The process of a served run takes any state but Completed for a surprise.
     is_afterthought = str(record.msg).startswith("Engine execution exited")
     return not (is_afterthought and isinstance(error, (*FORESEEN, CancelledRun, CrashedRun)))

@@ -13,6 +13,7 @@ from buslake.neutron.capture.loop import Capture, CaptureOutcome, CaptureStatus
 from buslake.neutron.capture.raw_decoding import decode_raw_messages
 from buslake.neutron.capture.shutdown import stop_requests
 from buslake.neutron.settings import CaptureSettings
+from buslake.neutron.tables import EVENTS, HISTOGRAM_MESSAGES
 
 FIRST_MAPPING_S = 5.0
 MAPPING_EVERY_S = 60.0
@@ -39,7 +40,9 @@ def run(
         while not capture.outcome.ending:
             if capture.restorer.has_work:
                 runner.call(restore_stream, capture)
-            runner.call(follow_stream, capture, seconds, display)
+            rows = capture.outcome.counts.rows
+            awaits_picture = bool(watch) and not (rows[EVENTS.name] or rows[HISTOGRAM_MESSAGES.name])
+            runner.call(follow_stream, capture, seconds, display, until_first_data=awaits_picture)
             runner.call(refresh_mapping, lake)
             if watch:
                 watch(capture)
@@ -60,7 +63,9 @@ def restore_stream(capture: Capture) -> CaptureOutcome:
     return capture.outcome
 
 
-def follow_stream(capture: Capture, seconds: float, show: Callable[[CaptureStatus], None]) -> CaptureOutcome:
+def follow_stream(
+    capture: Capture, seconds: float, show: Callable[[CaptureStatus], None], until_first_data: bool
+) -> CaptureOutcome:
     """Read and commit for a while. After a failure it goes on from the last commit."""
-    capture.follow(seconds, show)
+    capture.follow(seconds, show, until_first_data)
     return capture.outcome

@@ -3,6 +3,7 @@
 import contextvars
 import logging
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -68,9 +69,16 @@ def select_lines(settings: ReplaySettings, target: Path) -> int:
     from buslake.jobs.export import export  # a replay from a file is spared DuckDB
 
     assert settings.lake
-    if count := export(settings.lake, target, settings.trial, settings.where):
-        return count
-    raise SettingsError("where: no message of the lake meets the condition")
+    try:
+        count = export(settings.lake, target, settings.trial, settings.where)
+    except SettingsError as error:
+        if not re.match(r"\w+ Error: ", str(error)):
+            raise
+        # DuckDB's own, which goes on to quote a query that the user did not write.
+        raise SettingsError("where: " + " ".join(str(error).partition("\n\n")[0].split())) from None
+    if not count:
+        raise SettingsError("where: no message of the lake meets the condition")
+    return count
 
 
 def publish_trial(

@@ -1,6 +1,7 @@
 """The summaries of the jobs that look after a lake."""
 
 import shlex
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from buslake.jobs.summaries.base import Summary, counted, failure_lines, first_few, stale_lines, titled
@@ -36,11 +37,14 @@ class MapSummary(Summary):
     def _tour(self) -> list[str]:
         if not self.names:
             return []
+        schemas: defaultdict[str, list[str]] = defaultdict(list)
+        for name in self.names:
+            schemas[name.rpartition(".")[0]].append(name)
         return [
-            "Tables (meta.tables lists them all):",
-            *first_few(self.names, 40),
             "A query to try:",
             "    " + shlex.join(["buslake", "sql", self.lake, f"FROM {self.names[0]} LIMIT 10"]),
+            "Tables (meta.tables lists them all):",
+            *("  " + ", ".join(map(str.strip, first_few(names, 12))) for names in schemas.values()),
         ]
 
 

@@ -50,7 +50,9 @@ class Publisher:
         try:
             self._open_connections()
         except OSError as error:
-            raise TransientError(f"cannot connect to {self._broker}: {error}") from None
+            raise TransientError(
+                f"cannot connect to {self._broker}: {error}; check `host` and `port`"
+            ) from None
 
     def publish(self, messages: Iterable[OutgoingMessage]) -> None:
         """Send each message when it is due, and return when the broker has acknowledged all."""
