@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 
 from buslake.demo import neutron_wire as wire
+from buslake.jobs.runner import Runner
+from buslake.jobs.upkeep import repair
+from buslake.jobs.upkeep.settings import RepairSettings
 from tests.neutron.beamline import Beamline, ns
 from tests.neutron.samples import IDF, chain, dataset, detector, group, instrument, step
 from tests.support import cli, sql
@@ -172,7 +175,7 @@ def test_the_real_sans2d_is_seen_from_its_sample(beamline, shared, tmp_path):
     assert beamline.sql("SELECT idf FROM neutron.run_starts") == [(text.lstrip(),)]
 
 
-def test_a_streamed_motor_places_each_run_by_its_value_at_the_start(beamline):
+def on_a_carriage(beamline):
     config = {"source": "carriage", "topic": beamline.topic("sampleEnv"), "value_units": "mm"}
     motor = group(
         "first",
@@ -181,7 +184,26 @@ def test_a_streamed_motor_places_each_run_by_its_value_at_the_start(beamline):
         transformation_type="translation",
         vector=[0, 0, 1],
     )
-    structure = json.dumps(instrument(detector(chain(motor))))
+    return json.dumps(instrument(detector(chain(motor))))
+
+
+def test_a_capture_that_joins_a_run_finds_its_motor_and_keeps_it_through_a_repair(beamline):
+    beamline.send("sampleEnv", wire.f144("carriage", ns(-200_000), 2500), sent=-200_000)
+    beamline.start("1", 0, structure=on_a_carriage(beamline))
+    beamline.stop("1", 10)
+    beamline.capture(start_from="start-of-run", grace=0)
+    placed = "SELECT z, l2 FROM neutron.pixels WHERE pixel_id = 1"
+    assert beamline.sql(placed) == [(2.5, pytest.approx(math.hypot(2.5, 0.1)))]
+    (file,) = beamline.lake.glob("neutron/geometries/**/*.parquet")
+    file.unlink()
+    repair.run(RepairSettings(lake=beamline.lake), Runner())
+    assert beamline.sql(placed) == []
+    beamline.capture()
+    assert beamline.sql(placed) == [(2.5, pytest.approx(math.hypot(2.5, 0.1)))]
+
+
+def test_a_streamed_motor_places_each_run_by_its_value_at_the_start(beamline):
+    structure = on_a_carriage(beamline)
     for name, start in [("none", -900_000), ("late", -500_000), ("rests", 0), ("moves", 20)]:
         beamline.start(name, start, structure=structure, spectrum_map=([5, 6], [1, 2]))
         beamline.stop(name, start + 10)

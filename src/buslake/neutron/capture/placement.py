@@ -37,7 +37,8 @@ def stored_map(lake: Lake, geometry_id: str | None) -> SpectrumMap | None:
         QUALIFY bool_or(spectrum IS DISTINCT FROM pixel_id OR component IS NULL) OVER ()
     ) WHERE spectrum IS NOT NULL"""
     rows = _select(lake, GEOMETRIES, sql)
-    return SpectrumMap(*(column.to_numpy() for column in rows.columns), len(rows)) if len(rows) else None
+    spectra, detectors = (column.to_numpy() for column in rows.columns)
+    return SpectrumMap(spectra, detectors, len(rows)) if len(rows) else None
 
 
 def readings(lake: Lake, instrument: str, run: InstrumentRun) -> list[MotorReading]:

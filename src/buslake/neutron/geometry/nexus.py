@@ -66,7 +66,7 @@ def _components(
             if not node.get("depends_on") and (distance := node.get("distance")):
                 along = one_value(lengths(distance), distance)
                 is_source = node.nx_class in ("NXsource", "NXmoderator")
-                return distance_from + np.array([0, 0, -abs(along) if is_source else along])
+                return np.asarray(np.add(distance_from, (0, 0, -abs(along) if is_source else along)))
             motion = transformations.placement(node, value_of, is_point=True)
             if node.get("depends_on") or node.nx_class == "NXsample":
                 return motion[:3, 3]

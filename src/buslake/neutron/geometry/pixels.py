@@ -91,7 +91,7 @@ class PixelLocator:
         detectors = [bank for bank in geometry.banks if not bank.is_monitor]
         awaits_logs = bool(detectors) and any(reading.value is None for reading in motors.asked.values())
         is_placed = awaits_logs or any(np.isfinite(bank.positions).any() for bank in detectors)
-        if (idf_name or not is_placed) and (found := self._definition(texts, start, idf_name, problems)):
+        if not is_placed and (found := self._definition(texts, start, idf_name, problems)):
             name, text = found
             its_motors = Motors(readings)
             defined = _read(lambda: self._read_idf(name, text, start, its_motors), name, problems)
