@@ -252,13 +252,18 @@ def test_a_definitions_parameter_takes_its_statistic_of_a_block_when_the_run_end
     assert beamline.sql(height) == [(0.75,)]
 
 
-def test_a_released_lake_opens_whole_and_gains_its_angles_by_a_repair(tmp_path):
+@pytest.mark.parametrize("upgrade", ["repair", "capture"])
+def test_a_released_lake_opens_whole_and_gains_its_angles(tmp_path, request, upgrade):
     lake = shutil.copytree(ROOT / "tests/lake/format-1", tmp_path / "lake")
     pixels = "SELECT pixel_id, is_monitor, x, y, z, spectrum, shape_json FROM neutron.pixels ORDER BY ALL"
     angles = "SELECT count(*), count(two_theta) FROM neutron.converted_events WHERE NOT is_monitor"
     before = sql(lake, pixels)
     assert sql(lake, angles) == [(30, 0)]
-    cli("repair", lake)
+    if upgrade == "repair":
+        repair.run(RepairSettings(lake=lake), Runner())
+    else:
+        ((name,),) = sql(lake, "SELECT instrument FROM neutron.runs")
+        Beamline(request.getfixturevalue("kafka"), lake, name).capture()
     cli("verify", lake)
     assert (sql(lake, pixels), sql(lake, angles)) == (before, [(30, 30)])
     assert sql(lake, "SELECT max(abs(two_theta - acos(z / l2))) < 1e-12 FROM neutron.pixels") == [(True,)]
