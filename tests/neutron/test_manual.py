@@ -16,13 +16,8 @@ from buslake.lake.log.records import FILES, files_of
 from buslake.neutron.settings import CaptureSettings
 from buslake.settings import load
 from tests.neutron.beamline import events, ms
-from tests.support import ROOT, cli, sql
-
-PAGE = (ROOT / "docs" / "neutron.md").read_text()
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.S)
+from tests.neutron.manual import BY_TEMPERATURE, CAPTURING, IMAGE, PER_CHARGE, TABLES, blocks
+from tests.support import cli, sql
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +25,7 @@ def documented(tmp_path_factory):
     """The lake that the manual's commands make, and what they print."""
     folder = tmp_path_factory.mktemp("manual")
     with demo_stream() as (address, _):
-        lines = blocks("sh")[0].replace("127.0.0.1:9092", address).splitlines()
+        lines = blocks(CAPTURING, "sh")[0].replace("127.0.0.1:9092", address).splitlines()
         return folder / "lake", [cli(*shlex.split(line)[1:], cwd=folder).stdout for line in lines]
 
 
@@ -38,7 +33,7 @@ def test_the_manuals_commands_and_queries_give_the_generated_runs_numbers(docume
     lake, printed = documented
     assert "204,000 events" in printed[0]
     assert re.search(r"1001\W+204000", printed[1])
-    charge, by_temperature, image = (sql(lake, query) for query in blocks("sql")[0].split(";")[:-1])
+    charge, by_temperature, image = (sql(lake, query) for query in (PER_CHARGE, BY_TEMPERATURE, IMAGE))
     assert charge == [("1001", pytest.approx(1000 / 0.0011, rel=0.01))]
     assert by_temperature[:2] == [(290, 9000), (290.5, 10_000)]
     assert sum(counts for *_, counts in image) == 200_000
@@ -46,13 +41,13 @@ def test_the_manuals_commands_and_queries_give_the_generated_runs_numbers(docume
 
 def test_the_manual_names_real_columns_and_every_setting(documented, tmp_path):
     for table, _, columns in re.findall(
-        r"^\| `(\w+)` \| (.*?) \| (.*) \|$", PAGE.split("## Tables")[1].split("## Settings")[0], re.M
+        r"^\| `(\w+)` \| (.*?) \| (.*) \|$", TABLES.split("## Tables")[1].split("## Queries")[0], re.M
     ):
         real = {name for name, *_ in sql(documented[0], f"DESCRIBE neutron.{table}")}
         assert set(re.findall(r"`(\w+)`", columns)) - {"logs"} <= real
-    keys = re.findall(r"^\| (`.*?`) \|", PAGE.split("## Settings")[1], re.M)
+    keys = re.findall(r"^\| (`.*?`) \|", CAPTURING.split("## Settings")[1], re.M)
     assert set(re.findall(r"\w+", " ".join(keys))) == CaptureSettings.model_fields.keys() - {"lake"}
-    (tmp_path / "settings.toml").write_text(blocks("toml")[0])
+    (tmp_path / "settings.toml").write_text(blocks(CAPTURING, "toml")[0])
     settings = load(CaptureSettings, "capture", str(tmp_path / "settings.toml"), {"lake": "lake"})
     assert settings.kafka_secrets == {"sasl.password": "env:KAFKA_PASSWORD"}
 

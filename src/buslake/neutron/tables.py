@@ -27,6 +27,8 @@ def declared(text: str) -> dict[str, str]:
 
 _UPDATE = "instrument VARCHAR, update_id BIGINT"
 _MESSAGE = f"topic VARCHAR, kafka_partition INTEGER, kafka_offset BIGINT, schema_id VARCHAR, {_UPDATE}"
+MESSAGE_KEY = "update_id, topic, kafka_partition, kafka_offset"
+"""The columns that tell one stored message from every other."""
 
 EVENTS = StoredTable(
     "events",

@@ -23,7 +23,7 @@ from buslake.neutron.records import (
     stops_of,
 )
 from buslake.neutron.runs import InstrumentRun, incomplete_runs, sections_behind, stored_runs, windows
-from buslake.neutron.sql import log_queries, queries, reduction
+from buslake.neutron.sql import bin_queries, log_queries, pixel_queries, queries, reduction
 from buslake.neutron.tables import StoredTable, declared
 
 SOURCE_COLUMNS = declared("messages BIGINT, events BIGINT, rejected BIGINT")
@@ -66,7 +66,7 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
         yield _view(table.name, queries.run_by_time(with_grace=table is tables.HISTOGRAM_MESSAGES), table)
     yield _view("runs", queries.RUNS, tables.RUNS)
     has_maps = _has_files(snapshot, tables.SPECTRUM_MAPS)
-    run_pixels = queries.MAPPED_RUN_PIXELS if has_maps else queries.RUN_PIXELS
+    run_pixels = pixel_queries.MAPPED_RUN_PIXELS if has_maps else pixel_queries.RUN_PIXELS
     yield _view("run_pixels", run_pixels, tables.SPECTRUM_MAPS)
     yield _view("pulse_messages", queries.PULSE_MESSAGES, tables.PULSE_MESSAGES)
     yield _view("events", queries.EVENTS, tables.EVENTS)
@@ -76,15 +76,15 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
     has_states = has_units or _has_files(snapshot, tables.ALARMS, tables.LOG_UNITS)
     yield _view("logs", log_queries.LOGS if has_states else log_queries.PLAIN_LOGS, tables.LOGS)
     yield _view("run_logs", log_queries.RUN_LOGS, tables.LOGS)
-    yield _view("spectra", queries.SPECTRA)
+    yield _view("spectra", bin_queries.SPECTRA)
     yield _view("beams", reduction.BEAMS, tables.RUNS)
     yield _view("components", reduction.COMPONENTS, tables.RUNS)
     yield _view("pixels", reduction.PIXELS)
     yield _view("spectrum_geometry", reduction.SPECTRUM_GEOMETRY)
     yield _view("converted_events", reduction.CONVERTED_EVENTS)
     yield _view("converted_spectra", reduction.CONVERTED_SPECTRA)
-    yield _view("histograms", queries.HISTOGRAMS, tables.HISTOGRAM_MESSAGES)
-    yield _view("workspaces", queries.WORKSPACES, tables.HISTOGRAM_MESSAGES)
+    yield _view("histograms", bin_queries.HISTOGRAMS, tables.HISTOGRAM_MESSAGES)
+    yield _view("workspaces", bin_queries.WORKSPACES, tables.HISTOGRAM_MESSAGES)
 
 
 def _has_files(snapshot: Snapshot, *stored: StoredTable) -> bool:
