@@ -94,7 +94,9 @@ VETO_MASKS = StoredTable(
     "veto_masks", declared(f"time TIMESTAMP_NS, mask BIGINT, names VARCHAR[], {_MESSAGE}"), "time"
 )
 SPECTRUM_MAPS = StoredTable(
-    "spectrum_maps", declared(f"time TIMESTAMP_NS, spectra BIGINT[], detectors BIGINT[], {_MESSAGE}"), "time"
+    "spectrum_maps",
+    declared(f"time TIMESTAMP_NS, spectra BIGINT[], detectors BIGINT[], entries BIGINT, {_MESSAGE}"),
+    "time",
 )
 RAW_MESSAGES = StoredTable(
     "raw_messages", declared(f"sent_at TIMESTAMP_NS, payload BLOB, {_MESSAGE}"), "sent_at"

@@ -75,7 +75,8 @@ def df12(batch: MessageBatch, tables: FlatTables) -> DecodedRows:
         name: pa.ListArray.from_arrays(vectors.edges(keep).astype(np.int32), vectors.joined(keep))
         for name, vectors in (("spectra", spectra), ("detectors", detectors))
     }
-    yield from _rows(batch, tables, SPECTRUM_MAPS, columns | {"time": pa.array(batch.sent(tables.rows))})
+    columns |= {"time": pa.array(batch.sent(tables.rows)), "entries": pa.array(spectra.counts)}
+    yield from _rows(batch, tables, SPECTRUM_MAPS, columns)
 
 
 def _named(tables: FlatTables, slot: int, names: list[str], field: str) -> pa.Array:

@@ -1,6 +1,5 @@
 """The SQL that places rows in their runs, and flags monitors and vetoes. `{stored}` stands for a table's files."""
 
-from buslake.neutron.sql.pixel_queries import MONITOR_IDS
 from buslake.neutron.tables import MINUTE_NS
 
 
@@ -43,10 +42,10 @@ _BY_SOURCE = (
     "(is_monitor OR CASE WHEN {in_any_run} THEN contains(w.sources, ',' || hex(source) || ',') END IS TRUE)"
 )
 _BY_ID = "CASE WHEN pixel_id BETWEEN w.lowest AND w.highest THEN w.names ->> pixel_id::VARCHAR END"
-_JOIN_MONITOR_IDS = f"""LEFT JOIN (
+_JOIN_MONITOR_IDS = """LEFT JOIN (
     SELECT run_name, instrument, run_id, json_group_object(id, monitor) AS names, min(id) AS lowest,
         max(id) AS highest
-    FROM ({MONITOR_IDS}) WHERE id IS NOT NULL GROUP BY ALL
+    FROM neutron.monitor_ids WHERE id IS NOT NULL GROUP BY ALL
 ) USING (run_name, instrument, run_id)"""
 _PLACED_EVENTS = _run_by_update(
     f"{_BY_SOURCE} OR {_BY_ID} IS NOT NULL",
@@ -58,10 +57,10 @@ PULSE_MESSAGES = _run_by_update(_BY_SOURCE)
 EVENTS = f"SELECT e.*, v.pulse_time IS NOT NULL AS vetoed FROM ({_PLACED_EVENTS}) e {_JOIN_VETOED}"
 
 # Events are read only for messages whose ids enclose a monitor's, or were stored without those bounds.
-_MONITOR_EVENTS_BY_ID = f"""
-SELECT p.run_name, p.instrument, pulse_time, count(*) AS events FROM ({{stored}}) JOIN (
+_MONITOR_EVENTS_BY_ID = """
+SELECT p.run_name, p.instrument, pulse_time, count(*) AS events FROM ({stored}) JOIN (
     SELECT DISTINCT run_name, instrument, update_id, pulse_time, source, id AS pixel_id, is_monitor
-    FROM neutron.pulse_messages JOIN ({MONITOR_IDS}) USING (run_name, instrument, run_id)
+    FROM neutron.pulse_messages JOIN neutron.monitor_ids USING (run_name, instrument, run_id)
     WHERE NOT is_monitor AND events > 0 AND coalesce(id BETWEEN lowest_id AND highest_id, true)
 ) p USING (update_id, pulse_time, source, pixel_id, is_monitor) GROUP BY ALL"""
 

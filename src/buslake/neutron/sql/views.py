@@ -66,8 +66,9 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
         yield _view(table.name, queries.run_by_time(with_grace=table is tables.HISTOGRAM_MESSAGES), table)
     yield _view("runs", queries.RUNS, tables.RUNS)
     has_maps = _has_files(snapshot, tables.SPECTRUM_MAPS)
-    run_pixels = pixel_queries.MAPPED_RUN_PIXELS if has_maps else pixel_queries.RUN_PIXELS
-    yield _view("run_pixels", run_pixels, tables.SPECTRUM_MAPS)
+    yield _view("run_maps", pixel_queries.RUN_MAPS, tables.SPECTRUM_MAPS)
+    yield _view("run_pixels", pixel_queries.run_pixels(has_maps), tables.SPECTRUM_MAPS)
+    yield _view("monitor_ids", pixel_queries.monitor_ids(has_maps), tables.SPECTRUM_MAPS)
     yield _view("pulse_messages", queries.PULSE_MESSAGES, tables.PULSE_MESSAGES)
     yield _view("events", queries.EVENTS, tables.EVENTS)
     yield _view("pulses", queries.PULSES, tables.EVENTS)
