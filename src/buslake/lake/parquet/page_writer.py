@@ -113,7 +113,7 @@ class ColumnChunk(NamedTuple):
     entries: int = 0
     """The dictionary's length, unless it has eight bytes per entry."""
     compressible: bool = True
-    pages: Sequence[tuple[int, int]] = ()
+    pages: Sequence[Sequence[int]] = ()
     """If the data is several pages, the rows and the bytes of each."""
 
 
