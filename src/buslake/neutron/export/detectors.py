@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 
 from buslake.neutron.export import hdf
-from buslake.neutron.export.run import ExportedRun
+from buslake.neutron.export.run import ExportedRun, as_numpy
 from buslake.neutron.export.slabs import Ids
 from buslake.neutron.export.sorting import UNPLACED, IdLabels
 
@@ -32,11 +32,11 @@ def write_banks(
     for bank, size in zip(banks, sizes.values(), strict=True):
         _add_pixels(bank, size)
     for index, part, batch in run.stream(f"SELECT {number} AS number, id, x, y, z {placed} ORDER BY 1, 2"):
-        ids = batch["id"].to_numpy().astype(np.uint32)
+        ids = as_numpy(batch["id"]).astype(np.uint32)
         labels.add(ids, first_label + index)
         banks[index]["detector_number"][part] = ids.view(np.int32)
         for axis, name in _OFFSETS.items():
-            banks[index][name][part] = batch[axis].to_numpy()
+            banks[index][name][part] = as_numpy(batch[axis])
     unplaced = run.columns("SELECT id FROM bank_pixels WHERE bank ISNULL")[0].astype(np.uint32)
     labels.add(unplaced, UNPLACED)
     run.connection.execute("DROP TABLE bank_pixels")

@@ -6,7 +6,7 @@ DuckDB hands rows over at half the speed at which a capture stores them, so its 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,17 +16,19 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from buslake.errors import ConflictError
-from buslake.kernels import Integers
+from buslake.kernels import Integers, i64, inlined, kernel, workspace
 from buslake.lake.integrity import damage_error, find_faults
 from buslake.lake.lake import Lake
 from buslake.lake.log.records import DataFile, files_of
 from buslake.lake.sql.remote_files import CHECKED_WHOLE_BYTES
+from buslake.neutron.export.run import as_numpy
 from buslake.neutron.tables import EVENTS
 from buslake.storage.base import Entry
 
 NO_ID = -1
 """Stands for the id of an event that was sent without one."""
 _BATCH = 1 << 17
+_BLOCK = 128
 _COLUMNS = ["update_id", "pulse_time", "source", "is_monitor", "tof_ns", "pixel_id"]
 
 
@@ -43,14 +45,16 @@ class StoredEvents(NamedTuple):
 
     tof_ns: Integers
     ids: Integers
+    source_names: list[str]
     starts: Integers
     """Where each burst begins. The remaining fields have an entry per burst, too."""
     sizes: Integers
     pulse_ns: Integers
     update_ids: Integers
-    sources: pa.DictionaryArray
-    is_monitor: NDArray[np.bool_]
-    """Whether it came on a monitor topic, or without ids."""
+    sources: NDArray[Any]
+    """A place in `source_names`."""
+    is_monitor: NDArray[Any]
+    """1 if it was stored as a monitor's, or has no ids."""
 
 
 class EventFiles:
@@ -58,6 +62,7 @@ class EventFiles:
 
     def __init__(self, lake: Lake, update_ids: Integers, first_ns: int, last_ns: int) -> None:
         self._lake = lake
+        self.is_local = lake.store.is_local
         self._update_ids = update_ids
         self._span = first_ns, last_ns
         snapshot, self._staged = lake.snapshot_for_reading()
@@ -112,29 +117,49 @@ class EventFiles:
 
 
 def _in_bursts(batch: pa.RecordBatch) -> StoredEvents:
-    updates, times, sources, is_monitor, tof_ns, ids = (batch[name] for name in _COLUMNS)
+    updates, times, sources, flags, tof_ns, ids = (batch[name] for name in _COLUMNS)
     if ids.null_count:
-        is_monitor = pc.or_(is_monitor, ids.is_null())
-        ids = ids.fill_null(NO_ID)
-    pulse_ns, update_ids = times.view(pa.int64()).to_numpy(), updates.to_numpy()
-    begins = np.ones(len(batch), bool)
-    begins[1:] = pulse_ns[1:] != pulse_ns[:-1]
-    others = [update_ids, sources.indices.to_numpy()]
-    if is_monitor.true_count:
-        others.append(is_monitor.to_numpy(zero_copy_only=False))
-    for column in others:
-        begins[1:] |= column[1:] != column[:-1]
-    starts = np.flatnonzero(begins)
+        flags, ids = pc.or_(flags, ids.is_null()), ids.fill_null(NO_ID)
+    is_monitor = as_numpy(flags.cast(pa.uint8())) if flags.true_count else np.zeros(len(batch), np.uint8)
+    keys = as_numpy(times.view(pa.int64())), as_numpy(updates), as_numpy(sources.indices), is_monitor
+    edges = workspace("edges", np.int64, len(batch) + 1)
+    edges = edges[: _find_edges(edges, *keys)].copy()
+    starts = edges[:-1]
     return StoredEvents(
-        tof_ns.to_numpy(),
-        ids.to_numpy(),
+        as_numpy(tof_ns),
+        as_numpy(ids),
+        sources.dictionary.to_pylist(),
         starts,
-        np.diff(starts, append=len(batch)),
-        pulse_ns[starts],
-        update_ids[starts],
-        sources.take(starts),
-        is_monitor.take(starts).to_numpy(zero_copy_only=False),
+        edges[1:] - starts,
+        *(key[starts] for key in keys),
     )
+
+
+@kernel
+def _find_edges(
+    edges: Integers, times: Integers, updates: Integers, sources: NDArray[Any], flags: NDArray[Any]
+) -> int:
+    """Write where each burst begins and the last ends, and return how many places those are."""
+    edges[0] = 0
+    count = 1
+    for first in range(1, len(times), _BLOCK):
+        stop, changes = min(first + _BLOCK, len(times)), 0
+        for index in range(
+            np.uint64(first), np.uint64(stop)
+        ):  # most blocks have no edge, and this is vectorised
+            changes |= _change(times, updates, sources, flags, index)
+        for index in range(first, stop if changes else first):
+            edges[count] = index
+            count += _change(times, updates, sources, flags, np.uint64(index)) != 0
+    edges[count] = len(times)
+    return count + 1
+
+
+@inlined
+def _change(times: Integers, updates: Integers, sources: NDArray[Any], flags: NDArray[Any], at: Any) -> int:
+    before = at - np.uint64(1)
+    of_pulse = (times[at] ^ times[before]) | (updates[at] ^ updates[before])
+    return i64(of_pulse | i64(sources[at] ^ sources[before]) | i64(flags[at] ^ flags[before]))
 
 
 def _bounds(footer: pq.FileMetaData, number: int, column: str) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from buslake.neutron.export import hdf
-from buslake.neutron.export.run import ExportedRun, Frames
+from buslake.neutron.export.run import ExportedRun, Frames, as_numpy
 
 _SEVERITIES = ["MINOR", "MAJOR", "INVALID"]
 """They count from 1, as in al00."""
@@ -60,8 +60,9 @@ def write_sample_logs(run: ExportedRun, entry: h5py.Group) -> int:
     )
     widest = max((width or 1 for *_, width, _, _ in outlines), default=1)
     in_order = (
-        "SELECT number, epoch_ns(time) AS time_ns, value, coalesce(value_array, [value]) AS numbers, "
-        "coalesce(value_text, '') AS text, severity FROM log_values ORDER BY number, time, kafka_offset"
+        "SELECT number, epoch_ns(time) AS time_ns, coalesce(value, 'NaN') AS single, severity, "
+        "coalesce(value_array, [value]) AS numbers, coalesce(value_text, '') AS text "
+        "FROM log_values ORDER BY number, time, kafka_offset"
     )
     for number, rows, batch in run.stream(in_order, int(np.clip(_BATCH_VALUES // widest, 1, 1 << 16))):
         if not rows.start:
@@ -106,9 +107,9 @@ class _Log:
             self._valid = hdf.empty_field(log, "value_valid", (count,), "i4")
 
     def write(self, rows: slice, batch: pa.RecordBatch) -> None:
-        self._time[rows] = hdf.seconds_after(self._start_ns, batch["time_ns"].to_numpy())
+        self._time[rows] = hdf.seconds_after(self._start_ns, as_numpy(batch["time_ns"]))
         if self._numbers is not None and self._numbers.ndim == 1:
-            self._numbers[rows] = batch["value"].to_numpy(zero_copy_only=False)
+            self._numbers[rows] = as_numpy(batch["single"])
         elif self._numbers is not None:
             width = self._numbers.shape[1]
             padded = pc.list_slice(batch["numbers"], 0, width, return_fixed_size_list=True).flatten()
@@ -116,7 +117,7 @@ class _Log:
         if self._text is not None:
             self._text[rows] = np.array(batch["text"].cast(pa.binary()).to_pylist(), self._text.dtype)
         if self._severity is not None and self._valid is not None:
-            severities = self._severity[rows] = batch["severity"].to_numpy()
+            severities = self._severity[rows] = as_numpy(batch["severity"])
             self._valid[rows] = (severities < len(_SEVERITIES)).astype(np.int32)
 
 
@@ -132,4 +133,4 @@ def write_choppers(run: ExportedRun, instrument: h5py.Group) -> None:
         f"SELECT dense_rank() OVER (ORDER BY source) - 1 AS number, epoch_ns(time) AS ns FROM {choppers}"
     )
     for number, rows, batch in run.stream(f"{in_order} ORDER BY ALL"):
-        times[number][rows] = batch["ns"].to_numpy()
+        times[number][rows] = as_numpy(batch["ns"])

@@ -56,7 +56,7 @@ class ExportedRun:
         """Batches of a result that is sorted by its column `number`, each with its number and its rows of those."""
         done: Counter[int] = Counter()
         for batch in self.connection.sql(sql).to_arrow_reader(rows):
-            numbers = batch["number"].to_numpy()
+            numbers = as_numpy(batch["number"])
             for start, stop in pairwise([*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(batch)]):
                 number = int(numbers[start])
                 done[number] += stop - start
@@ -145,6 +145,11 @@ def senders_of(run: ExportedRun) -> Senders:
     for _, source, counts_for_monitor in rows:
         is_monitor[source] = is_monitor.get(source, True) and counts_for_monitor
     return Senders(np.unique(np.array([row[0] for row in rows], np.int64)), is_monitor)
+
+
+def as_numpy(column: pa.Array) -> NDArray[Any]:
+    """A view of numbers that have no NULL. `to_numpy` would import pandas, which is slow to start."""
+    return np.from_dlpack(column)
 
 
 def _text(value: str) -> str:

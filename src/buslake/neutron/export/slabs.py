@@ -24,7 +24,6 @@ from buslake.neutron.export.run import Frames, Senders
 SLAB_EVENTS = 1 << 21
 WAITING_BYTES = 192 << 20
 DETECTOR = -1
-_READERS = 2
 _READ_AHEAD = 3
 
 Ids = NDArray[np.uint32]
@@ -62,7 +61,8 @@ def slabs(
     def read(group: RowGroup) -> list[tuple[int, Bursts]]:
         return [part for events in files.read(group) for part in _by_slab(events, frames, senders, edges)]
 
-    with tempfile.TemporaryFile(dir=folder) as spill, ThreadPoolExecutor(_READERS) as readers:
+    threads = 1 if files.is_local else _READ_AHEAD  # one decodes as fast as the caller sorts and writes
+    with tempfile.TemporaryFile(dir=folder) as spill, ThreadPoolExecutor(threads) as readers:
         waiting = _Waiting(spill)
         submitted = _ahead(readers.submit(read, group) for group in groups)
         taken = 0
@@ -136,20 +136,22 @@ def _by_slab(
 ) -> Iterator[tuple[int, Bursts]]:
     """Copy out the events that belong to the frames. The others are vetoed, or of another run or instrument."""
     frame = np.searchsorted(frames.times_ns[:-1], events.pulse_ns)
-    is_wanted = (frames.times_ns[frame] == events.pulse_ns) & np.isin(events.update_ids, senders.update_ids)
+    update = np.searchsorted(senders.update_ids[:-1], events.update_ids)
+    is_wanted = (frames.times_ns[frame] == events.pulse_ns) & (
+        senders.update_ids[update] == events.update_ids
+    )
     numbers = {source: number for number, source in enumerate(senders.is_monitor)}
-    names = events.sources.dictionary.to_pylist()
-    codes = events.sources.indices.to_numpy()
+    names, codes = events.source_names, events.sources
     is_monitor = events.is_monitor | np.array([senders.is_monitor.get(name, False) for name in names])[codes]
     monitors = np.where(is_monitor, np.array([numbers.get(name, 0) for name in names])[codes], DETECTOR)
     tof_type = np.int32 if events.tof_ns.max() < 2**31 else np.int64  # only ev42 reaches past 2.1 s
     slab = np.searchsorted(edges, frame, "right") - 1
     for number in np.unique(slab[is_wanted]).tolist():
         chosen = np.flatnonzero(is_wanted & (slab == number))
-        sizes = events.sizes[chosen]
+        starts, sizes = events.starts[chosen], events.sizes[chosen]
         tof_ns, ids = scratch(tof_type, int(sizes.sum())), scratch(np.uint32, int(sizes.sum()))
-        _gather(tof_ns, events.tof_ns, events.starts[chosen], sizes)
-        _gather(ids, events.ids, events.starts[chosen], sizes)
+        _gather(tof_ns, events.tof_ns, starts, sizes)
+        _gather(ids, events.ids, starts, sizes)
         yield number, Bursts(tof_ns, ids, sizes, frame[chosen] - edges[number], monitors[chosen])
 
 
