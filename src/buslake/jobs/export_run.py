@@ -4,7 +4,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from duckdb import DuckDBPyConnection
+from duckdb import DuckDBPyConnection, OutOfMemoryException
 
 from buslake import query
 from buslake.errors import SettingsError
@@ -13,8 +13,8 @@ from buslake.lake.lake import Lake
 from buslake.neutron.export.run import VIEWS, find_run
 from buslake.neutron.records import STREAM_STATES
 
-_SQL_MEMORY = "400MB"
-"""DuckDB sorts what is larger on disk."""
+SQL_MEMORY = "300MB"
+"""DuckDB sorts and joins what is larger on disk. Each of its threads needs a share."""
 
 
 def export_run(location: str, run: str, target: Path) -> tuple[list[str], bool]:
@@ -30,8 +30,13 @@ def export_run(location: str, run: str, target: Path) -> tuple[list[str], bool]:
 def _write(lake: Lake, run: str, target: Path, connection: DuckDBPyConnection) -> tuple[list[str], bool]:
     from buslake.neutron.export.nexus_file import write_run
 
-    connection.execute(f"SET memory_limit = '{_SQL_MEMORY}'")
-    written = write_run(lake, find_run(connection, run), target)
+    found = find_run(connection, run)
+    connection.execute(f"SET threads = 2; SET memory_limit = '{SQL_MEMORY}'")
+    try:
+        written = write_run(lake, found, target)
+    except OutOfMemoryException:  # a single value, such as a histogram or a structure, can be that large
+        connection.execute("RESET memory_limit")
+        written = write_run(lake, found, target)
     parts = [
         f"{counted(written.counts.events, 'event')} in {counted(written.frames, 'frame')}",
         counted(written.counts.monitor_events, "monitor event"),

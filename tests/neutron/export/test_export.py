@@ -233,6 +233,11 @@ def test_the_file_has_what_the_source_of_mantids_loaders_asks_for(exported):
         assert entry["run_number"][()] == b"1001"
 
 
+def test_values_too_large_for_the_memory_limit_are_exported_all_the_same(busy, exported, path, monkeypatch):
+    monkeypatch.setattr("buslake.jobs.export_run.SQL_MEMORY", "2MB")
+    assert export(busy.lake, "1001", path) == exported[1]
+
+
 def test_an_instrument_of_many_components_is_one_detector(busy, entry, path, monkeypatch):
     monkeypatch.setattr(banks, "MAX_BANKS", 1)
     export(busy.lake, "1001", path)

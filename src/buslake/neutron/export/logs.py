@@ -43,18 +43,15 @@ def write_frame_logs(run: ExportedRun, frames: Frames, entry: h5py.Group) -> Non
 def write_sample_logs(run: ExportedRun, entry: h5py.Group) -> int:
     """Write a log for each source, channel and unit, and return how many. Each begins with its value at the start."""
     logs = hdf.group(entry, "DASlogs", "NXcollection")
-    # A unit may be announced after a log's first values.
     run.connection.execute(
         f"""CREATE OR REPLACE TEMP TABLE log_values AS
-        SELECT dense_rank() OVER (ORDER BY source, topic, channel, known_unit) - 1 AS number, * FROM (
-            SELECT source, topic, channel, time, value, value_array, value_text, kafka_offset,
-                coalesce(unit, arg_min(unit, time) OVER (PARTITION BY source, topic, channel)) AS known_unit,
-                coalesce(list_position({_SEVERITIES}, alarm_severity), 0)::SMALLINT AS severity
-            FROM {run.rows_of("run_logs")}
-        )"""
+        SELECT dense_rank() OVER (ORDER BY source, topic, channel, unit) - 1 AS number, source, channel, unit,
+            time, value, value_array, value_text, kafka_offset,
+            coalesce(list_position({_SEVERITIES}, alarm_severity), 0)::SMALLINT AS severity
+        FROM {run.rows_of("run_logs")}"""
     )
     outlines = run.fetch(
-        """SELECT any_value(source), any_value(channel), any_value(known_unit), count(*), count(value) > 0,
+        """SELECT any_value(source), any_value(channel), any_value(unit), count(*), count(value) > 0,
             max(len(value_array)), max(strlen(value_text)), max(severity) > 0
         FROM log_values GROUP BY number ORDER BY number"""
     )
