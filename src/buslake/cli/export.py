@@ -1,6 +1,7 @@
 """`buslake export`."""
 
 import argparse
+import os
 import signal
 import sys
 
@@ -51,7 +52,7 @@ def _export_run(options: argparse.Namespace) -> int:
 
     if options.trial is not None or options.where is not None:
         raise SettingsError("--run writes a whole neutron run, and cannot go with --trial or --where")
-    if not options.output:
+    if not options.output or os.path.isdir(options.output):
         raise SettingsError("--run needs a file to write: -o FILE.nxs")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the large draft is deleted
     try:

@@ -275,7 +275,13 @@ def test_a_name_must_pick_one_run_and_the_refusal_tells_how(busy, path):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--run", "1001"], ["--run", "1001", "--trial", "1", "-o", "a.nxs"], ["-o", "a.nxs"]]
+    "flags",
+    [
+        ["--run", "1001"],
+        ["--run", "1001", "-o", "."],
+        ["--run", "1001", "--trial", "1", "-o", "a.nxs"],
+        ["-o", "a.nxs"],
+    ],
 )
 def test_flags_that_do_not_go_together_are_refused(busy, flags, path, monkeypatch):
     monkeypatch.chdir(path.parent)

@@ -121,7 +121,12 @@ def _in_bursts(batch: pa.RecordBatch) -> StoredEvents:
     if ids.null_count:
         flags, ids = pc.or_(flags, ids.is_null()), ids.fill_null(NO_ID)
     is_monitor = as_numpy(flags.cast(pa.uint8())) if flags.true_count else np.zeros(len(batch), np.uint8)
-    keys = as_numpy(times.view(pa.int64())), as_numpy(updates), as_numpy(sources.indices), is_monitor
+    keys: tuple[NDArray[Any], ...] = (
+        as_numpy(times.view(pa.int64())),
+        as_numpy(updates),
+        as_numpy(sources.indices),
+        is_monitor,
+    )
     edges = workspace("edges", np.int64, len(batch) + 1)
     edges = edges[: _find_edges(edges, *keys)].copy()
     starts = edges[:-1]

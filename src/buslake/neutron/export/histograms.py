@@ -10,7 +10,7 @@ from buslake.errors import BadInputError
 from buslake.kernels import Integers
 from buslake.neutron.export import hdf
 from buslake.neutron.export.monitors import Monitor, Monitors
-from buslake.neutron.export.run import ExportedRun
+from buslake.neutron.export.run import ExportedRun, sql_text
 
 MAX_BINS = 1 << 27
 _MONITOR_SPECTRA = 64
@@ -31,16 +31,27 @@ class _Histogram(NamedTuple):
     """`data`, and perhaps `errors`, by period, spectrum and bin. They are NaN where no slice was sent."""
 
 
-def write_histograms(run: ExportedRun, entry: h5py.Group, monitors: Monitors) -> int:
-    """Returns their number."""
+def hold_histograms(run: ExportedRun) -> dict[str, bool]:
+    """Copy their bins into a temporary table. Returns the sources, and whether each sounds like a monitor."""
+    run.connection.execute(
+        "CREATE OR REPLACE TEMP TABLE held_bins AS "
+        f"SELECT source, period, spectrum, bin, x_low, x_high, x_unit, counts, error FROM {run.rows_of('histograms')}"
+    )
     sources = run.fetch(
         "SELECT source, bool_or(source || topic ILIKE '%monitor%') "
         f"FROM {run.rows_of('histogram_messages')} GROUP BY source ORDER BY source"
     )
+    return dict(sources)
+
+
+def write_histograms(
+    run: ExportedRun, sources: dict[str, bool], entry: h5py.Group, monitors: Monitors
+) -> None:
+    """Write those that are held. A monitor that has events keeps to those."""
     by_source = {monitor.source: monitor for monitor in monitors.of_geometry}
     by_id = {monitor.event_id: monitor for monitor in monitors.of_geometry}
     others = hdf.group(entry, hdf.free_name("histograms", entry), "NXcollection")
-    for source, sounds_like_monitor in sources:
+    for source, sounds_like_monitor in sources.items():
         histogram = _read(run, source)
         spectra = histogram.spectra.tolist()
         if source in by_source and len(spectra) == 1:
@@ -56,11 +67,10 @@ def write_histograms(run: ExportedRun, entry: h5py.Group, monitors: Monitors) ->
                 _write(monitors.group_for_data(monitor), histogram, spectrum_index=index)
         else:
             _write(hdf.group(others, hdf.free_name(source, others), "NXdata"), histogram)
-    return len(sources)
 
 
 def _read(run: ExportedRun, source: str) -> _Histogram:
-    bins = run.rows_of("histograms", source=source)
+    bins = f"held_bins WHERE source = {sql_text(source)}"
     ((periods, spectra, last, unit, has_errors, has_points),) = run.fetch(
         "SELECT list(DISTINCT period), list(DISTINCT spectrum), max(bin), any_value(x_unit), count(error) > 0, "
         f"bool_and(x_low = x_high) FROM {bins}"

@@ -8,7 +8,7 @@ import h5py
 from buslake.lake.lake import Lake
 from buslake.neutron.export import hdf, logs
 from buslake.neutron.export.events import EventCounts, EventWriter
-from buslake.neutron.export.histograms import write_histograms
+from buslake.neutron.export.histograms import hold_histograms, write_histograms
 from buslake.neutron.export.instrument import write_instrument
 from buslake.neutron.export.monitors import Monitors
 from buslake.neutron.export.run import ExportedRun, Frames, frames_of
@@ -39,10 +39,12 @@ def write_run(lake: Lake, run: ExportedRun, path: Path) -> WrittenRun:
         log_count = logs.write_sample_logs(run, entry)
         instrument = write_instrument(run, entry)
         monitors = Monitors(run, entry)
-        counts = EventWriter(run, frames, entry, monitors).write(lake, path)
-        histograms = write_histograms(run, entry, monitors)
-        monitors.finish()
+        events = EventWriter(run, frames, entry, monitors)
         logs.write_choppers(run, instrument)
+        histograms = hold_histograms(run)  # a capture may merge the small files while the events are written
+        counts = events.write(lake, path)
+        write_histograms(run, histograms, entry, monitors)
+        monitors.finish()
         missing = int(frames.events.sum()) - counts.events - counts.monitor_events
         notices = _notices(run, frames, counts, missing)
         for name in _LAST_FIELDS:
@@ -51,7 +53,7 @@ def write_run(lake: Lake, run: ExportedRun, path: Path) -> WrittenRun:
         hdf.field(entry, "complete", int(run.is_complete and not missing))
         hdf.field(entry, "notes", "\n".join(notices))
     lacks_data = bool(missing) or (run.is_finished and not run.is_complete)
-    return WrittenRun(run.name, counts, len(frames.times_ns), log_count, histograms, notices, lacks_data)
+    return WrittenRun(run.name, counts, len(frames.times_ns), log_count, len(histograms), notices, lacks_data)
 
 
 def _describe(run: ExportedRun, entry: h5py.Group) -> None:

@@ -38,12 +38,12 @@ class ExportedRun:
     is_complete: bool
     geometry_note: str | None
 
-    def rows_of(self, view: str, **columns: str) -> str:
+    def rows_of(self, view: str) -> str:
         """SQL for the run's rows in a view. The name is what lets DuckDB skip the rows of other runs."""
+        columns = {"run_id": self.run_id, "instrument": self.instrument}
         if view != "run_starts":
             columns["run_name"] = self.name
-        columns |= {"run_id": self.run_id, "instrument": self.instrument}
-        condition = " AND ".join(f"{name} = {_text(value)}" for name, value in columns.items())
+        condition = " AND ".join(f"{name} = {sql_text(value)}" for name, value in columns.items())
         return f"(FROM neutron.{view} WHERE {condition})"
 
     def fetch(self, sql: str) -> list[Any]:
@@ -152,6 +152,6 @@ def as_numpy(column: pa.Array) -> NDArray[Any]:
     return np.from_dlpack(column)
 
 
-def _text(value: str) -> str:
+def sql_text(value: str) -> str:
     """A literal that may hold a NUL, as a name from a message can."""
     return " || chr(0) || ".join(map(literal, value.split("\0")))
