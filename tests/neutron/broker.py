@@ -36,6 +36,10 @@ class Broker:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
         wait_until(lambda: listening(self.port) or self.process.poll() is not None, 200)
         assert self.process.poll() is None, self._log.read_text()
+        self.reconnect()
+
+    def reconnect(self):
+        """Forget the brokers that have left the cluster."""
         self.admin = AdminClient(self._client())
         wait_until(self._topics)
 

@@ -173,6 +173,7 @@ def test_skipped_and_repeated_message_ids_get_a_notice_and_other_ids_do_not(beam
     sources = {
         "lossy": [0, 1, 2, 5, 6],
         "stutters": [7, 8, 8, 9],
+        "restarts": [50, 51, 52, 53, 0, 1],
         "sound": range(9),
         "constant": [0] * 4,
         "clock": [ns(1), ns(2), ns(4)],

@@ -123,7 +123,7 @@ def test_a_signal_commits_what_was_read(beamline, number):
 
 
 def test_a_malformed_message_is_set_aside_once_and_an_unknown_schema_is_kept(beamline):
-    bad = [events(2, 2, 2)[:-9], b"", None, b"plain text, sent by mistake"]
+    bad = [events(2, 2, 2)[:-9], b"", b"\0" * 8, b"plain text, sent by mistake"]
     alarm = wire.encode("x5f2", {0: "valve"})
     beamline.send("events", events(1, 1), *bad, alarm, events(3, 3), partition=2)
     arguments = beamline.arguments("--from", "earliest", "--until-caught-up")
@@ -133,9 +133,7 @@ def test_a_malformed_message_is_set_aside_once_and_an_unknown_schema_is_kept(bea
     cli(*arguments, status=0)
     assert beamline.pixels() == [1, 3]
     rejects = beamline.sql('SELECT topic, partition, "offset", payload FROM meta.rejects ORDER BY 3')
-    assert rejects == [
-        (beamline.topic("events"), 2, 1 + index, data or b"") for index, data in enumerate(bad)
-    ]
+    assert rejects == [(beamline.topic("events"), 2, 1 + index, data) for index, data in enumerate(bad)]
     assert beamline.sql("SELECT schema_id, kafka_offset, payload FROM neutron.raw_messages") == [
         ("x5f2", 5, alarm)
     ]

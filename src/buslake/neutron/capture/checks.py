@@ -27,13 +27,13 @@ class _Counter:
     """The first and the last id of each."""
     messages: int = 0
     edges: dict[int, tuple[int, int, int]] = field(default_factory=dict)
-    """By partition: the lowest offset, the lowest id and the highest id."""
+    """By partition: the lowest offset, its id, and the highest id."""
 
     def add(self, other: "_Counter") -> None:
         self.messages += other.messages
-        for partition, (offset, low, high) in other.edges.items():
-            ours = self.edges.get(partition, (offset, low, high))
-            self.edges[partition] = min(ours[0], offset), min(ours[1], low), max(ours[2], high)
+        for partition, theirs in other.edges.items():
+            ours = self.edges.get(partition, theirs)
+            self.edges[partition] = *min(ours, theirs)[:2], max(ours[2], theirs[2])
         ranges = np.concatenate([self.ranges, other.ranges])
         ranges = ranges[np.argsort(ranges[:, 0], kind="stable")]
         reach = np.maximum.accumulate(ranges[:, 1])
@@ -46,10 +46,12 @@ class _Counter:
         """How many ids are skipped and repeated. Ids with no neighbours are times or constants, and have no faults.
 
         Where reading began or ended within the partitions, another of them may hold what is missing.
+        Nothing is missing below the first id either: the producer has begun to count again.
         """
         if _size(self.ranges) == len(self.ranges):
             return 0, 0
-        since = max((low for offset, low, _ in self.edges.values() if offset), default=-(2**63))
+        lowest = min(first for _, first, _ in self.edges.values())
+        since = max((first for offset, first, _ in self.edges.values() if offset), default=lowest)
         until = 2**63 - 1 if is_at_ends else min(high for _, _, high in self.edges.values())
         holes = zip(self.ranges[:-1, 1].tolist(), self.ranges[1:, 0].tolist(), strict=True)
         skipped = sum(after - before - 1 for before, after in holes if since <= before and after <= until)
@@ -85,7 +87,7 @@ class PulseChecks:
         for group in np.unique(groups)[:MOST_COUNTERS].tolist():
             rows = np.flatnonzero(is_first_pulse & (groups == group))
             topic, source, partition = map(int, np.unravel_index(group, shape))
-            edges = {partition: (int(offsets[rows[0]]), int(ids[rows].min()), int(ids[rows].max()))}
+            edges = {partition: (int(offsets[rows[0]]), int(ids[rows[0]]), int(ids[rows].max()))}
             counter = _Counter(np.column_stack([ids[rows], ids[rows]]), len(rows), edges)
             checks._counters[names[0][topic], names[1][source], schema_id].add(counter)
         return checks

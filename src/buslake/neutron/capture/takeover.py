@@ -74,7 +74,9 @@ class Takeover:
     def join(self, writer: str) -> tuple[StreamState, bool]:
         """Name `writer` as the stream's capture, and commit what it is to read. Also says if the stream is known."""
         stream = self._stream
-        self._cluster.retry(self._cluster.connect, min(FIRST_CONTACT_S, self._settings.broker_timeout))
+        self._cluster.retry(
+            self._cluster.connect, min(FIRST_CONTACT_S, self._settings.broker_timeout), "; check `address`"
+        )
         head = self._lake.log.head()
         derived: Unread | None = None
         if known := head.get(STREAM_STATES, stream.key):
@@ -174,7 +176,7 @@ class Takeover:
     def _required_topics(self) -> dict[str, TopicInfo]:
         topics = self._cluster.topics(self._stream.names)
         if missing := self._stream.missing_topics_error(topics):
-            raise SettingsError(missing)
+            raise SettingsError(f"{missing}; check `instrument` and the topics")
         return topics
 
     def _plan(

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
@@ -23,6 +24,7 @@ from buslake.errors import BuslakeError, SettingsError, TransientError
 REQUEST_S = 1.5
 """The longest that a call may block. Python cannot handle a signal until the client returns."""
 POLL_S = 0.1
+TRIES_PER_CLIENT = 3
 
 Partition = tuple[str, int]
 Offsets = dict[Partition, int]
@@ -70,7 +72,7 @@ class KafkaCluster:
         self._last_error = ""
         self._security_error: str | None = None
         self._has_topic_ids = False
-        self._has_failed = False
+        self._failures: Counter[str] = Counter()
         self._known: dict[str, TopicInfo] = {}
         self._config: dict[str, Any] = {
             "client.id": "buslake",
@@ -95,13 +97,12 @@ class KafkaCluster:
 
     def connect(self) -> None:
         """Learn the cluster's id, and whether it gives ids to its topics."""
-        metadata = self._request(lambda: self._admin.list_topics(timeout=REQUEST_S))
-        self._has_failed = False
+        metadata = self._request("cluster", lambda: self._admin.list_topics(timeout=REQUEST_S))
         self.id = metadata.cluster_id or ""
         # Topics are described by the controller, which librdkafka's mock cluster lacks.
         self._has_topic_ids = metadata.controller_id in metadata.brokers
 
-    def retry(self, attempt: Callable[[], T], seconds: float) -> T:
+    def retry(self, attempt: Callable[[], T], seconds: float, remedy: str = "") -> T:
         """Repeat an attempt until the broker answers. After `seconds` it raises an error that is not retried."""
         deadline = time.monotonic() + seconds
         while True:
@@ -111,19 +112,16 @@ class KafkaCluster:
                 if self.stop.wait(POLL_S):
                     raise StoppedError(str(error)) from None
                 if time.monotonic() > deadline:
-                    raise BuslakeError(str(error)) from None
+                    raise BuslakeError(f"{error}{remedy}") from None
 
     def topics(self, names: Collection[str]) -> dict[str, TopicInfo]:
         """Those of the named topics that exist."""
-        if self._has_failed:  # the client would wait for ever for a controller that has died
-            self.connect()
         found = self._request(
-            lambda: dict(self._describe(names) if self._has_topic_ids else self._list(names))
+            "topics", lambda: dict(self._describe(names) if self._has_topic_ids else self._list(names))
         )
         # A client keeps its idea of a topic's partitions for minutes.
         if any(self._known.get(name, topic) != topic for name, topic in found.items()):
-            self._offsets_client.close()
-            self._offsets_client = self.consumer({})
+            self._renew_offsets_client()
         self._known |= found
         return found
 
@@ -204,7 +202,9 @@ class KafkaCluster:
         if not partitions:
             return {}
         asked = [TopicPartition(*key, when) for key in partitions]
-        found = self._request(lambda: self._offsets_client.offsets_for_times(asked, timeout=REQUEST_S))
+        found = self._request(
+            "offsets", lambda: self._offsets_client.offsets_for_times(asked, timeout=REQUEST_S)
+        )
         for entry in found:
             if entry.error or (when < 0 and entry.offset < 0):
                 raise TransientError(
@@ -212,17 +212,30 @@ class KafkaCluster:
                 )
         return {(entry.topic, entry.partition): entry.offset for entry in found}
 
-    def _request(self, request: Callable[[], T]) -> T:
-        """Make one request, and turn its failure into one of our errors."""
+    def _request(self, kind: str, request: Callable[[], T]) -> T:
+        """Make one request, and turn its failure into one of our errors.
+
+        A client may wait for minutes for a broker that has died while the others are well, so it is replaced.
+        """
         try:
             answer = request()
         except KafkaException as error:
             self._last_error = error.args[0].str()
-            self._has_failed = True
-            raise self._no_answer_error() from None
+            failure = self._no_answer_error()
+            self._failures[kind] += 1
+            if self._failures[kind] >= TRIES_PER_CLIENT:
+                self._failures.clear()
+                self._admin = AdminClient(self._config)
+                self._renew_offsets_client()
+            raise failure from None
+        del self._failures[kind]
         self._run_error_callbacks()
         self._security_error = None
         return answer
+
+    def _renew_offsets_client(self) -> None:
+        self._offsets_client.close()
+        self._offsets_client = self.consumer({})
 
     def _run_error_callbacks(self) -> None:
         """Let the clients call `_on_client_error`, which is how they say why they cannot connect."""
