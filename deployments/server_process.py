@@ -1,25 +1,36 @@
 """The process of our own Prefect server: `python -m buslake.deployments.server_process PORT`."""
 
-import asyncio
-import random
 import sys
+from contextvars import ContextVar
 
 import uvicorn
 from prefect.server.api.server import create_app
+from sqlalchemy import Engine, event
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from buslake.deployments.processes import exit_with_parent
 from buslake.deployments.server import HOST
 
-_ATTEMPTS = 10
+_ATTEMPTS = 3
+_is_repeat = ContextVar("is_repeat", default=False)
+
+
+def _lock_first(
+    _: object, __: object, statement: str, parameters: object, *___: object
+) -> tuple[str, object]:
+    if statement == "BEGIN DEFERRED" and _is_repeat.get():
+        statement = "BEGIN IMMEDIATE"
+    return statement, parameters
 
 
 def retrying(app: ASGIApp) -> ASGIApp:
     """Handle a request again when Prefect answers 503, as its Python client would and its UI does not.
 
     Many of its routes read and then write in one transaction. SQLite refuses that write at once, whatever
-    its timeout, if anybody else wrote in between: a run that logs is enough.
+    its timeout, if anybody else wrote in between: a run that logs is enough. The repeat waits for the
+    write lock before it reads, so it cannot lose again.
     """
+    event.listen(Engine, "before_cursor_execute", _lock_first, retval=True)
 
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -49,9 +60,9 @@ def retrying(app: ASGIApp) -> ASGIApp:
             return refused
 
         for attempt in range(1, _ATTEMPTS + 1):
+            _is_repeat.set(attempt > 1)
             if not await is_refused(may_retry=attempt < _ATTEMPTS):
                 break
-            await asyncio.sleep(random.uniform(0, 0.05 * attempt))
 
     return handle
 
