@@ -44,7 +44,7 @@ class CaptureRunner(FlowRunner):
 
     def show_pictures(self, live: Capture) -> None:
         """Each picture is one artifact that is redrawn, or weeks of capture would fill Prefect's database."""
-        with self._display.updating():
+        with self._display.updating(retries=2):
             for key, caption, png in draw_pictures(live):
                 # An image artifact would print its whole address, which is the picture itself, across the page.
                 page = f"![{key}](data:image/png;base64,{base64.b64encode(png).decode()})\n\n{_ABOUT}"

@@ -47,7 +47,6 @@ def job_flow(name: str, run_name: str, artifact: str) -> Callable[[Callable[[M],
 
         @wraps(function)
         def run(settings: M) -> S:
-            current_runner.set(None)
             with forwarding_library_log():
                 return cast(S, _run_and_report(function, model, settings, Report(artifact, model)))
 
@@ -84,6 +83,7 @@ def _run(job: Callable[[M], Summary], settings: M) -> Summary:
 
 def _run_and_report(job: Callable[[M], Summary], model: type[M], given: object, report: Report) -> object:
     """Returning a state, unlike raising, logs no traceback. A caller of the flow still gets the state's error."""
+    current_runner.set(None)  # here, since Dask pickles what the flow's own function names
     try:
         settings = _validated(model, given)
         report.begin(settings)

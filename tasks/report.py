@@ -14,6 +14,8 @@ from buslake.tasks import markdown
 from buslake.tasks.run_log import FORESEEN, Display
 from buslake.tasks.runner import current_runner
 
+_UNTIL_THEN = "Until then: "
+
 
 class Report:
     """Each way to end publishes the artifact, and gives the outcome in one line."""
@@ -50,7 +52,7 @@ class Report:
 
     def interruption(self, verdict: str) -> str:
         first, *details = _work_done() or ["What it had committed stays; run it again for the rest."]
-        return self._publish(logging.WARNING, f"{verdict}. ", first, details)
+        return self._publish(logging.WARNING, f"{verdict}. ", first.removeprefix(_UNTIL_THEN), details)
 
     def _publish(self, level: int, verdict: str, outcome: str, details: list[str]) -> str:
         outcome = verdict + printable(outcome)
@@ -63,8 +65,8 @@ class Report:
         if lake:
             text += f"\n\n### Lake\n\n{markdown.from_lines(lake)}"
         if runner := current_runner.get():
-            runner.show_progress(is_last=True)
-        with Display("The summary").updating(is_last=True):
+            runner.show_progress(retries=1)
+        with Display("The summary").updating(retries=3):
             create_markdown_artifact(text, key=self._key, description=markdown.escape(outcome))
         return outcome
 
@@ -76,7 +78,7 @@ def _work_done() -> list[str]:
             if not summary.commits_the_rest:
                 return [first, *others]
             return [
-                f"Until then: {first.rstrip('; ')}",
+                _UNTIL_THEN + first.rstrip("; "),
                 *others,
                 "What it committed stays, and the next run goes on from there.",
             ]

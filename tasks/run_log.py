@@ -78,10 +78,10 @@ class Display:
         self._is_failing = False
 
     @contextmanager
-    def updating(self, is_last: bool = False) -> Iterator[None]:
-        """Only the last update is retried, since the work waits meanwhile. A lasting fault is logged once."""
+    def updating(self, retries: int) -> Iterator[None]:
+        """The work waits during the retries, so give few to what is soon shown anew. A lasting fault is logged once."""
         try:
-            with temporary_settings({} if is_last else {PREFECT_CLIENT_MAX_RETRIES: 0}):
+            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}):
                 yield
         except (httpx.HTTPError, PrefectException, *FORESEEN) as error:
             if not self._is_failing:

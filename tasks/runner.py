@@ -136,11 +136,11 @@ class FlowRunner(Runner):
         if time.monotonic() >= self._progress_due:
             self.show_progress()
 
-    def show_progress(self, is_last: bool = False) -> None:
+    def show_progress(self, retries: int = 0) -> None:
         if not self._unshown:
             return
         percent, text = round(self._unshown[0], 1), escape(self._unshown[1])
-        with self._progress.updating(is_last):
+        with self._progress.updating(retries):
             if self._artifact is None:
                 self._artifact = cast(UUID, create_progress_artifact(percent, "progress", text))
             else:

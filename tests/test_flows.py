@@ -188,7 +188,7 @@ def test_a_run_that_is_cut_short_says_what_it_committed(prefect_api, tmp_path, m
         flows.backlog_to_parquet({"input": folder, "lake": tmp_path / "lake"})
     card, page = summary_page(prefect_api, run_on(prefect_api, tmp_path / "lake"))
     assert card.startswith(f"<p>{outcome}")
-    assert "Until then: Decoded 1 of 1 log into 2 rows." in page
+    assert "Decoded 1 of 1 log into 2 rows." in page
     assert "It now holds 2 rows" in page
 
 

@@ -37,7 +37,7 @@ def picture(rows: pa.Table, kind: Kind, title: str = "", suffix: str = "png") ->
     numbers = [field.name for field in rows.schema if _is_number(field.type)]
     if not rows.num_rows or len(set(rows.column_names)) < rows.num_columns:
         raise SettingsError("to be plotted, a result needs rows, and columns with different names")
-    figure = Figure(figsize=(9, 5), dpi=110, layout="constrained")
+    figure = Figure(figsize=(9, 5), dpi=110, layout="compressed")
     axes = figure.subplots()
     x, y = {"lines": _lines, "track": _track, "counts": _counts}[kind](axes, rows, numbers)
     axes.set(title=_plain(title), xlabel=_plain(x), ylabel=_plain(y))

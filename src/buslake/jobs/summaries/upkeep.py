@@ -40,11 +40,12 @@ class MapSummary(Summary):
         schemas: defaultdict[str, list[str]] = defaultdict(list)
         for name in self.names:
             schemas[name.rpartition(".")[0]].append(name)
+        query = f"FROM {self.names[0]} LIMIT 10"
         return [
-            "A query to try:",
-            "    " + shlex.join(["buslake", "sql", self.lake, f"FROM {self.names[0]} LIMIT 10"]),
+            f"A query to try is {query}:",
+            "    " + shlex.join(["buslake", "sql", self.lake, query]),
             "Tables (meta.tables lists them all):",
-            *("  " + ", ".join(map(str.strip, first_few(names, 12))) for names in schemas.values()),
+            *("  " + ", ".join(map(str.strip, first_few(names, 40))) for names in schemas.values()),
         ]
 
 

@@ -23,7 +23,8 @@ def run(settings: LakeSettings, runner: Runner) -> MapSummary:
     summary = MapSummary(runner.call(refresh_mapping, lake, rebuild=True), *adoption, lake=lake.store.root)
     # The tables of one device each are many, and stand behind those that join the devices.
     relations = sorted(
-        catalog.describe(lake.log.head()), key=lambda r: (r.schema == "main", r.schema == "meta")
+        catalog.describe(lake.log.head()),
+        key=lambda r: (r.schema == "main", r.schema == "meta", r.name != "events"),
     )
     summary.names = [relation.full_name.removeprefix("main.") for relation in relations]
     return summary
