@@ -55,7 +55,8 @@ def layout_in(structure: str) -> StreamLayout:
     except (msgspec.DecodeError, RecursionError):
         return StreamLayout()
     topics = defaultdict(set)
-    monitors, detectors = set(), set()
+    monitors: set[str] = set()
+    detectors: set[str] = set()
     for source in sources:
         counts_neutrons = source.topic_type in ("event", "histogram")
         if counts_neutrons:

@@ -12,7 +12,7 @@ from buslake.lake.lake import Lake
 from buslake.neutron.capture import update
 from buslake.neutron.kafka.cluster import KafkaCluster
 from buslake.neutron.kafka.filler import Filler
-from buslake.neutron.records import STREAM_STATES
+from buslake.neutron.records import STREAM_STATES, unread_of
 from tests.lake.upkeep.jobs import forget, repair
 from tests.neutron.beamline import T0, ns
 from tests.support import cli
@@ -170,6 +170,22 @@ def test_filling_in_brings_back_nothing_of_a_forgotten_run(history):
     forget(history.lake, run="2")
     history.capture()
     assert (history.pixels(), logs(history)) == ([10, 20, 60], [1, 2, 3])
+
+
+def test_the_gaps_of_a_lake_of_format_1_count_against_the_runs_that_they_may_touch(history):
+    history.capture()
+    send_the_rest(history)
+    history.broker.expire(history.topic("events"), 5)
+    history.capture()
+    with Lake(str(history.lake)).transaction("test") as transaction:
+        ((key, state),) = transaction.snapshot.items(STREAM_STATES).items()
+        transaction.put(STREAM_STATES, key, replace(state, lists_unread=False))
+        for name in transaction.snapshot.items(unread_of(key)):
+            transaction.delete(unread_of(key), name)
+        transaction.commit()
+    assert complete(history) == {"1": False, "2": False}
+    assert not history.capture().failed
+    assert complete(history) == {"1": True, "2": False}
 
 
 def test_a_lake_of_format_1_is_filled_in_once(new_beamline):

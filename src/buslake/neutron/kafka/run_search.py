@@ -125,7 +125,9 @@ def find_run(cluster: KafkaCluster, stream: InstrumentStream, ours: RunFilter, a
             horizon_ns = min(start.start_ns, start.sent_ns) - LONGEST_OPEN_NS
     found = FoundRun(start, dict(ends))
     found.other_instruments = sorted({s.instrument_name for s in starts.values() if not ours.has_start(s)})
-    for record, key, offset in places if start else ():
+    if start is None:
+        return found
+    for record, key, offset in places:
         if isinstance(record, StopRecord):
             is_needed = record.stop_ns > start.start_ns and ours.has_stop(record)
         elif is_needed := record.start_ns >= start.start_ns and ours.has_start(record):
