@@ -77,6 +77,12 @@ def test_delta_offsets_add_to_the_radius_and_angles_of_the_parent(placed):
     assert found == near({1: (3, 0, 0), 2: (2, 0, math.sqrt(3))})
 
 
+def test_of_steps_side_by_side_the_one_that_mantid_takes_counts(placed):
+    turns = '<rot val="90"/><rot val="45"/>'
+    found = placed(bank(f'<location>{turns}</location><location>{turns}<trans z="2"/></location>'), 2)
+    assert found == near({1: (0, 1, 0), 2: (1, 0, 2)})
+
+
 def test_an_excluded_part_takes_no_id(placed):
     locations = '<location><exclude sub-part="a"/></location><location z="1"/>'
     found = placed(bank(locations, '<location name="a" x="1"/><location name="b" x="2"/>'), 3)

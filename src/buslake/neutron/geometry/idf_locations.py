@@ -96,10 +96,8 @@ def motion(location: Element, radians_per_unit: float) -> Floats:
     element = location
     if "rot" in location.attrib:
         total = total @ turn(location, "rot")
-    while steps := [child for child in element if child.tag in ("rot", "trans")]:
-        if len(steps) > 1:
-            raise BadInputError("<rot> and <trans> stand side by side instead of one inside the other")
-        element = steps[0]
+    while steps := element.findall("trans") or element.findall("rot"):
+        element = steps[0]  # Mantid ignores those beside it
         step = turn(element, "val") if element.tag == "rot" else translation(point(element, radians_per_unit))
         total = total @ step
     if (facing := location.find("facing")) is not None:
