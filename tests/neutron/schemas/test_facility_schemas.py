@@ -95,6 +95,11 @@ def test_da00_needs_neither_axes_nor_the_usual_names(variables, shape, counts):
     assert rows(contents, tables.HISTOGRAM_MESSAGES, "shape", "counts") == [(shape, counts)]
 
 
+def test_da00_errors_may_be_named_as_in_nexus():
+    payload = da00(Variable("signal_errors", np.ones(2), ["x"]), Variable("signal", np.full(2, 4), ["x"]))
+    assert rows(decoded(payload), tables.HISTOGRAM_MESSAGES, "counts", "errors") == [([4, 4], [1, 1])]
+
+
 @pytest.mark.parametrize(
     ("axes", "order"),
     [
@@ -102,6 +107,8 @@ def test_da00_needs_neither_axes_nor_the_usual_names(variables, shape, counts):
         (["x", "y", "time_of_flight"], ["time_of_flight", "x", "y"]),
         (["spectrum", "Period", "TOF"], ["TOF", "Period", "spectrum"]),
         (["period", "spectrum", "wavelength"], ["wavelength", "period", "spectrum"]),
+        (["period", "detector_number", "wavelength"], ["wavelength", "period", "detector_number"]),
+        (["bank", "time channel"], ["time channel", "bank"]),
         (["cutoff", "t"], ["t", "cutoff"]),
     ],
 )

@@ -137,11 +137,12 @@ def _histogram(variables: list[_Variable]) -> Histogram:
         key=lambda each: (each.name == "signal", len(each.axes), each.axes != [each.name], len(each.values)),
     )
     counts = numbers.pop(signal.name)
-    errors = numbers.pop("errors", _NO_VALUES)
+    errors_name = "errors" if "errors" in numbers else f"{signal.name}_errors"
+    errors = numbers.pop(errors_name, _NO_VALUES)
     shape = signal.shape if signal.axes or len(counts) != 1 else [1]  # a scalar's shape may count its bytes
     if not shape or len(signal.axes) not in (0, len(shape)):
         raise BadInputError(f"the shape {shape} does not fit the axes or the data")
-    stored = {signal.name, "errors"} if len(errors) else {signal.name}
+    stored = {signal.name, errors_name} if len(errors) else {signal.name}
     axes = []
     for label, size in zip(signal.axes or [""] * len(shape), shape, strict=True):
         if label in numbers and len(numbers[label]) - size in (0, 1):

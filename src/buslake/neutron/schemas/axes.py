@@ -14,6 +14,8 @@ MAX_DIMENSIONS = 8
 
 _FLIGHT = re.compile(r"(?<![a-z])(to[fa]|time.?of.?(flight|arrival)|frame.time|time.offset)(?![a-z])", re.I)
 _TIME_UNIT = re.compile(r"[nuµμm]s|(nano|micro|milli)seconds?", re.I)
+_TIME = re.compile(r"time(.?(bin|channel)s?)?", re.I)
+_PIXEL = re.compile(r"(spectr(um|a)|(detector|pixel|monitor)s?)(.?(number|no|id|index))?", re.I)
 _PERIOD = re.compile(r"periods?(.(number|index))?", re.I)
 _SPECTRUM = re.compile(r"spectr(um|a)(.(number|no))?", re.I)
 
@@ -76,9 +78,9 @@ def _unlikeness_to_x(axis: Axis) -> int:
         return 0
     if _PERIOD.fullmatch(axis.label):
         return 4
-    if _SPECTRUM.fullmatch(axis.label):
+    if _PIXEL.fullmatch(axis.label):
         return 3
-    return 1 if _TIME_UNIT.fullmatch(axis.unit) else 2
+    return 1 if _TIME_UNIT.fullmatch(axis.unit) or _TIME.fullmatch(axis.label) else 2
 
 
 def _spectrum_numbers(axes: Sequence[Axis]) -> Values:
