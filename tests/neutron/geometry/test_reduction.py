@@ -124,6 +124,21 @@ def test_the_manuals_intensity_is_that_of_a_reduction_in_numpy(counted):
     np.testing.assert_allclose(found[:, :2], np.stack([(seen + 0.5) * 0.01, intensity], axis=1))
 
 
+def test_the_manuals_intensity_stays_the_same_when_a_run_is_repeated_under_its_name(beamline):
+    places = at("moderator", "NXsource", SOURCE), at("monitor1", "NXmonitor", (0, 0, 0.1))
+    structure = json.dumps(
+        instrument(at("bank", "NXdetector", (0.1, 0, 0), dataset("detector_number", 1)), *places)
+    )
+    intensities = []
+    for start in (0, 20):
+        beamline.start("1001", start, structure=structure)
+        beamline.pulse(start + 1, 1, 1, tof_ns=10**7)
+        beamline.pulse(start + 1, 1, tof_ns=10**7, source="monitor1")
+        beamline.capture(grace=0)
+        intensities += [intensity for _, intensity, _ in beamline.sql(manual_queries()[0])]
+    assert intensities == pytest.approx([intensities[0]] * 2)
+
+
 def test_the_manuals_unwrapping_adds_whole_periods(counted):
     found = counted.sql(
         f"SELECT unwrapped_wavelength FROM ({manual_queries()[1].strip(';' + chr(10))}) WHERE pixel_id = 7"
@@ -144,22 +159,26 @@ def test_angles_follow_the_axes_of_the_definition_and_a_spectrum_has_their_mean(
     (tmp_path / f"{beamline.name}_Definition.xml").write_text(f"""<instrument><defaults>{frame}</defaults>
         <component type="source"><location x="-10"/></component><type name="source" is="Source"/>
         <component type="can"><location x="1"/></component><type name="can" is="SamplePos"/>
-        <component type="monitor" idlist="monitor"><location x="-3"/></component><type name="monitor" is="monitor"/>
+        <component type="monitor" idlist="monitor"><location x="-3"/><location x="-5" name="monitor2"/></component>
+        <type name="monitor" is="monitor"/>
         <component type="pixel" idlist="ids"><location x="2" y="1"/><location x="1" z="2"/></component>
         <type name="pixel" is="detector"/><idlist idname="ids" start="11" end="12"/>
-        <idlist idname="monitor" start="9"/></instrument>""")
+        <idlist idname="monitor" start="9" end="10"/></instrument>""")
     beamline.start("1", 0, spectrum_map=([1, 2, 2], [9, 11, 12]))
     beamline.pulse(1, 1, 2)
+    beamline.pulse(2, 1, source="monitor2")  # with the id of the other monitor
     beamline.capture(idf_folder=str(tmp_path))
     angles = "l1, l2, degrees(two_theta), degrees(phi)"
     assert beamline.sql(f"SELECT {angles} FROM neutron.pixels ORDER BY pixel_id") == [
         (11, -4, None, None),
+        (11, -6, None, None),
         pytest.approx((11, math.sqrt(2), 45, 0)),
         pytest.approx((11, 2, 90, 90)),
     ]
-    assert beamline.sql(f"SELECT {angles} FROM neutron.converted_events ORDER BY pixel_id") == [
+    assert beamline.sql(f"SELECT {angles} FROM neutron.converted_events ORDER BY pulse_time, pixel_id") == [
         (11, -4, None, None),
         pytest.approx((11, 1 + math.sqrt(2) / 2, 67.5, 45)),
+        (11, -6, None, None),
     ]
 
 

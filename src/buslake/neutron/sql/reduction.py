@@ -64,8 +64,8 @@ _BY_EVENT_ID = f"""{_BY_SPECTRUM} WHERE NOT {_BY_DETECTOR}
 def _converted(view: str, places: str, id_column: str, tof_ns: str, more: str = "") -> str:
     """A view's rows with their geometry and what follows from a time of flight, if scattering is elastic.
 
-    A monitor is found by the name of its stream, else by its id. The joins repeat `run_name`, so that a filter
-    on it reaches their right sides.
+    A monitor is found by the name of its stream, else its own, else by its id. The joins repeat `run_name`, so
+    that a filter on it reaches their right sides.
     """
     return f"""
 SELECT * EXCLUDE (per_ns), wavelength / nullif(2 * sin(two_theta / 2), 0) AS d_spacing,
@@ -78,9 +78,10 @@ FROM (
         LEFT JOIN ({places}) g ON g.run_name = e.run_name AND g.instrument = e.instrument AND g.run_id = e.run_id
             AND g.id = e.{id_column} AND g.is_monitor = (e.monitor IS NOT NULL)
         LEFT JOIN (
-            SELECT run_name, instrument, run_id, source, any_value(l1) AS l1, any_value(flight_path - l1) AS l2
+            SELECT run_name, instrument, run_id, coalesce(source, name) AS source, any_value(l1) AS l1,
+                any_value(flight_path - l1) AS l2
             FROM neutron.components JOIN neutron.beams USING (run_name, instrument, run_id)
-            GROUP BY ALL HAVING count(*) = 1
+            WHERE kind = 'monitor' GROUP BY ALL HAVING count(*) = 1
         ) m ON m.run_name = e.run_name AND m.instrument = e.instrument AND m.run_id = e.run_id
             AND m.source = e.monitor
     )
