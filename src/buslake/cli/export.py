@@ -52,6 +52,10 @@ def _export_run(options: argparse.Namespace) -> int:
 
     if options.trial is not None or options.where is not None:
         raise SettingsError("--run writes a whole neutron run, and cannot go with --trial or --where")
+    if not options.run:  # as from a shell variable that is not set
+        raise SettingsError("--run must not be empty")
+    if (options.output or "").lower().endswith(".gz"):
+        raise SettingsError("NeXus files are not compressed; use -o FILE.nxs")
     if not options.output or os.path.isdir(options.output):
         raise SettingsError("--run needs a file to write: -o FILE.nxs")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the large draft is deleted

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import tracemalloc
 from functools import partial
 
 import h5py
@@ -11,12 +12,16 @@ import pytest
 from confluent_kafka import TopicPartition
 from streaming_data_types import serialise_al00, serialise_ev42, serialise_f144, serialise_hs01
 from streaming_data_types.alarm_al00 import Severity
+from streaming_data_types.dataarray_da00 import Variable, serialise_da00
 
+from buslake import query
 from buslake.cli import main
 from buslake.demo import neutron_wire as wire
 from buslake.neutron.export import detectors as banks
+from buslake.neutron.export import logs as log_writer
 from buslake.neutron.export import slabs
 from buslake.neutron.export.event_files import EventFiles
+from buslake.neutron.export.run import VIEWS, find_run
 from buslake.storage import open_store
 from tests.neutron.beamline import Beamline, events, histogram, ns
 from tests.neutron.export.reading import (
@@ -41,16 +46,21 @@ def at(z):
     return dataset("depends_on", "chain/first"), chain(step("first", "translation", z, [0, 0, 1], "m"))
 
 
-def structure():
-    stream = {"module": "ev44", "config": {"topic": "not read", "source": "bm1"}}
+def streamed(source):
+    stream = {"module": "ev44", "config": {"topic": "not read", "source": source}}
+    return group("events", "NXevent_data", stream)
+
+
+def structure(*more):
     parts = [
         group("moderator", "NXsource", *at(-10)),
         detector(at(4)[1], name="near", ids=(1, 2)),
         detector(at(8)[1], name="far/bank", ids=(3, FAR_ID)),
-        group("incident", "NXmonitor", *at(-2), group("events", "NXevent_data", stream)),
+        group("incident", "NXmonitor", *at(-2), streamed("bm1")),
         group("transmitted", "NXmonitor", *at(1), dataset("detector_id", 50)),
         group("spare", "NXmonitor", *at(2), dataset("detector_id", 51)),
         group("twin", "NXmonitor", *at(3), dataset("detector_id", 2)),
+        *more,
     ]
     entry = group(
         "entry", "NXentry", group("instrument", "NXinstrument", *parts), group("sample", "NXsample", *at(0.5))
@@ -80,6 +90,33 @@ def monitor_histogram(seconds):
         "dim_metadata": axes,
     }
     return serialise_hs01(fields | {"data": np.arange(6.0).reshape(2, 1, 3)})
+
+
+def pair_of_monitors():
+    return (
+        group(f"m{n}", "NXmonitor", *at(n), dataset("detector_id", n), streamed("pair")) for n in (60, 61)
+    )
+
+
+def send_awkward_runs(beamline):
+    beamline.start("awkward", 49.1, structure=structure(*pair_of_monitors()))
+    beamline.pulse(49.2, 60, 60, 61, source="pair")
+    beamline.send("monitors", histogram(49.2, [10, 20], source="same"), sent=49.2)
+    volts = [Variable("signal", np.array([1.0, 2.0]), axes=["x"], unit="V")]
+    beamline.send(
+        "sampleEnv",
+        histogram(49.2, [1, 2, 3], source="same"),
+        *(serialise_da00("trace", ns(t), volts) for t in (49.2, 49.3)),
+        wire.f144("depends_on", ns(49.2), 5),
+        *(serialise_f144("square", np.array([t, 0.0]), ns(t)) for t in (49.2, 49.3)),
+        serialise_al00("square", ns(49.3), Severity.INVALID, ""),
+        serialise_f144("long", np.arange(1000.0), ns(49.2)),
+        *(text_log("report", 49.2 + n / 1000, "x" * 50_000 if n == 9 else "ok") for n in range(200)),
+        sent=49.2,
+    )
+    beamline.stop("awkward", 49.5)
+    beamline.start("periods", 47.1, n_periods=2**32 - 1)
+    beamline.stop("periods", 47.2)
 
 
 @pytest.fixture(scope="module")
@@ -118,11 +155,17 @@ def busy(kafka, tmp_path_factory):
     flights = [serialise_ev42("bank", n, ns(41 + n), [n, 2 * 10**9 * n], [1, 2]) for n in range(3)]
     beamline.send("events", *flights, sent=41)
     beamline.stop("slow", 45)
-    beamline.start("grouped", 48, structure=structure(), spectrum_map=([7, 7, 8], [1, 3, 2]))
-    beamline.pulse(48.5, 7, 8, tof_ns=10**7)
+    beamline.start(
+        "grouped",
+        48,
+        structure=structure(*pair_of_monitors()),
+        spectrum_map=([7, 7, 8, 9, 9], [1, 3, 2, 60, 61]),
+    )
+    beamline.pulse(48.5, 7, 8, 9, tof_ns=10**7)
     beamline.stop("grouped", 49)
     beamline.start("empty", 46)
     beamline.stop("empty", 47)
+    send_awkward_runs(beamline)
     beamline.start("open", 50)
     beamline.pulse(51, 8, 9)
     assert not beamline.capture().failed
@@ -142,6 +185,12 @@ def exported(busy):
 @pytest.fixture(scope="module")
 def entry(exported):
     return load(exported[0])
+
+
+@pytest.fixture(scope="module")
+def awkward(busy):
+    export(busy.lake, "awkward", path := busy.lake.parent / "awkward.nxs")
+    return load(path)
 
 
 @pytest.fixture
@@ -187,6 +236,44 @@ def test_monitors_are_found_by_source_by_id_and_by_topic(entry):
     )
     assert counts.coords["time_of_flight"].to(unit="ms").values.tolist() == [0, 1, 2, 3]
     assert entry["histograms"]["image"].values.tolist() == [[[1, 3], [2, 4]]]
+
+
+def test_monitors_that_share_a_source_are_told_apart_by_id(awkward):
+    assert [len(events_in(awkward[name]["events"])) for name in ("m60", "m61")] == [2, 1]
+
+
+def test_histograms_of_one_name_stay_apart_and_da00_keeps_its_unit_with_a_notice(awkward):
+    assert awkward["same"]["data"].values.tolist() == [[10, 20]]
+    assert awkward["histograms"]["same"].values.tolist() == [[[1, 2, 3]]]
+    assert awkward["histograms"]["trace"].unit == "V"
+    assert "Only the newest da00 message is in the file for 'trace'." in awkward["notes"]
+
+
+def test_logs_of_any_name_and_shape_load(awkward):
+    logs = awkward["DASlogs"]
+    assert series(logs["depends_on_2"]) == [(ns(49.2), 5)]
+    assert series(logs["long"]) == [(ns(49.2), list(range(1000)))]
+    assert logs["square"]["value"].coords["value_valid"].values.tolist() == [1, 0]
+
+
+def test_one_long_text_does_not_fill_memory_with_the_padding_of_the_others(busy, path, monkeypatch):
+    def peak_bytes(connection):
+        with h5py.File(path, "w") as file:
+            file.create_group("framelog")
+            run = find_run(connection, "awkward")
+            tracemalloc.start()
+            try:
+                log_writer.write_sample_logs(run, file)
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    monkeypatch.setattr(log_writer, "_BATCH_BYTES", 1 << 20)
+    assert query.run(str(busy.lake), VIEWS, peak_bytes) < 200 * 50_000 / 2
+
+
+def test_an_absurd_number_of_periods_is_refused(busy, path):
+    assert "4,294,967,295 periods, and the limit is 1,000,000" in export(busy.lake, "periods", path, status=1)
 
 
 def test_charge_and_periods_are_those_of_the_good_frames(entry):
@@ -246,12 +333,15 @@ def test_an_instrument_of_many_components_is_one_detector(busy, entry, path, mon
     assert list(positions_in(detectors(joined)["detector"])) == [1, 2, 3, FAR_ID]
 
 
-def test_a_spectrum_of_several_detectors_has_the_q_that_sql_gives_it(busy, path):
+def test_a_spectrum_of_several_detectors_has_the_q_or_the_monitor_that_sql_gives_it(busy, path):
     export(busy.lake, "grouped", path)
     entry = load(path)
     found = [in_q(entry, bank).bins.concat().value.coords["Q"].values for bank in detectors(entry).values()]
-    in_sql = busy.sql("SELECT q FROM neutron.converted_events WHERE run_name = 'grouped' ORDER BY pixel_id")
-    assert np.concatenate(found) == pytest.approx([q for (q,) in in_sql], rel=1e-8)
+    *in_sql, (_, monitor) = busy.sql(
+        "SELECT q, monitor FROM neutron.converted_events WHERE run_name = 'grouped' ORDER BY pixel_id"
+    )
+    assert np.concatenate(found) == pytest.approx([q for q, _ in in_sql], rel=1e-8)
+    assert events_in(entry[monitor]["events"]) == [(ns(48.5), 10**7, 9)]
 
 
 def test_times_of_flight_past_31_bits_stay_exact(busy, path, monkeypatch):
@@ -271,6 +361,7 @@ def test_a_name_must_pick_one_run_and_the_refusal_tells_how(busy, path):
     for start, choice in zip((20, 30), choices, strict=True):
         export(busy.lake, choice.split()[1], path)
         assert all_events(load(path)) == [(ns(start + 1), 1000, start)]
+    assert "must not be empty" in export(busy.lake, "", path, 2)
     assert "run 1001: 8 events" in export(busy.lake, "job-1", path)
 
 
@@ -280,6 +371,7 @@ def test_a_name_must_pick_one_run_and_the_refusal_tells_how(busy, path):
         ["--run", "1001"],
         ["--run", "1001", "-o", "."],
         ["--run", "1001", "--trial", "1", "-o", "a.nxs"],
+        ["--run", "1001", "-o", "a.nxs.gz"],
         ["-o", "a.nxs"],
     ],
 )

@@ -144,13 +144,14 @@ def _route_monitors(
 ) -> tuple[dict[int, Monitor], dict[int, int], list[tuple[int, bool]]]:
     """The monitor of each label, and the labels by id and by source.
 
-    A monitor's events go by their source if the geometry names it, else by their id, else to a monitor of that name.
+    A monitor's events go by their source if that is one monitor's, else by their id, else to a monitor of that name.
     """
-    named = {monitor.source for monitor in monitors.of_geometry}
+    named = monitors.by_source
     unnamed = [Monitor(source, source) for source in senders.is_monitor if source not in named]
     monitor_of = dict(enumerate([*monitors.of_geometry, *unnamed], FIRST_LABEL))
     if len(monitor_of) > MAX_MONITORS:
         raise BadInputError(f"the run has over {MAX_MONITORS:,} sources of events and monitors")
-    by_id = {m.event_id % 2**32: label for label, m in monitor_of.items() if m.event_id is not None}
+    labels = {monitor: label for label, monitor in monitor_of.items()}
+    by_id = {event_id % 2**32: labels[monitor] for event_id, monitor in monitors.by_id.items()}
     by_source = {monitor.source: label for label, monitor in monitor_of.items()}
     return monitor_of, by_id, [(by_source[source], source in named) for source in senders.is_monitor]

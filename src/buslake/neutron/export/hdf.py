@@ -16,6 +16,8 @@ from buslake.kernels import Integers
 
 EPOCH = "1970-01-01T00:00:00Z"
 _NAME_LENGTH = 120
+_RESERVED = {"depends_on"}
+"""scippnexus takes any child of this name for a link to a transformation, and then cannot load its parent."""
 
 
 @contextmanager
@@ -72,7 +74,7 @@ def free_name(text: str, *taken: Container[str]) -> str:
     """The name nearest to a text that NeXus allows, and that is in none of some groups."""
     stem = re.sub(r"\W", "_", text[:_NAME_LENGTH], flags=re.ASCII) or "unnamed"
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-    return next(name for name in names if not any(name in names_in_use for names_in_use in taken))
+    return next(name for name in names if not any(name in in_use for in_use in (_RESERVED, *taken)))
 
 
 def place(component: h5py.Group, position: Sequence[float | None]) -> None:

@@ -1,5 +1,6 @@
 """A run's sample logs and chopper times, and the charge and period of its frames."""
 
+from collections import defaultdict
 from typing import Any
 
 import h5py
@@ -8,12 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from buslake.errors import BadInputError
 from buslake.neutron.export import hdf
 from buslake.neutron.export.run import ExportedRun, Frames, as_numpy
 
+MAX_PERIODS = 1_000_000
 _SEVERITIES = ["MINOR", "MAJOR", "INVALID"]
 """They count from 1, as in al00."""
-_BATCH_VALUES = 1 << 20
+_BATCH_BYTES = 8 << 20
+_BATCH_ROWS = (1 << 16, 1 << 12, 1 << 8, 1 << 4)
 
 
 def write_frame_logs(run: ExportedRun, frames: Frames, entry: h5py.Group) -> None:
@@ -21,6 +25,8 @@ def write_frame_logs(run: ExportedRun, frames: Frames, entry: h5py.Group) -> Non
     logs, periods = hdf.group(entry, "framelog", "NXcollection"), hdf.group(entry, "periods", "IXperiods")
     seconds = hdf.seconds_after(run.start_ns, frames.times_ns)
     count = max(run.n_periods, int(frames.periods.max(initial=0)) + 1)
+    if count > MAX_PERIODS:
+        raise BadInputError(f"the run has {count:,} periods, and the limit is {MAX_PERIODS:,}")
 
     def write_log(name: str, chosen: Any, values: NDArray[Any], units: str | None = None) -> None:
         log = hdf.group(logs, name, "NXlog")
@@ -55,16 +61,20 @@ def write_sample_logs(run: ExportedRun, entry: h5py.Group) -> int:
             max(len(value_array)), max(strlen(value_text)), max(severity) > 0
         FROM log_values GROUP BY number ORDER BY number"""
     )
-    widest = max((width or 1 for *_, width, _, _ in outlines), default=1)
-    in_order = (
-        "SELECT number, epoch_ns(time) AS time_ns, coalesce(value, 'NaN') AS single, severity, "
-        "coalesce(value_array, [value]) AS numbers, coalesce(value_text, '') AS text "
-        "FROM log_values ORDER BY number, time, kafka_offset"
-    )
-    for number, rows, batch in run.stream(in_order, int(np.clip(_BATCH_VALUES // widest, 1, 1 << 16))):
-        if not rows.start:
-            log = _Log(run.start_ns, logs, entry["framelog"], *outlines[number])
-        log.write(rows, batch)
+    by_batch_rows = defaultdict(list)  # so that one wide log does not slow the others down
+    for number, (*_, width, text_size, _) in enumerate(outlines):
+        fitting = _BATCH_BYTES // (8 * (width or 1) + (text_size or 0))
+        by_batch_rows[next((rows for rows in _BATCH_ROWS if rows <= fitting), 1)].append(number)
+    for batch_rows, numbers in by_batch_rows.items():
+        in_order = (
+            "SELECT number, epoch_ns(time) AS time_ns, coalesce(value, 'NaN') AS single, severity, "
+            "coalesce(value_array, [value]) AS numbers, coalesce(value_text, '') AS text "
+            f"FROM log_values WHERE number IN (SELECT unnest({numbers})) ORDER BY number, time, kafka_offset"
+        )
+        for number, rows, batch in run.stream(in_order, batch_rows):
+            if not rows.start:
+                log = _Log(run.start_ns, logs, entry["framelog"], *outlines[number])
+            log.write(rows, batch)
     run.connection.execute("DROP TABLE log_values")
     return len(outlines)
 
@@ -102,6 +112,9 @@ class _Log:
             log["alarm_time"] = self._time
             self._severity = hdf.empty_field(log, "alarm_severity", (count,), "i2")
             self._valid = hdf.empty_field(log, "value_valid", (count,), "i4")
+        if width:  # scippnexus cannot guess the axes where there are as many times as columns
+            log.attrs["axes"] = ["time", "."]
+            log.attrs.update({f"{name}_indices": 0 for name in ("value_valid", "value_text") if name in log})
 
     def write(self, rows: slice, batch: pa.RecordBatch) -> None:
         self._time[rows] = hdf.seconds_after(self._start_ns, as_numpy(batch["time_ns"]))

@@ -1,5 +1,6 @@
 """A run's NXmonitor groups. Mantid looks for their positions in the instrument, and for their data under the entry."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import h5py
@@ -30,6 +31,12 @@ class Monitors:
             "ON p.is_monitor AND p.pixel_id = c.pixel_id WHERE kind = 'monitor' ORDER BY 3, 1"
         )
         self.of_geometry = [Monitor(*row) for row in rows]
+        sharing = Counter(monitor.source for monitor in self.of_geometry)
+        self.by_source = {m.source: m for m in self.of_geometry if sharing[m.source] == 1}
+        """Monitors that share a source are not here, since only their ids tell them apart."""
+        by_name = sorted(self.of_geometry, key=lambda monitor: monitor.name, reverse=True)
+        self.by_id = {monitor.event_id: monitor for monitor in by_name if monitor.event_id is not None}
+        """A spectrum of several monitors goes to the first by name, as in `neutron.events`."""
         for monitor in self.of_geometry:
             self._create(monitor)
 

@@ -8,7 +8,7 @@ import h5py
 from buslake.lake.lake import Lake
 from buslake.neutron.export import hdf, logs
 from buslake.neutron.export.events import EventCounts, EventWriter
-from buslake.neutron.export.histograms import hold_histograms, write_histograms
+from buslake.neutron.export.histograms import Sender, hold_histograms, write_histograms
 from buslake.neutron.export.instrument import write_instrument
 from buslake.neutron.export.monitors import Monitors
 from buslake.neutron.export.run import ExportedRun, Frames, frames_of
@@ -46,7 +46,7 @@ def write_run(lake: Lake, run: ExportedRun, path: Path) -> WrittenRun:
         write_histograms(run, histograms, entry, monitors)
         monitors.finish()
         missing = int(frames.events.sum()) - counts.events - counts.monitor_events
-        notices = _notices(run, frames, counts, missing)
+        notices = _notices(run, frames, counts, missing, histograms)
         for name in _LAST_FIELDS:
             del entry[name]
         hdf.field(entry, "total_counts", counts.events)
@@ -72,7 +72,9 @@ def _describe(run: ExportedRun, entry: h5py.Group) -> None:
         hdf.field(entry, "duration", (run.end_ns - run.start_ns) / 1e9, units="s")
 
 
-def _notices(run: ExportedRun, frames: Frames, counts: EventCounts, missing: int) -> list[str]:
+def _notices(
+    run: ExportedRun, frames: Frames, counts: EventCounts, missing: int, histograms: list[Sender]
+) -> list[str]:
     notices = []
     if not run.is_finished:
         notices.append("The run is still open or being read; the file holds what the lake has so far.")
@@ -92,5 +94,10 @@ def _notices(run: ExportedRun, frames: Frames, counts: EventCounts, missing: int
         notices.append(
             f"Pixels with no position, kept in the detector 'unplaced': {counts.unplaced_ids:,} "
             f"({counts.unplaced_events:,} events).{reason}"
+        )
+    if repeated := [repr(sender.source) for sender in histograms if sender.da00_messages > 1]:
+        notices.append(
+            f"Only the newest da00 message is in the file for {', '.join(repeated)}. If those are not running "
+            "totals, add them up from neutron.histogram_messages."
         )
     return notices

@@ -62,9 +62,9 @@ class Routes(NamedTuple):
     ids: IdLabels
     """For the events of detectors. Some of those ids may be monitors'."""
     monitor_ids: Mapping[int, int]
-    """For the events of a monitor's source that the geometry does not name."""
+    """For the events of a monitor's source that the geometry does not give to one monitor."""
     sources: Sequence[tuple[int, bool]]
-    """For each source, the label of its monitor and whether the geometry names it."""
+    """For each source, the label of its monitor and whether the geometry gives it that one."""
     labels: int
     """One more than the highest label."""
 
