@@ -25,6 +25,7 @@ REQUEST_S = 1.5
 """The longest that a call may block. Python cannot handle a signal until the client returns."""
 POLL_S = 0.1
 TRIES_PER_CLIENT = 3
+BATCH_BYTES = 16_000_000
 
 Partition = tuple[str, int]
 Offsets = dict[Partition, int]
@@ -149,13 +150,14 @@ class KafkaCluster:
             return
         with closing(self.consumer({key: ranges[key].start for key in ends})) as consumer:
             last_answer = time.monotonic()
+            count = 100
             while ends:
                 if self.stop.is_set():
                     raise StoppedError("stopped while looking for the start")
                 if time.monotonic() - last_answer > 10 * REQUEST_S:
                     raise self._no_answer_error()
                 batch = []
-                for message in consumer.consume(10_000, POLL_S / 4):
+                for message in consumer.consume(count, POLL_S / 4):
                     last_answer = time.monotonic()
                     key = partition_of(message)
                     if (key in ends or key not in ranges) and (fault := self.fault_of(message)):
@@ -166,6 +168,7 @@ class KafkaCluster:
                         del ends[key]
                         consumer.pause([TopicPartition(*key)])
                 if batch:
+                    count = min(BATCH_BYTES * len(batch) // (sum(map(len, batch)) + 1) + 1, 10_000)
                     yield batch
 
     def fault_of(self, message: Message) -> str | None:

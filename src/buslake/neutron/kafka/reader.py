@@ -7,13 +7,20 @@ from collections.abc import Mapping, Sequence
 from confluent_kafka import Consumer, KafkaError, Message
 
 from buslake.errors import TransientError
-from buslake.neutron.kafka.cluster import POLL_S, KafkaCluster, Partition, TopicInfo, offset_of, partition_of
+from buslake.neutron.kafka.cluster import (
+    BATCH_BYTES,
+    POLL_S,
+    KafkaCluster,
+    Partition,
+    TopicInfo,
+    offset_of,
+    partition_of,
+)
 from buslake.neutron.kafka.resume import CutFinder, Gap, position_after, resume
 from buslake.neutron.kafka.topics import InstrumentStream
 from buslake.neutron.records import PartitionPosition, TopicState
 from buslake.neutron.schemas.batch import stamp_ns
 
-BATCH_BYTES = 16_000_000
 BATCH_MESSAGES = 50_000
 ENDS_EVERY_S = 1.0
 TRIES_AT_ONE_OFFSET = 10
