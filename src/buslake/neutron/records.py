@@ -77,6 +77,8 @@ class StreamLayout(msgspec.Struct, frozen=True):
     """The sources whose events or histograms are a monitor's."""
     units: dict[str, str] = {}
     """By source."""
+    detectors: list[str] = []
+    """The sources under an NXdetector that count neutrons."""
 
     @property
     def id(self) -> str:

@@ -41,7 +41,8 @@ class _Source(NamedTuple):
     topic: str
     name: str
     topic_type: str
-    in_monitor: bool
+    component: str
+    """NXmonitor or NXdetector, if it lies under one."""
     unit: str
 
 
@@ -51,29 +52,30 @@ def layout_in(structure: str) -> StreamLayout:
         return StreamLayout()
     try:
         root = msgspec.json.decode(structure.removeprefix("\ufeff"), type=_Item)
-        sources = list(_sources(root.nexus_structure or root, in_monitor=False))
+        sources = list(_sources(root.nexus_structure or root, component=""))
     except (msgspec.DecodeError, RecursionError):
         return StreamLayout()
     topics = defaultdict(set)
-    monitors: set[str] = set()
-    detectors: set[str] = set()
+    counters: defaultdict[str, set[str]] = defaultdict(set)
     for source in sources:
         counts_neutrons = source.topic_type in ("event", "histogram")
         if counts_neutrons:
-            (monitors if source.in_monitor else detectors).add(source.name)
+            counters[source.component].add(source.name)
+        is_monitor = counts_neutrons and source.component == "NXmonitor"
         if re.fullmatch(TOPIC_NAME, source.topic):
-            topics["monitor" if counts_neutrons and source.in_monitor else source.topic_type].add(
-                source.topic
-            )
+            topics["monitor" if is_monitor else source.topic_type].add(source.topic)
     return StreamLayout(
         topics={kind: sorted(names) for kind, names in sorted(topics.items())},
-        monitors=sorted(monitors - detectors),
+        monitors=sorted(counters["NXmonitor"] - counters["NXdetector"] - counters[""]),
+        detectors=sorted(counters["NXdetector"]),
         units={source.name: source.unit for source in sources if source.unit},
     )
 
 
-def _sources(group: _Item, in_monitor: bool) -> Iterator[_Source]:
-    in_monitor = in_monitor or _attribute(group, "NX_class") == "NXmonitor"
+def _sources(group: _Item, component: str) -> Iterator[_Source]:
+    nx_class = _attribute(group, "NX_class")
+    if component != "NXmonitor" and nx_class in ("NXmonitor", "NXdetector"):
+        component = nx_class
     for child in group.children or ():
         if not isinstance(child, _Item):
             continue  # a placeholder that the control system did not fill in
@@ -81,8 +83,8 @@ def _sources(group: _Item, in_monitor: bool) -> Iterator[_Source]:
         if stream and stream.topic and stream.source:
             topic_type = _TOPIC_TYPES.get(str(stream.writer_module or child.module), "sample")
             unit = stream.value_units or _attribute(child, "units") or _attribute(group, "units")
-            yield _Source(str(stream.topic), str(stream.source), topic_type, in_monitor, str(unit).strip())
-        yield from _sources(child, in_monitor)
+            yield _Source(str(stream.topic), str(stream.source), topic_type, component, str(unit).strip())
+        yield from _sources(child, component)
 
 
 def _attribute(item: _Item, name: str) -> str:

@@ -160,6 +160,7 @@ def test_the_streams_of_real_structures_are_found_in_both_dialects(shared):
     )
     assert legacy.topics == {"event": ["TEST_events"], "sample": ["TEST_sampleEnv"]}
     assert (module.topics["event"], module.topics["sample"]) == (["local_detector"], ["local_choppers"])
+    assert module.detectors == ["detector_events", "image_data"]
     assert (module.monitors, module.units) == (["monitor_data"], {"local:choppers:rotation_speed": "Hz"})
 
 
