@@ -102,6 +102,7 @@ def send_awkward_runs(beamline):
     beamline.start("awkward", 49.1, structure=structure(*pair_of_monitors()))
     beamline.pulse(49.2, 60, 60, 61, source="pair")
     beamline.send("monitors", histogram(49.2, [10, 20], source="same"), sent=49.2)
+    beamline.send("monitors", events(49.2, 50, source="spare"), histogram(49.2, [7], "twin"), sent=49.2)
     volts = [Variable("signal", np.array([1.0, 2.0]), axes=["x"], unit="V")]
     beamline.send(
         "sampleEnv",
@@ -240,6 +241,11 @@ def test_monitors_are_found_by_source_by_id_and_by_topic(entry):
 
 def test_monitors_that_share_a_source_are_told_apart_by_id(awkward):
     assert [len(events_in(awkward[name]["events"])) for name in ("m60", "m61")] == [2, 1]
+
+
+def test_a_source_with_a_monitors_name_is_that_monitor_whatever_its_ids(awkward):
+    assert events_in(awkward["spare"]["events"]) == [(ns(49.2), 1000, 50)]
+    assert (awkward["twin"]["data"].values.tolist(), awkward["twin"]["position"].fields.z.value) == ([[7]], 3)
 
 
 def test_histograms_of_one_name_stay_apart_and_da00_keeps_its_unit_with_a_notice(awkward):

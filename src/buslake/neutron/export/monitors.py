@@ -12,7 +12,8 @@ from buslake.neutron.export.run import ExportedRun
 
 class Monitor(NamedTuple):
     name: str
-    source: str | None = None
+    source: str
+    """That of its stream, or its name if the geometry gives it no stream."""
     pixel_id: int | None = None
     event_id: int | None = None
     """The id that stands for it in events, which is its spectrum number if they hold those."""
@@ -25,7 +26,7 @@ class Monitors:
         self._groups: dict[Monitor, h5py.Group] = {}
         self._with_data: set[Monitor] = set()
         rows = run.fetch(
-            f"SELECT DISTINCT coalesce(c.name, 'monitor'), c.source, c.pixel_id, "
+            f"SELECT DISTINCT coalesce(c.name, 'monitor'), coalesce(c.source, c.name, ''), c.pixel_id, "
             f"p.{'spectrum' if run.has_spectra else 'pixel_id'}, (c.x, c.y, c.z) "
             f"FROM {run.rows_of('components')} c LEFT JOIN {run.rows_of('pixels')} p "
             "ON p.is_monitor AND p.pixel_id = c.pixel_id WHERE kind = 'monitor' ORDER BY 3, 1"
