@@ -51,17 +51,19 @@ def test_monitors_on_the_event_topic_are_kept_apart_however_they_are_known(beaml
     beamline.send("events", frame(1), events(1, *[11] * 100, source=odd_name))  # ahead of their run's start
     beamline.send("events", events(1, *[11] * 10, -2, -2, 70), events(1, 11, 11, 11, source="Monitor_3"))
     beamline.send("events", wire.ev44("no ids", 0, [ns(1)], [0], [5] * 4, []))
-    beamline.start("1001", 0, structure=structure(by_source, *by_id))
+    beamline.pulse(1, 12, 70, source="bank and monitors")
+    mixed = group("rear", "NXdetector", stream("ev44", beamline.topic("events"), "bank and monitors"))
+    beamline.start("1001", 0, structure=structure(by_source, mixed, *by_id))
     beamline.start("other", 10)
     beamline.pulse(11, 70, source=odd_name)
     beamline.capture(grace=0)
-    expected = {None: 10, odd_name: 100, "m-2": 2, "m70": 1, "Monitor_3": 3, "no ids": 4}
+    expected = {None: 11, odd_name: 100, "m-2": 2, "m70": 2, "Monitor_3": 3, "no ids": 4}
     for counted in ("count(*) FROM neutron.events", "sum(counts) FROM neutron.spectra"):
         assert dict(beamline.sql(f"SELECT monitor, {counted} WHERE run_name = '1001' GROUP BY 1")) == expected
     detected = "SELECT run_name, count(*) FROM neutron.events WHERE NOT is_monitor GROUP BY 1 ORDER BY 1"
-    assert beamline.sql(detected) == [("1001", 10), ("other", 1)]
-    assert beamline.sql("SELECT events, monitor_events FROM neutron.pulses ORDER BY 1") == [(1, 0), (10, 110)]
-    assert image(beamline) == {1: 10}
+    assert beamline.sql(detected) == [("1001", 11), ("other", 1)]
+    assert beamline.sql("SELECT events, monitor_events FROM neutron.pulses ORDER BY 1") == [(1, 0), (11, 111)]
+    assert image(beamline) == {1: 10, 2: 1}
 
 
 def test_vetoed_frames_stay_in_events_and_out_of_every_count_by_the_mask_in_force(new_beamline):

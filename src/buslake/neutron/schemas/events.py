@@ -89,11 +89,9 @@ def _rows(
     keep = tables.intact
     table_of, times, sizes = (values[keep[table_of]] for values in (table_of, times, sizes))
     rows = tables.rows[table_of]
-    monitors = batch.from_monitor(rows) | _is_monitors_name(sources)[table_of]
-    if events:
-        monitors |= ((flight.counts > 0) & (pixels.counts == 0))[
-            table_of
-        ]  # only a monitor leaves its ids out
+    monitors = batch.from_monitor(rows)
+    if events:  # only a monitor leaves its ids out
+        monitors |= ((flight.counts > 0) & (pixels.counts == 0))[table_of]
     pulses: dict[str, object] = {
         "pulse_time": times,
         "events": sizes,
@@ -116,11 +114,6 @@ def _rows(
         }
         yield EVENTS, len(filled), columns
     yield PULSE_MESSAGES, len(rows), pulses | per_table | batch.origin(rows)
-
-
-def _is_monitors_name(sources: pa.DictionaryArray) -> Mask:
-    names = np.array(["monitor" in name.casefold() for name in sources.dictionary.to_pylist()], bool)
-    return np.asarray(names[sources.indices.to_numpy()])
 
 
 def _id_bounds(ids: pa.ListViewArray, is_unsigned: bool) -> dict[str, pa.Array]:

@@ -17,7 +17,7 @@ FROM ({{stored}}) stored JOIN (
         FROM (SELECT instrument, update_id, unnest(pulse_minutes) AS minute FROM neutron.updates) u
         JOIN neutron.run_windows w ON w.instrument = u.instrument AND NOT w.with_grace
             AND w.since_ns < (u.minute + 1) * {MINUTE_NS} AND u.minute * {MINUTE_NS} < w.until_ns
-    ) LEFT JOIN neutron.monitor_sources USING (instrument, run_id) {lookups}
+    ) LEFT JOIN neutron.declared_sources USING (instrument, run_id) {lookups}
 ) w ON stored.update_id = w.update_id AND epoch_ns(stored.pulse_time) // {MINUTE_NS} = w.minute
     AND epoch_ns(stored.pulse_time) >= w.since_ns AND epoch_ns(stored.pulse_time) < w.until_ns"""
 
@@ -36,11 +36,12 @@ WHERE p.vetos & coalesce(m.mask, -1) <> 0"""
 _JOIN_VETOED = f"""LEFT JOIN ({_VETOED}) v
     ON v.pulse_time = e.pulse_time AND v.instrument = e.instrument AND v.run_name IS NOT DISTINCT FROM e.run_name"""
 
-# A run's monitors come along as text, which the join need not copy, and which few events get as far as.
+# A run's sources come along as text, which the join need not copy, and which few events get as far as.
 # Another join would cost every query, since DuckDB drops only the columns that are not asked for.
-_BY_SOURCE = (
-    "(is_monitor OR CASE WHEN {in_any_run} THEN contains(w.sources, ',' || hex(source) || ',') END IS TRUE)"
-)
+_LISTED = "',' || hex(source) || ','"
+_BY_SOURCE = f"""(is_monitor OR CASE
+    WHEN contains(lower(source), 'monitor') THEN contains(w.detectors, {_LISTED}) IS NOT TRUE
+    WHEN {{in_any_run}} THEN contains(w.monitors, {_LISTED}) END IS TRUE)"""
 _BY_ID = "CASE WHEN pixel_id BETWEEN w.lowest AND w.highest THEN w.names ->> pixel_id::VARCHAR END"
 _JOIN_MONITOR_IDS = """LEFT JOIN (
     SELECT run_name, instrument, run_id, json_group_object(id, monitor) AS names, min(id) AS lowest,

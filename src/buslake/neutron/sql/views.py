@@ -17,7 +17,6 @@ from buslake.neutron.records import (
     STREAM_STATES,
     UPDATES_PER_STREAM,
     WORKSPACES,
-    StreamLayout,
     layout_of,
     starts_of,
     stops_of,
@@ -42,7 +41,7 @@ _OUTPUTS = declared(
 _FACTS = declared(
     "instrument VARCHAR, run_id VARCHAR, run_name VARCHAR, complete BOOLEAN, middle_ns BIGINT, over_ns BIGINT"
 )
-_MONITORS = declared("instrument VARCHAR, run_id VARCHAR, sources VARCHAR")
+_SOURCES = declared("instrument VARCHAR, run_id VARCHAR, monitors VARCHAR, detectors VARCHAR")
 _UNITS = declared("instrument VARCHAR, source VARCHAR, since_ns BIGINT, unit VARCHAR")
 _AS_STORED = (tables.RUN_STARTS, tables.GEOMETRIES, tables.UPDATES, tables.GAPS, tables.RAW_MESSAGES)
 
@@ -55,7 +54,7 @@ def relations(snapshot: Snapshot) -> Iterator[Relation]:
     yield Relation("neutron", "run_windows", partial(_windows, instruments), of_runs)
     behind_facts = [section for name in instruments for section in sections_behind(name)]
     yield Relation("neutron", "run_facts", partial(_facts, instruments), behind_facts)
-    yield Relation("neutron", "monitor_sources", partial(_monitors, instruments), [*of_runs, LAYOUTS.name])
+    yield Relation("neutron", "declared_sources", partial(_sources, instruments), [*of_runs, LAYOUTS.name])
     yield Relation("neutron", "declared_units", partial(_units, instruments), [*of_runs, LAYOUTS.name])
     yield Relation("neutron", "streams", _streams, [STREAM_STATES.name])
     yield Relation("neutron", "outputs", _outputs, [WORKSPACES.name])
@@ -153,15 +152,23 @@ def _facts(instruments: list[str], scanner: Scanner) -> Listing:
     return Listing(_FACTS, rows)
 
 
-def _monitors(instruments: list[str], scanner: Scanner) -> Listing:
-    layouts = scanner.snapshot.items(LAYOUTS)
+def _sources(instruments: list[str], scanner: Scanner) -> Listing:
+    """The sources that each run's structure puts under monitors and under detectors, between commas."""
+    listed = {
+        key: {
+            kind: ",".join(["", *map(_hex, names), ""])
+            for kind, names in (("monitors", layout.monitors), ("detectors", layout.detectors))
+        }
+        for key, layout in scanner.snapshot.items(LAYOUTS).items()
+        if layout.monitors or layout.detectors
+    }
     rows = [
-        {"instrument": instrument, "run_id": run.run_id, "sources": ",".join(["", *map(_hex, sources), ""])}
+        {"instrument": instrument, "run_id": run.run_id, **sources}
         for instrument in instruments
         for run in _kept_runs(scanner.snapshot, instrument)
-        if (sources := layouts.get(run.start.layout_id or "", StreamLayout()).monitors)
+        if (sources := listed.get(run.start.layout_id or ""))
     ]
-    return Listing(_MONITORS, rows)
+    return Listing(_SOURCES, rows)
 
 
 def _units(instruments: list[str], scanner: Scanner) -> Listing:
