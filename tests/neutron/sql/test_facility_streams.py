@@ -35,9 +35,10 @@ def image(beamline):
 
 
 def test_the_image_sums_to_the_events_when_a_name_repeats_and_a_spectrum_has_four_detectors(beamline):
-    mapping = ([1, 1, 1, 1, 2], [11, 12, 13, 14, 15])
+    mapping = ([1, 1, 1, 1, 2, 2], [11, 12, 13, 14, 15, 70])  # a monitor does not take a detector's spectrum
+    monitor = group("m", "NXmonitor", dataset("detector_id", 70))
     for start in (0, 20):
-        beamline.start("1001", start, structure=structure(), spectrum_map=mapping)
+        beamline.start("1001", start, structure=structure(monitor), spectrum_map=mapping)
         beamline.pulse(start + 1, *[1] * 8, 2, 99)
         beamline.stop("1001", start + 10)
     beamline.capture(grace=0)
@@ -99,7 +100,7 @@ def test_vetoed_frames_stay_in_events_and_out_of_every_count_by_the_mask_in_forc
 
 def test_a_map_on_its_own_topic_serves_the_run_that_it_was_sent_for(new_beamline):
     beamline = new_beamline(detSpecMap=1)
-    with_monitor = structure(group("m", "NXmonitor", dataset("detector_id", 1)))
+    with_monitor = structure(*(group(f"m{n}", "NXmonitor", dataset("detector_id", n)) for n in (1, 2)))
     own = {"own": {"spectrum_map": ([1], [14])}}
     for start, name in enumerate(("unmapped", "1001", "early", "same", "own", "late")):
         beamline.start(name, start * 100, structure=with_monitor, **own.get(name, {}))
@@ -107,9 +108,10 @@ def test_a_map_on_its_own_topic_serves_the_run_that_it_was_sent_for(new_beamline
         if name != "1001":  # which is still open when the next run's map comes
             beamline.stop(name, start * 100 + 50)
     for sent, detector in ((101, 11), (199, 12), (502, 77)):
-        beamline.send("detSpecMap", spectrum_map([1, 9], [detector, 1]), sent=sent)
+        beamline.send("detSpecMap", spectrum_map([1, 9, 1], [detector, 1, 2]), sent=sent)
     beamline.capture(grace=0)
-    assert dict(beamline.sql("SELECT run_name, pixel_id FROM neutron.pixels WHERE spectrum = 1")) == {
+    first = "SELECT run_name, max(pixel_id) FROM neutron.pixels WHERE spectrum = 1 GROUP BY 1"
+    assert dict(beamline.sql(first)) == {
         "unmapped": 1,
         "1001": 11,
         "early": 12,
@@ -122,7 +124,7 @@ def test_a_map_on_its_own_topic_serves_the_run_that_it_was_sent_for(new_beamline
         (2, 1)
     ]
     assert beamline.sql("SELECT count(*), count(spectrum) FROM neutron.pixels WHERE run_name = 'same'") == [
-        (6, 2)
+        (7, 3)
     ]
 
 

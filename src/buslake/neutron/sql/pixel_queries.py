@@ -49,14 +49,21 @@ SELECT *, false AS is_monitor FROM ({_entries()}) ANTI JOIN neutron.geometries U
 
 
 def monitor_ids(has_maps: bool) -> str:
-    """The ids that stand for a monitor in a run's events, and for no detector."""
-    of_monitors = "pixel_id IN (SELECT pixel_id FROM neutron.geometries WHERE is_monitor)"
+    """The ids that stand for a monitor in a run's events, and for no detector.
+
+    Every query of events needs them, so only pixels that ever share a spectrum with a monitor are looked up.
+    """
+    pairs = "SELECT pixel_id, spectrum FROM neutron.geometries"
+    pairs += " UNION ALL SELECT unnest(detectors), unnest(spectra) FROM ({stored})" if has_maps else ""
     return f"""
+WITH of_monitors AS MATERIALIZED (SELECT pixel_id FROM neutron.geometries WHERE is_monitor),
+wanted AS MATERIALIZED (
+    FROM of_monitors UNION SELECT pixel_id FROM ({pairs})
+    WHERE spectrum IN (SELECT spectrum FROM ({pairs}) SEMI JOIN of_monitors USING (pixel_id))
+)
 SELECT {_RUN}, CASE WHEN by_detector THEN pixel_id ELSE spectrum END AS id,
     min(coalesce(component, pixel_id::VARCHAR)) AS monitor
-FROM (
-    SELECT {_RUN}, pixel_id, any_value(spectrum) AS spectrum, any_value(component) AS component
-    FROM ({_pixels(has_maps, of_monitors)}) GROUP BY ALL HAVING bool_and(is_monitor)
-) JOIN (SELECT instrument, bool_or(ids_are_detectors) AS by_detector FROM neutron.streams GROUP BY ALL)
+FROM ({_pixels(has_maps, "pixel_id IN (FROM wanted)")})
+JOIN (SELECT instrument, bool_or(ids_are_detectors) AS by_detector FROM neutron.streams GROUP BY ALL)
     USING (instrument)
-GROUP BY ALL"""
+GROUP BY ALL HAVING bool_and(is_monitor)"""
