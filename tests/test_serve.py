@@ -126,6 +126,7 @@ def test_the_systemd_unit_is_valid(tmp_path):
     command = ["systemd-analyze", "verify", "--man=no", tmp_path / "buslake.service"]
     checked = subprocess.run(command, capture_output=True, text=True)
     assert (checked.returncode, "buslake" in checked.stderr) == (0, False), checked.stderr
+    assert "PREFECT_UI_STATIC_DIRECTORY=/var/lib/buslake/" in text, "its user cannot write to the environment"
 
 
 @pytest.mark.parametrize(
