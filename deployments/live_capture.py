@@ -46,7 +46,7 @@ class LiveCapture:
             state = state_of(self._client, self._followed)
             if is_ending(self._followed) or (state and not state.is_final()):
                 return
-            self._start_at = self._next_start(state)
+            self._start_at = None if ours else self._next_start(state)
             self._followed = None
         if ours and not self._followed:
             self._follow(ours[0])
@@ -60,14 +60,14 @@ class LiveCapture:
     def admits(self, run: FlowRun, active: Sequence[FlowRun]) -> bool:
         """Two captures of one stream would take it from each other, so the one that came first keeps it.
 
-        The live capture waits for its turn, and any other is cancelled.
+        The live capture waits for its turn, and any other is cancelled. Both wait for one that is ending.
         """
         is_live = run.deployment_id == self._deployment
-        rivals = [
-            other
-            for other in active
-            if other.flow_id == run.flow_id and (other.deployment_id == self._deployment) != is_live
-        ]
+        captures = [other for other in active if other.flow_id == run.flow_id]
+        live = [other for other in captures if other.deployment_id == self._deployment]
+        if any(other.state and other.state.is_cancelling() for other in live):
+            return False
+        rivals = [other for other in captures if (other in live) != is_live]
         if not rivals or (stream := _stream(run)) is None or stream not in map(_stream, rivals):
             return True
         if not is_live:

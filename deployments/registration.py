@@ -55,7 +55,8 @@ def catch_up(client: SyncPrefectClient, plans: Mapping[UUID, DeploymentPlan]) ->
     It stands for all the runs that came due while nothing served them, whose settings may be out of date.
     """
     missed = set()
-    while late := due_runs(client, plans, tags={"any_": ["auto-scheduled", AUTO_STARTED]}):
+    ours = {"any_": ["auto-scheduled", AUTO_STARTED]}
+    while late := due_runs(client, plans, tags=ours, start_time={"is_null_": True}):  # not retried or resumed
         for run in late:
             missed.add(run.deployment_id)
             client.delete_flow_run(run.id)

@@ -93,9 +93,10 @@ def test_missed_turns_become_one_run(client, deploy):
     assert not due_runs(client, [key])
     missed = {new_run(client, key, tags=["auto-scheduled"]).id for _ in range(3)}
     by_hand = new_run(client, key)
+    retried = new_run(client, key, Running(), Failed(), Scheduled(), tags=["auto-scheduled"])
     catch_up(client, {key: plan})
     due = {run.id for run in due_runs(client, [key])}
-    assert (len(due), by_hand.id in due, due & missed) == (2, True, set())
+    assert (len(due), due > {by_hand.id, retried.id}, due & missed) == (3, True, set())
 
 
 @pytest.mark.parametrize("paused", ["deployment", "schedule"])
@@ -168,6 +169,15 @@ def test_a_live_capture_waits_for_a_capture_of_its_own_stream_only(client, deplo
         rival = new_run(client, on_demand, parameters={"settings": STREAM | change})
         assert live.admits(waiting, [rival]) == admitted
     assert state_of(client, waiting.id).is_scheduled()
+
+
+def test_a_capture_waits_for_a_live_one_that_is_being_cancelled(client, deploy):
+    key, _ = deploy("kafka_capture", STREAM, kept_running=True)
+    on_demand, _ = deploy("kafka_capture", STREAM)
+    ending = new_run(client, key, Pending(), Running(), Cancelling())
+    for waiting in (new_run(client, key), new_run(client, on_demand)):
+        assert not LiveCapture(client, key, 0).admits(waiting, [ending])
+        assert state_of(client, waiting.id).is_scheduled()
 
 
 def test_old_runs_of_our_deployments_are_deleted_and_no_others(client, deploy, prefect_api):
