@@ -1,11 +1,13 @@
 """Stopping on a signal, and child processes that only their parent stops and that never outlive it."""
 
+import io
 import os
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from typing import Any
 
 
 def on_stop_signals(stop: Callable[[], object]) -> None:
@@ -16,9 +18,28 @@ def on_stop_signals(stop: Callable[[], object]) -> None:
         signal.signal(number, lambda *_: stop())
 
 
-def start_module(module: str, argument: object, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    """Run a module that calls `exit_with_parent`. It has a session of its own, so Ctrl-C does not reach it."""
-    command = [sys.executable, "-m", module, str(argument)]
+class _Lossy(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def outlive_log_reader() -> None:
+    """Drop what is logged once the pipe or terminal is gone. Call this before Prefect is imported.
+
+    Its log handler would exit instead, and in `buslake serve 2>&1 | tee log` Ctrl-C ends the reader first.
+    """
+    stream = io.BufferedWriter(_Lossy(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(stream, errors="backslashreplace", line_buffering=True)
+
+
+def start_module(
+    module: str, argument: object, env: Mapping[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    """Call a module's `main` in a child. It has a session of its own, so Ctrl-C does not reach it."""
+    command = [sys.executable, "-m", "buslake.deployments.child", module, str(argument)]
     return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, start_new_session=True)
 
 

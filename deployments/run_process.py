@@ -1,9 +1,13 @@
-"""The process of one flow run: `python -m buslake.deployments.run_process RUN_ID`."""
+"""The process of one flow run."""
 
+import os
 import runpy
 
-from buslake.deployments.processes import exit_with_parent
+import prefect.engine
+import prefect.flow_engine  # which the engine would import later, and more slowly
 
-if __name__ == "__main__":
-    exit_with_parent()
-    runpy.run_module("prefect.engine", run_name="__main__")
+
+def main(run_id: str) -> None:
+    """Prefect's engine finds the id in `sys.argv`, and the rest of Prefect in the environment."""
+    os.environ["PREFECT__FLOW_RUN_ID"] = run_id
+    runpy.run_path(prefect.engine.__file__, run_name="__main__")

@@ -3,7 +3,6 @@
 Prefect's runner leaves no trace of which runs it took, so after a kill nobody could tell which are dead.
 """
 
-import os
 import subprocess
 import time
 from collections.abc import Collection
@@ -13,6 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import TaskRunFilter
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.responses import SetStateStatus
@@ -23,6 +23,8 @@ from prefect.states import Cancelled, Cancelling, Crashed
 from buslake.deployments.ownership import DeadRuns, claim
 from buslake.deployments.processes import start_module
 from buslake.deployments.runs import active_runs, state_of
+from buslake.tasks import markdown
+from buslake.tasks.endings import TOLD_TO_STOP, UNFINISHED_WORK
 
 SERVE_STOPPED = "buslake serve was stopped."
 MAX_RUNS = 16
@@ -61,9 +63,8 @@ class Runner:
             return False
         if self._client.set_flow_run_state(run.id, claim(self._name)).status != SetStateStatus.ACCEPT:
             return False
-        env = os.environ | {"PREFECT__FLOW_RUN_ID": str(run.id)}
         try:
-            self._children[run.id] = _Child(start_module("buslake.deployments.run_process", run.id, env))
+            self._children[run.id] = _Child(start_module("buslake.deployments.run_process", run.id))
         except OSError as error:
             self.close(run.id, run.state, f"Its process could not start: {error}")
             return False
@@ -120,13 +121,36 @@ class Runner:
         which = {"flow_run_id": {"any_": [run_id]}, "state": {"type": {"any_": ["RUNNING"]}}}
         for task in self._client.read_task_runs(task_run_filter=TaskRunFilter.model_validate(which)):
             self._client.set_task_run_state(task.id, Crashed(message=reason), force=True)
-        self._client.set_flow_run_state(run_id, ending)
+        if self._client.set_flow_run_state(run_id, ending).status == SetStateStatus.ACCEPT:
+            self._summarise(run_id, ending, reason)
+
+    def _summarise(self, run_id: UUID, ending: State[Any], reason: str) -> None:
+        """Leave the summary that the run could not. The lake is not read, as it may be what hung."""
+        outcome = f"{ending.name}. {reason}"
+        lines = [UNFINISHED_WORK]
+        match self._client.read_flow_run(run_id).parameters:
+            case {"settings": {"lake": str(lake)}}:
+                lines.append(f"The lake is {lake!r}.")
+        text = f"**{markdown.escape(outcome)}**\n\n{markdown.from_lines(lines)}"
+        self._client.create_artifact(
+            ArtifactCreate(
+                type="markdown",
+                key="unfinished-run",
+                description=markdown.escape(outcome),
+                data=text,
+                flow_run_id=run_id,
+            )
+        )
 
     def _close_ended(self, key: UUID, child: _Child, state: State[Any] | None) -> None:
-        if state and child.cancellation and (state.is_cancelling() or state.is_crashed()):
-            # Prefect takes a signal that arrives outside the flow's function for a crash.
-            self._client.set_flow_run_state(key, Cancelled(message=child.cancellation.message), force=True)
-        elif state and (state.is_pending() or state.is_running()):
+        if state and state.is_crashed():
+            ending = state
+            if child.cancellation:  # Prefect takes a signal outside the flow's function for a crash
+                ending = Cancelled(message=child.cancellation.message)
+                self._client.set_flow_run_state(key, ending, force=True)
+            if state.message != TOLD_TO_STOP:  # the one crash that a flow reports itself
+                self._summarise(key, ending, state.message or "")
+        elif state and (state.is_pending() or state.is_running() or state.is_cancelling()):
             code = child.process.returncode
             how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
             self.close(key, state, f"Its process {how}.")

@@ -1,6 +1,5 @@
-"""The process of our own Prefect server: `python -m buslake.deployments.server_process PORT`."""
+"""The process of our own Prefect server."""
 
-import sys
 from contextvars import ContextVar
 
 import uvicorn
@@ -8,7 +7,6 @@ from prefect.server.api.server import create_app
 from sqlalchemy import Engine, event
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from buslake.deployments.processes import exit_with_parent
 from buslake.deployments.server import HOST
 
 _ATTEMPTS = 3
@@ -67,7 +65,6 @@ def retrying(app: ASGIApp) -> ASGIApp:
     return handle
 
 
-if __name__ == "__main__":
-    exit_with_parent()
+def main(port: str) -> None:
     app = retrying(create_app(final=True))
-    uvicorn.run(app, host=HOST, port=int(sys.argv[1]), log_level="warning", timeout_graceful_shutdown=5)
+    uvicorn.run(app, host=HOST, port=int(port), log_level="warning", timeout_graceful_shutdown=5)

@@ -11,6 +11,8 @@ from prefect.states import Cancelled, Crashed
 
 WRONG_SETTINGS = "Wrong settings: "
 """Starts the message of a failure that the same settings would meet again."""
+TOLD_TO_STOP = "The run's process was told to stop."
+UNFINISHED_WORK = "What it had committed stays; run it again for the rest."
 
 
 def ended_by_signal() -> State[Any]:
@@ -22,4 +24,4 @@ def ended_by_signal() -> State[Any]:
         state = client.read_flow_run(flow_run.id).state
         if state and (state.is_cancelling() or state.is_cancelled()):
             return Cancelled(message=state.message or "The run was cancelled.")
-    return Crashed(message="The run's process was told to stop.")
+    return Crashed(message=TOLD_TO_STOP)

@@ -35,6 +35,11 @@ class Api(httpx.Client):
         found = self.get("/flow_run_states/", params={"flow_run_id": run["id"]}).json()
         return [state["type"] for state in sorted(found, key=lambda state: state["timestamp"])]
 
+    def outcomes(self, run):
+        """What the cards of its summaries say."""
+        which = {"artifacts": {"flow_run_id": {"any_": [run["id"]]}, "type": {"any_": ["markdown"]}}}
+        return [found["description"] for found in self.post("/artifacts/filter", json=which).json()]
+
     def deployments(self):
         return {found["name"]: found for found in self.post("/deployments/filter").json()}
 
@@ -50,12 +55,12 @@ class Api(httpx.Client):
         self.post(f"/deployments/{self.deployments()[deployment]['id']}/pause_deployment")
 
 
-def soon(condition, seconds=120):
+def soon(condition, seconds=120, every_s=0.5):
     """As `wait_until`, at a pace that leaves the server some time."""
 
     def check():
         if not (result := condition()):
-            time.sleep(0.5)
+            time.sleep(every_s)
         return result
 
     return wait_until(check, seconds)
@@ -63,16 +68,18 @@ def soon(condition, seconds=120):
 
 @contextmanager
 def serving(folder, *arguments):
-    """Gives the process once it has said that it serves. Its output is in `serve.log`."""
+    """Gives the process once it has said that it serves. Its `reader` copies its output to `serve.log`."""
     log = folder / "serve.log"
     with log.open("w") as output:
         process = psutil.Popen(
             [sys.executable, "-m", "buslake", "serve", *map(str, arguments)],
             cwd=folder,
             env=os.environ | {"PREFECT_HOME": str(folder / "home")},
-            stdout=output,
+            stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
+        with process.stdout:
+            process.reader = subprocess.Popen("cat", stdin=process.stdout, stdout=output)
     try:
         wait_until(lambda: "The lake is at" in log.read_text() or process.poll() is not None, 240)
         assert process.poll() is None, log.read_text()
@@ -83,6 +90,8 @@ def serving(folder, *arguments):
             process.wait(60)
         with suppress(psutil.NoSuchProcess):
             process.kill()
+        process.reader.kill()
+        process.reader.wait()
         print(log.read_text())
 
 

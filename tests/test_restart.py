@@ -97,6 +97,7 @@ def test_it_comes_back_after_all_its_processes_are_killed(site):
     site.start()
     site.check_that_it_works_again([capture, upload])
     assert [site.api.run(run)["state_type"] for run in (capture, upload)] == ["CRASHED"] * 2
+    assert any("serve that ran it was killed" in outcome for outcome in site.api.outcomes(upload))
     tasks = site.api.post("/task_runs/filter", json={"flow_runs": {"id": {"any_": [capture["id"]]}}}).json()
     assert {task["state_type"] for task in tasks} - {"COMPLETED"} <= {"CRASHED"}
 
@@ -105,6 +106,8 @@ def test_it_comes_back_after_all_its_processes_are_killed(site):
 def test_a_signal_to_serve_alone_cancels_its_runs_and_it_comes_back(site, number):
     capture, (upload, held) = site.running("live-capture"), site.start_an_upload_and_hold_it()
     children = site.process.children(recursive=True)
+    if number == signal.SIGINT:  # Ctrl-C also ends a `tee` that reads the log
+        site.process.reader.kill()
     site.process.send_signal(number)
     soon(lambda: site.api.run(upload)["state_type"] == "CANCELLING")
     held.resume()
@@ -122,6 +125,7 @@ def test_a_capture_whose_process_dies_is_started_again(site):
     soon(lambda: site.api.run(first)["state_type"] == "CRASHED")
     site.running("live-capture")
     wait_for_new_events(site.folder / "lake")
+    assert any("Its process was killed by signal 9" in outcome for outcome in site.api.outcomes(first))
 
 
 def test_a_second_capture_of_the_stream_leaves_the_live_one_alone(site):

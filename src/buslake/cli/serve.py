@@ -28,10 +28,10 @@ def register(commands: Commands) -> None:
 def _run(options: argparse.Namespace) -> int:
     from buslake import settings
     from buslake.deployments.catalog import ServeSettings, plan_deployments
-    from buslake.deployments.processes import on_stop_signals
+    from buslake.deployments.processes import on_stop_signals, outlive_log_reader
     from buslake.deployments.server import local_server
 
-    gc.set_threshold(700)  # the usual one again, since this command is not short
+    outlive_log_reader()
     on_stop_signals(lambda: sys.exit(0))  # until there are runs to end
     with ExitStack() as stack:
         if is_demo := options.config is None:
@@ -46,5 +46,6 @@ def _run(options: argparse.Namespace) -> int:
             server = stack.enter_context(local_server(serving.port))
         from buslake.deployments.serving import serve
 
+        gc.set_threshold(700)  # the usual one again, since this command is not short
         serve(offered, serving, server)
     return 0
