@@ -16,6 +16,7 @@ from buslake.neutron.capture.loop import Capture, CaptureStatus
 from buslake.neutron.sql import picture_queries
 
 LOG_EVERY_S = 60.0
+_FIRST_PAUSE_S = 2.0
 
 logger = logging.getLogger("buslake.capture")
 
@@ -25,12 +26,12 @@ class StatusDisplay:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._rates: list[float] = []
-        """Since the last line of the log."""
+        self._shown_at = self._logged_at = time.monotonic()
+        self._events = 0.0
+        """Since the last line of the log. Statuses come unevenly, so the mean of their rates would be wrong."""
         self._state = ""
         self._was_behind = False
-        self._pause_s = 0.5
-        self._due = 0.0
+        self._pause_s = _FIRST_PAUSE_S
 
     def __call__(self, status: CaptureStatus) -> None:
         run = "run " + re.sub(r"[^\w ,.:/-]", "?", status.run.start.title) if status.run else "no run"
@@ -45,22 +46,26 @@ class StatusDisplay:
         self._runner.progress(
             status.messages_read, status.messages_read + status.lag, text(status.events_per_s)
         )
-        self._rates.append(status.events_per_s)
+        now = time.monotonic()
+        self._events += status.events_per_s * (now - self._shown_at)
+        self._shown_at = now
         state = "outage" if status.outage else run
         has_caught_up = self._was_behind and not status.lag
-        if state == self._state and not has_caught_up and time.monotonic() < self._due:
+        if state == self._state and not has_caught_up and now < self._logged_at + self._pause_s:
             return
         if self._state == "outage" != state:
             logger.info("the broker answers again")
+            self._pause_s = _FIRST_PAUSE_S
+        seconds = now - self._logged_at
+        rate = self._events / seconds if self._state and seconds else status.events_per_s
         logger.log(
             logging.WARNING if status.outage else logging.INFO,
             "%s",
-            text(sum(self._rates) / len(self._rates)),
+            text(rate),
         )
-        self._rates.clear()
+        self._events, self._logged_at = 0.0, now
         self._state, self._was_behind = state, bool(status.lag)
         self._pause_s = min(2 * self._pause_s, LOG_EVERY_S)
-        self._due = time.monotonic() + self._pause_s
 
 
 def draw_pictures(capture: Capture) -> Iterator[tuple[str, str, bytes]]:
