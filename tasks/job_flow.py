@@ -14,10 +14,10 @@ from buslake import forms
 from buslake.errors import JobFailedError, SettingsError
 from buslake.jobs.summaries.base import Summary
 from buslake.settings import Settings
+from buslake.tasks import run_names
 from buslake.tasks.endings import WRONG_SETTINGS, ended_by_signal
 from buslake.tasks.report import Report
 from buslake.tasks.run_log import FORESEEN, forwarding_library_log
-from buslake.tasks.run_names import is_made_up
 from buslake.tasks.runner import current_runner
 
 M = TypeVar("M", bound=Settings)
@@ -37,13 +37,12 @@ def job_flow(name: str, run_name: str, artifact: str) -> Callable[[Callable[[M],
         model: type[M] = get_type_hints(function)["settings"]
 
         def name_run() -> str:
-            given = flow_run.name or ""
-            if not is_made_up(given):
-                return given
             try:
-                return run_name.format(settings=_validated(model, flow_run.parameters.get("settings")))
+                work = run_name.format(settings=_validated(model, flow_run.parameters.get("settings")))
             except SettingsError:
-                return f"{name} with wrong settings"
+                work = f"{name} with wrong settings"
+            is_automatic = {"auto-scheduled", "auto-started"} & set(flow_run.tags)
+            return run_names.run_name(flow_run.name or "", work, bool(deployment.id) and not is_automatic)
 
         @wraps(function)
         def run(settings: M) -> S:

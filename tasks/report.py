@@ -9,7 +9,7 @@ from prefect.artifacts import create_markdown_artifact
 from buslake import forms
 from buslake.jobs.summaries import holdings
 from buslake.jobs.summaries.base import Summary, printable
-from buslake.settings import LakeSettings, Settings
+from buslake.settings import Settings
 from buslake.tasks import markdown
 from buslake.tasks.run_log import FORESEEN, Display
 from buslake.tasks.runner import current_runner
@@ -29,10 +29,10 @@ class Report:
 
     def begin(self, settings: Settings) -> None:
         self._settings = settings
-        if isinstance(settings, LakeSettings):
-            self._lake = settings.lake
+        self._lake = settings.lake_in_use
+        if self._lake:
             with suppress(*FORESEEN):  # the job meets the same fault, and reports it
-                self._lake_is_new = not holdings.is_lake(settings.lake)
+                self._lake_is_new = not holdings.is_lake(self._lake)
 
     def summary(self, summary: Summary) -> str:
         """The job ran to its end."""
@@ -66,8 +66,10 @@ class Report:
             text += f"\n\n### Lake\n\n{markdown.from_lines(lake)}"
         if runner := current_runner.get():
             runner.show_progress(retries=1)
+        # A card shows only its first few words, and the counts of a failed run start with what went well.
+        card = f"Incomplete. {outcome}" if level > logging.INFO and not verdict else outcome
         with Display("The summary").updating(retries=3):
-            create_markdown_artifact(text, key=self._key, description=markdown.escape(outcome))
+            create_markdown_artifact(text, key=self._key, description=markdown.escape(card))
         return outcome
 
 

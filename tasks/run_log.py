@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import httpx
 from prefect import get_run_logger
 from prefect.context import FlowRunContext, TaskRunContext
-from prefect.exceptions import CancelledRun, CrashedRun, PrefectException
+from prefect.exceptions import CancelledRun, CrashedRun
 from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
@@ -83,7 +82,7 @@ class Display:
         try:
             with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: retries}):
                 yield
-        except (httpx.HTTPError, PrefectException, *FORESEEN) as error:
+        except Exception as error:  # a proxy may answer with anything, and drawing may fail too
             if not self._is_failing:
                 reason = str(error).partition("\n")[0] or repr(error)
                 get_run_logger().warning("%s could not be shown: %s", self._what, reason)

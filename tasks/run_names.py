@@ -1,4 +1,4 @@
-"""Telling a run name that somebody typed from one that Prefect made up. Its API does not record which it is."""
+"""Naming a run for its work. Prefect's API does not record whether a name was typed or made up."""
 
 import re
 from typing import Any, cast
@@ -9,6 +9,13 @@ _FROM_THE_FORM = re.compile(
     "(Awesome|Rustic|Small|Gorgeous|Fantastic|Sleek|Intelligent|Unbranded|Refined|Licensed|Generic|Practical"
     "|Ergonomic|Handcrafted|Tasty|Handmade|Incredible)-[A-Z].{1,5}"
 )
+
+
+def run_name(given: str, work: str, may_be_typed: bool) -> str:
+    """A name such as Small-Fleet could be either, so it is dropped only where nobody can have typed it."""
+    if not is_made_up(given):
+        return given
+    return f"{work} ({given})" if may_be_typed else work
 
 
 def is_made_up(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from buslake.errors import SettingsError
 from buslake.jobs.runner import Announcement, Runner
 from buslake.jobs.summaries.base import printable
 from buslake.retries import RETRY_DELAYS_S, is_transient
+from buslake.tasks import cluster
 from buslake.tasks.events import deliver
 from buslake.tasks.markdown import escape
 from buslake.tasks.run_log import Display, task_names
@@ -96,6 +98,8 @@ class FlowRunner(Runner):
         super().__init__()
         self._tasks = {entry.step: entry.task for entry in tasks}
         self._dask = dask
+        if dask:
+            cluster.check(dask)
         self._artifact: UUID | None = None
         self._progress = Display("The progress")
         self._unshown: tuple[float, str] | None = None
@@ -158,11 +162,5 @@ class FlowRunner(Runner):
             )
         return self._tasks[step]
 
-    def _pool(self, workers: int) -> TaskRunner[Any]:
-        if not self._dask:
-            return ThreadPoolTaskRunner(max_workers=workers)
-        try:
-            from prefect_dask import DaskTaskRunner
-        except ImportError:
-            raise SettingsError("dask: it needs buslake's dask extra: pip install '.[dask]'") from None
-        return cast(TaskRunner[Any], DaskTaskRunner(address=self._dask))
+    def _pool(self, workers: int) -> AbstractContextManager[TaskRunner[Any]]:
+        return cluster.connected(self._dask) if self._dask else ThreadPoolTaskRunner(max_workers=workers)

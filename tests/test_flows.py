@@ -64,7 +64,7 @@ def test_a_bad_log_fails_the_flow_with_the_rest_committed_and_reported(prefect_a
     artifacts = {artifact["type"]: artifact["data"] for artifact in find(prefect_api, "artifacts", run)}
     assert artifacts["progress"] == 100
     card, page = summary_page(prefect_api, run)
-    assert "Decoded 4 of 5 logs into 4 rows; 1 set aside." in card
+    assert card.startswith("<p>Incomplete. Decoded 4 of 5 logs into 4 rows; 1 set aside.")
     assert f"<li>{DEVICE}/00000001/00000000.MF4: the file is empty</li>" in page
     for text in (
         "All the rest is committed",
@@ -124,6 +124,7 @@ def test_a_passing_fault_is_retried_and_a_bad_setting_is_not(prefect_api, tmp_pa
             {"input": "a", "timezone": "Mars"},
             "Time zone: not a time zone; expected a name",
         ),
+        ("new_uploads", {"input": "a", "dask": "yes"}, "Dask scheduler: 'yes' is not a scheduler's address"),
         ("metadata_ingest", {}, "Trial files: it is empty. .metadata files"),
         (
             "metadata_replay",
@@ -159,14 +160,22 @@ def test_a_typed_run_name_stays_and_a_mapping_offers_a_query_that_works(prefect_
     assert "<li>can.can1_speed</li>" in page
     assert f"The lake is '{lake}'" in page
     assert "77" in cli(*shlex.split(page.partition("<code>")[2].partition("</code>")[0])[1:]).stdout
+    with pytest.raises(SettingsError):
+        flows.metadata_replay({"lake": str(lake), "trial": "none", "host": "127.0.0.1"})
+    assert f"The lake is '{lake}'" in summary_page(prefect_api, run_on(prefect_api, lake))[1]
 
 
-def test_an_api_that_refuses_progress_is_logged_and_fails_no_run(prefect_api, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("status", "reason"), [(500, "Server error '500"), (200, "Expecting value")])
+def test_an_api_that_refuses_progress_is_logged_and_fails_no_run(
+    prefect_api, tmp_path, monkeypatch, status, reason
+):
     send = httpx.HTTPTransport.handle_request
 
     def refusing(transport, request):
         is_progress = "/artifacts" in request.url.path and b'"progress"' in request.content
-        return httpx.Response(500) if is_progress else send(transport, request)
+        return (
+            httpx.Response(status, text="<html>A proxy's page") if is_progress else send(transport, request)
+        )
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", refusing)
     folder = put(tmp_path / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])})
@@ -174,7 +183,7 @@ def test_an_api_that_refuses_progress_is_logged_and_fails_no_run(prefect_api, tm
     log = log_of(prefect_api, run_on(prefect_api, tmp_path / "lake"))
     ((level, text),) = [line for line in log if line[0] > 20]
     assert level == 30
-    assert text.startswith("The progress could not be shown: Server error '500")
+    assert text.startswith(f"The progress could not be shown: {reason}")
 
 
 @pytest.mark.parametrize(("error", "outcome"), [(KeyboardInterrupt, "Stopped"), (PermissionError, "Failed")])

@@ -14,7 +14,7 @@ from buslake.errors import SettingsError
 from buslake.mqtt.settings import IngestSettings, ReplaySettings
 from buslake.neutron.settings import CaptureSettings
 from buslake.tasks import markdown
-from buslake.tasks.run_names import is_made_up
+from buslake.tasks.run_names import is_made_up, run_name
 from tests.can.builders import DEVICE, SPEED_DBC, decode, put, speeds
 from tests.support import cli, sql
 
@@ -66,6 +66,10 @@ def test_a_message_names_fields_as_the_form_does_and_leaves_paths_alone():
         )
         == "Trial file: '/a/keep_ids': use “Longest gap (s)” or “QoS” (“Replay ID”), not max_gap.txt or “Skip”."
     )
+    said = "the broker's max_gap, for '/old max_gap logs' and \"it's a --rate b\", isn't --skip"
+    assert forms.in_form_words(said, ReplaySettings) == (
+        "the broker's “Longest gap (s)”, for '/old max_gap logs' and \"it's a --rate b\", isn't “Skip”"
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,19 +100,33 @@ def test_made_up_run_names_are_told_from_typed_ones():
     assert not any(map(is_made_up, ["night-run", "Small-test", "May logs", "truck-7", "mine"]))
 
 
-def test_space_around_a_path_makes_no_second_lake(tmp_path):
+@pytest.mark.parametrize("typed", ["Small-Fleet", "brave-otter"])
+def test_a_typed_run_name_that_looks_made_up_is_not_lost(typed):
+    assert run_name(typed, "backlog of /logs", may_be_typed=True) == f"backlog of /logs ({typed})"
+    assert run_name(typed, "backlog of /logs", may_be_typed=False) == "backlog of /logs"
+
+
+def test_a_path_pasted_with_more_around_it_makes_no_second_lake(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     folder = put(tmp_path / "input", {"a.dbc": SPEED_DBC, "a.MF4": speeds([1])})
     decode(folder, tmp_path / "lake")
     assert decode(f" {folder}\n", f"{tmp_path}/\u200blake \r\n").logs_unchanged == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["input", "lake"]
     assert IngestSettings(paths=["a\n"], lake="b").paths == ["a"]
     assert ReplaySettings(input="a", start="90\n", replay_id=f"{'0' * 32}\n").start == "90"
-    with pytest.raises(SettingsError, match="more than one line"):
-        decode(folder, f"{tmp_path}/lake\nother")
+    for lake, problem in {
+        "lake\nother": "more than one line",
+        f"'{tmp_path}/lake'": "without quotes",
+        "s3:/bucket/lake": "not quite a URL",
+        "gs//bucket": "not quite a URL",
+    }.items():
+        with pytest.raises(SettingsError, match=problem):
+            decode(folder, lake)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["input", "lake"]
 
 
 def test_a_folder_of_logs_is_refused_as_a_new_lake_and_left_untouched(place):
     logs = put(f"{place}/logs", {"a.dbc": SPEED_DBC, f"{DEVICE}/00000001/00000001.MF4": speeds([1])})
+    decode(logs, f"{logs}/lake")  # whose Parquet files do not make a lake of the folder above
     for _ in range(2):  # the second would succeed if the first had committed anything
         with pytest.raises(SettingsError, match=r"lake: '.*/logs' holds logs, such as '.*00000001\.MF4'"):
             decode(logs, logs)

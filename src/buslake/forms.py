@@ -9,6 +9,7 @@ _WORD = r"[a-z]+"
 _MENTION = re.compile(
     rf"^(?P<subject>\w+)(?=: )|(?<![^ (])(?P<name>--{_WORD}(?:-{_WORD})*|{_WORD}(?:_{_WORD})+)(?![^ ,;:).]|\.\S)"
     rf"|`(?P<quoted>\w+)`"
+    r"""|(?<![^ (])(?:'[^']*'|"[^"]*")"""  # a user's text, which is passed over
 )
 
 

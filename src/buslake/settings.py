@@ -72,6 +72,11 @@ class Settings(BaseModel):
         """A form's boxes take line ends. This reaches the texts that stand for times, ids and choices too."""
         return value.strip() if isinstance(value, str) else value
 
+    @property
+    def lake_in_use(self) -> str | None:
+        """The one that the run's summary describes."""
+        return None
+
 
 class LakeSettings(Settings):
     """Which lake to work on."""
@@ -80,6 +85,10 @@ class LakeSettings(Settings):
         description="Where the tables are kept: a folder of its own, such as /data/lake, "
         "or an s3://, gs:// or az:// URL."
     )
+
+    @property
+    def lake_in_use(self) -> str:
+        return self.lake
 
 
 class PoolSettings(LakeSettings):

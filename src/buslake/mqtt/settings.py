@@ -228,6 +228,10 @@ class ReplaySettings(Settings):
         return self
 
     @property
+    def lake_in_use(self) -> str | None:
+        return None if self.input else self.lake
+
+    @property
     def label(self) -> str:
         return (self.input or self.trial or "a selection").rpartition("/")[2]
 
