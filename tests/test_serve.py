@@ -100,7 +100,7 @@ def test_runs_can_be_submitted_while_others_write_to_the_database(served):
 def test_the_schedule_picks_up_the_logs_that_the_demo_keeps_uploading(served):
     lake, api = served
     second_logs = "select count(*) from meta.sources where path like '%/00000100/00000002-%'"
-    soon(lambda: sql(lake, second_logs) == [(3,)], 240)
+    soon(lambda: sql(lake, second_logs) == [(3,)], 240, every_s=3)
     assert not api.runs("uploads", "FAILED", "CRASHED")
 
 

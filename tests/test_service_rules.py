@@ -1,11 +1,13 @@
-"""What `serve` decides about runs, on a real server. The runs' states are set by hand, so nothing is executed."""
+"""What `serve` decides about runs, on a real server. The runs' states are set by hand, so no flow is executed."""
 
 import secrets
 from datetime import UTC, datetime
 
+import psutil
 import pytest
 from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.states import Cancelled, Cancelling, Completed, Crashed, Failed, Pending, Running, Scheduled
 
 from buslake.deployments import ownership
@@ -16,6 +18,7 @@ from buslake.deployments.ownership import claim, service_name
 from buslake.deployments.registration import catch_up, register
 from buslake.deployments.runner import SERVE_STOPPED, Runner
 from buslake.deployments.runs import active_runs, due_runs, find_runs, state_of
+from buslake.tasks import markdown
 from buslake.tasks.endings import WRONG_SETTINGS
 
 STREAM = {"lake": "lake", "instrument": "A", "address": "127.0.0.1:1"}
@@ -85,6 +88,32 @@ def test_the_run_of_another_serve_is_closed_only_when_it_falls_silent(client, de
     client.update_flow_run(alive.id, infrastructure_pid="alive:1")
     assert {run.id for run in runner.look_after_runs()} == {alive.id, workers.id}
     assert state_of(client, silent.id).is_crashed()
+
+
+@pytest.mark.parametrize(
+    ("state", "outcome"),
+    [
+        (Cancelling(), "Cancelled. Its process was killed by signal 15."),
+        (Crashed(message="Its lease was lost."), "Crashed. Its lease was lost."),
+    ],
+)
+def test_a_run_that_ends_outside_its_flow_gets_a_summary(
+    client, deploy, prefect_server, monkeypatch, tmp_path, state, outcome
+):
+    monkeypatch.setenv("PREFECT_API_URL", prefect_server)
+    key, _ = deploy(parameters={"lake": str(tmp_path)})
+    runner, run = Runner(client, [key], "me"), new_run(client, key)
+    assert runner.start(run)
+    (process,) = (child for child in psutil.Process().children() if str(run.id) in child.cmdline())
+    process.suspend()  # while it still imports
+    client.set_flow_run_state(run.id, state)
+    runner.look_after_runs()
+    process.resume()
+    runner.end_processes()
+    assert not runner.look_after_runs()
+    (summary,) = client.read_artifacts(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
+    assert summary.description == markdown.escape(outcome)
+    assert markdown.escape(f"The lake is {str(tmp_path)!r}.") in summary.data
 
 
 def test_missed_turns_become_one_run(client, deploy):
