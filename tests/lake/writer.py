@@ -6,13 +6,12 @@ The processes are forked from a server that has imported this module, so each st
 import itertools
 import os
 import signal
+from importlib import import_module
 
-from buslake.can.backlog import batch  # noqa: F401 (slow imports, done once)
 from buslake.can.databases.dbc import read_dbc
 from buslake.can.decode.routing import Router
 from buslake.can.decode.signals import SignalDecoder
 from buslake.can.decode.sorting import sort_frames
-from buslake.can.derived import events  # noqa: F401 (slow imports, done once)
 from buslake.can.logs.formats import read_log
 from buslake.can.settings import BacklogSettings
 from buslake.jobs import backlog
@@ -22,6 +21,11 @@ from buslake.jobs.upkeep.settings import CompactSettings, ForgetSettings, Repair
 from buslake.storage.cloud import CloudStore
 from buslake.storage.local import LocalStore
 from tests.can.builders import SPEED_DBC, speeds
+
+# What a job imports only when it needs it would take most of each process's time.
+for _name in ("can.backlog.batch", "can.derived.events", "storage.aws", "storage.duckdb_filesystem"):
+    import_module(f"buslake.{_name}")
+import_module("pandas")
 
 # Loading the kernels is slow too.
 _database = read_dbc("a.dbc", SPEED_DBC.encode())
