@@ -9,7 +9,8 @@ from buslake.jobs.mapping import refresh_mapping
 from buslake.jobs.new_lake import lake_to_write
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.capture import CaptureSummary, summarise
-from buslake.neutron.capture.loop import Capture, CaptureOutcome, CaptureStatus
+from buslake.neutron.capture.loop import Capture
+from buslake.neutron.capture.progress import CaptureOutcome, CaptureStatus
 from buslake.neutron.capture.raw_decoding import decode_raw_messages
 from buslake.neutron.capture.shutdown import stop_requests
 from buslake.neutron.settings import CaptureSettings

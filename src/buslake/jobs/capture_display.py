@@ -12,7 +12,8 @@ from duckdb import DuckDBPyConnection
 
 from buslake.jobs.runner import Runner
 from buslake.jobs.summaries.base import counted, printable
-from buslake.neutron.capture.loop import Capture, CaptureStatus
+from buslake.neutron.capture.loop import Capture
+from buslake.neutron.capture.progress import CaptureStatus
 from buslake.neutron.sql import picture_queries
 
 LOG_EVERY_S = 60.0

@@ -274,7 +274,9 @@ def test_a_dead_broker_is_not_mistaken_for_a_quiet_one(beamline, tmp_path):
         hear(process, "lag 0 messages, run 1")
         beamline.broker.process.send_signal(signal.SIGSTOP)
         try:
-            assert "does not answer" in ended(process, status=1)["ending"]
+            ending = ended(process, status=1)["ending"]
+            assert "does not answer" in ending
+            assert "raise `broker_timeout`" in ending
         finally:
             beamline.broker.process.send_signal(signal.SIGCONT)
     assert beamline.pixels() == [1]
@@ -294,7 +296,9 @@ def test_a_broker_that_was_never_there_is_named(tmp_path):
     (tmp_path / "capture.toml").write_text("[capture]\nbroker_timeout = 0.1\n")
     address = f"127.0.0.1:{free_port()}"
     flags = ["--instrument", "X", "--address", address, "--config", tmp_path / "capture.toml"]
-    assert f"{address} does not answer" in cli("capture", tmp_path / "lake", *flags, status=1).stderr
+    errors = cli("capture", tmp_path / "lake", *flags, status=1).stderr
+    assert f"{address} does not answer" in errors
+    assert "listens at --address" in errors
     assert not (tmp_path / "lake").exists()
 
 

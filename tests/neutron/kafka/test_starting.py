@@ -113,13 +113,17 @@ def test_a_missing_required_topic_is_named_and_nothing_is_touched(new_beamline, 
 
 def test_a_monitor_topic_is_required_only_when_named_and_a_chopper_topic_never(beamline):
     assert not beamline.capture(chopper_topics=["absent"]).failed
-    with pytest.raises(SettingsError, match="the monitor topic absent"):
+    with pytest.raises(
+        SettingsError, match=r"the monitor topic absent.* --monitor-topic \(`monitor_topics`\)$"
+    ):
         beamline.capture(monitor_topics=["absent"])
 
 
 def test_the_histogram_listener_needs_only_its_own_topic_and_the_run_topic(new_beamline):
     assert not new_beamline(events=0, sampleEnv=0).capture(listener="histo").failed
-    with pytest.raises(SettingsError, match=r"the histogram topic BEAM.*_eventSum"):
+    with pytest.raises(
+        SettingsError, match=r"the histogram topic BEAM.*_eventSum.* --histogram-topic .* --instrument"
+    ):
         new_beamline(eventSum=0).capture(listener="histo")
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from buslake.jobs.summaries.base import Summary, counted, titled
 from buslake.neutron import tables
-from buslake.neutron.capture.loop import Capture, Ending
+from buslake.neutron.capture.endings import Ending
+from buslake.neutron.capture.loop import Capture
 
 
 @dataclass

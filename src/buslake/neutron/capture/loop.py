@@ -1,27 +1,26 @@
-"""A capture from its takeover of a stream to its end: read, commit on time, and know when to stop."""
+"""A capture from its takeover of a stream to its end: it reads, and commits on time."""
 
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 from buslake.lake.lake import Lake
-from buslake.lake.rejects import Reject
 from buslake.neutron.capture.checks import PulseChecks
 from buslake.neutron.capture.committer import Committer, TakenOverError
+from buslake.neutron.capture.endings import CAUGHT_UP, EndConditions, Ending
 from buslake.neutron.capture.merger import Merger
+from buslake.neutron.capture.progress import CaptureOutcome, CaptureStatus, RateMeter
 from buslake.neutron.capture.restoring import Restorer
 from buslake.neutron.capture.run_store import RunStore
 from buslake.neutron.capture.stored_messages import end_of_stored
 from buslake.neutron.capture.takeover import Takeover
 from buslake.neutron.capture.transitions import RunTransitions
-from buslake.neutron.capture.update import CaptureCounts
 from buslake.neutron.geometry.pixels import PixelLocator
-from buslake.neutron.kafka.cluster import POLL_S, KafkaCluster, Partition, StoppedError
+from buslake.neutron.kafka.cluster import POLL_S, KafkaCluster, StoppedError
 from buslake.neutron.kafka.filler import Filler, Unread, after_gaps
 from buslake.neutron.kafka.reader import StreamReader
 from buslake.neutron.kafka.resume import Gap
@@ -32,47 +31,6 @@ from buslake.neutron.runs import InstrumentRun
 from buslake.neutron.schemas.run_control import RunCommand, RunStart
 from buslake.neutron.settings import CaptureSettings
 from buslake.neutron.tables import HISTOGRAM_MESSAGES
-
-STATUS_EVERY_S = 1.0
-_REJECTS_QUOTED = 10
-
-
-class CaptureStatus(NamedTuple):
-    events_per_s: float
-    messages_read: int
-    lag: int
-    """Messages that the broker holds and the capture has not read."""
-    run: InstrumentRun | None
-    outage: str | None
-    """Why the broker cannot be read at present, if it cannot."""
-
-
-class Ending(NamedTuple):
-    """Why a capture ended."""
-
-    reason: str
-    failed: bool = False
-    """Whether a fault ended it, with the stream not read as far as was asked."""
-
-
-_CAUGHT_UP = Ending("caught up")
-
-
-@dataclass
-class CaptureOutcome:
-    """What a capture has committed so far."""
-
-    counts: CaptureCounts = field(default_factory=CaptureCounts)
-    gaps: list[Gap] = field(default_factory=list)
-    first_rejects: list[Reject] = field(default_factory=list)
-    runs: dict[str, InstrumentRun] = field(default_factory=dict)
-    resumed: bool = False
-    messages_filled: int = 0
-    """Those from behind the stream's positions."""
-    rows_restored: int = 0
-    files_merged: int = 0
-    damage: list[str] = field(default_factory=list)
-    ending: Ending | None = None
 
 
 class Capture:
@@ -108,9 +66,7 @@ class Capture:
         self._topics_planned: set[str] = set()
         self._has_placed_runs = False
         self._reader: StreamReader | None = None
-        self._first_ends: dict[Partition, int] | None = None
-        self._reported_at = time.monotonic()
-        self._reported_events = 0
+        self._meter = RateMeter(self.outcome)
 
     def __enter__(self) -> Self:
         return self
@@ -139,7 +95,7 @@ class Capture:
             yield f"{count:,} of the run topic's starts were ignored, as they are {name}'s"
         if reader and (absent := self._topics_of_runs - reader.topic_names):
             yield f"a run names topics that the broker lacks, or will not show: {', '.join(sorted(absent))}"
-        yield from self._checks.notices(bool(reader and not reader.lag and self.outcome.ending is _CAUGHT_UP))
+        yield from self._checks.notices(bool(reader and not reader.lag and self.outcome.ending is CAUGHT_UP))
 
     def join(self) -> bool:
         """Take the stream over. Returns False if a request to stop came first."""
@@ -158,8 +114,8 @@ class Capture:
         merger = Merger(self.lake, stream.key, state.instrument, stop=self._stop, remap=self._remap)
         self._merger = self._open.enter_context(closing(merger))
         self.restorer = Restorer(self.lake, self._cluster, stream, self._runs, self.outcome.gaps)
-        self._joined = time.monotonic()
-        self._commit_due = self._joined + (settings.update_every or float("inf"))
+        self._ends = EndConditions(settings, self._stop)
+        self._commit_due = time.monotonic() + (settings.update_every or float("inf"))
         return True
 
     def restore(self) -> None:
@@ -184,7 +140,7 @@ class Capture:
             while not self.outcome.ending:
                 reader = self._reader = self._reader or self._prepare_reader(show)
                 self._read(reader)
-                ending = self._reason_to_end(reader)
+                ending = self._ends.reason(reader)
                 update = self._committer.update
                 if (
                     until_first_data
@@ -194,7 +150,7 @@ class Capture:
                     until = 0
                 if ending or not until or self._should_commit(reader):
                     committed |= self._commit_and_finish_runs(reader, is_last=bool(ending))
-                    if self._lacks_topics and ending in (None, _CAUGHT_UP):
+                    if self._lacks_topics and ending in (None, CAUGHT_UP):
                         self._drop_reader()
                         continue
                     self.outcome.ending = self._ending_by_run() or ending
@@ -231,7 +187,7 @@ class Capture:
                 self._takeover.add_topics(self._committer.state)
                 self._committer.reload()
                 self._topics_planned |= self._topics_of_runs
-                self._first_ends = None
+                self._ends.forget_ends()
                 self._fill(show)
         find_cut = partial(end_of_stored, self.lake, self._cluster, self.stream.key)
         return StreamReader(self._cluster, self.stream, self._committer.state.topics, find_cut)
@@ -246,7 +202,7 @@ class Capture:
             before = self.outcome.counts.messages
             with suppress(StoppedError):
                 read = partial(self._cluster.retry, filler.read, self.settings.broker_timeout)
-                while not self._time_is_up() and (messages := read()) is not None:
+                while not self._ends.time_is_up and (messages := read()) is not None:
                     self._committer.take(messages)
                     if self._update_is_due():
                         self._commit(topics, *filler.progress())
@@ -263,7 +219,7 @@ class Capture:
         self.outcome.damage = self._merger.damage
 
     def _read(self, reader: StreamReader) -> None:
-        with suppress(StoppedError):  # `_reason_to_end` sees the same request
+        with suppress(StoppedError):  # the end conditions see the same request
             if not self._stop.is_set():
                 self._committer.take(reader.read(min(self.settings.update_every or POLL_S, POLL_S)))
 
@@ -300,47 +256,16 @@ class Capture:
         if ends_chunk := time.monotonic() >= self._commit_due:
             self._commit_due = max(self._commit_due + self.settings.update_every, time.monotonic())
         self._committer.drain()
-        outcome = self.outcome
         update = self._committer.commit(
             topics, gaps, self._transitions.workspaces(), ends_chunk, unread, filled
         )
-        outcome.gaps += gaps
+        self.outcome.gaps += gaps
         if update:
             self._merger.count_update()
             self._checks.add(update.checks)
             self._checks.compare_with(self._runs.runs)
-            outcome.counts.add(update.counts)
-            quoted = update.rejects[: _REJECTS_QUOTED - len(outcome.first_rejects)]
-            outcome.first_rejects += [reject._replace(payload=None) for reject in quoted]
+            self.outcome.add(update)
         return update is not None
-
-    def _time_is_up(self) -> bool:
-        return bool(self.settings.duration and time.monotonic() - self._joined >= self.settings.duration)
-
-    def _reason_to_end(self, reader: StreamReader) -> Ending | None:
-        """The ending that a request, a fault or the settings call for now, if any."""
-        settings = self.settings
-        if self._stop.is_set():
-            return Ending("stopped on request")
-        if reader.unreadable:
-            return Ending(reader.unreadable, failed=True)
-        time_is_up = self._time_is_up()
-        if reader.outage:
-            if time_is_up or reader.outage_s > settings.broker_timeout:
-                return Ending(reader.outage, failed=True)
-            return None
-        if time_is_up:
-            return Ending(f"{settings.duration:g} s have passed")
-        if (settings.until_caught_up or not settings.update_every) and self._caught_up(reader):
-            return _CAUGHT_UP
-        return None
-
-    def _caught_up(self, reader: StreamReader) -> bool:
-        """Whether the partitions were read to their ends as first seen. A busy stream's ends keep moving."""
-        if not reader.ends_ns:
-            return False
-        self._first_ends = self._first_ends or reader.ends
-        return reader.reached(self._first_ends)
 
     def _ending_by_run(self) -> Ending | None:
         """The ending under the run transition "stop", once the awaited run is finished."""
@@ -348,20 +273,8 @@ class Capture:
         return Ending(f"run {run.start.title} ended") if run else None
 
     def _report(self, show: Callable[[CaptureStatus], None], lag: int, outage: str | None = None) -> None:
-        """Show the status once a second, and at the end. It counts uncommitted messages too."""
-        now = time.monotonic()
-        elapsed = now - self._reported_at
-        if elapsed < STATUS_EVERY_S and not self.outcome.ending:
-            return
-        events = self.outcome.counts.events
-        messages = self.outcome.counts.messages
-        if update := self._committer.update:
-            events += update.counts.events
-            messages += update.counts.messages
-        rate = max(events - self._reported_events, 0) / elapsed
-        self._reported_at = now
-        self._reported_events = events
-        show(CaptureStatus(rate, messages, lag, self.live_run, outage))
+        if measured := self._meter.measure(self._committer.update):
+            show(CaptureStatus(*measured, lag, self.live_run, outage))
 
     def _drop_reader(self) -> None:
         if self._reader:

@@ -36,6 +36,10 @@ from buslake.neutron.settings import CaptureSettings
 from buslake.neutron.tables import LAST_TIME_NS
 
 FIRST_CONTACT_S = 10.0
+_CONTACT_REMEDY = (
+    ". Check that Kafka listens at --address (`address`), and if it needs TLS or a login, set security.protocol "
+    "in [capture.kafka]"
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Takeover:
         """Name `writer` as the stream's capture, and commit what it is to read. Also says if the stream is known."""
         stream = self._stream
         self._cluster.retry(
-            self._cluster.connect, min(FIRST_CONTACT_S, self._settings.broker_timeout), "; check `address`"
+            self._cluster.connect, min(FIRST_CONTACT_S, self._settings.broker_timeout), _CONTACT_REMEDY
         )
         head = self._lake.log.head()
         derived: Unread | None = None
@@ -121,9 +125,9 @@ class Takeover:
             others = ", ".join(run.other_instruments)[:200]
             raise SettingsError(
                 f"there is no run start (pl72) of {stream.instrument} in {', '.join(stream.topics['run'])}; start "
-                "a run, or capture from earliest"
+                "a run, or capture with --from earliest"
                 + (
-                    f". It has starts of {others}; if one is this instrument, give it as an alias"
+                    f". It has starts of {others}; if one is this instrument, give it with --alias"
                     if others
                     else ""
                 )
@@ -175,7 +179,7 @@ class Takeover:
     def _required_topics(self) -> dict[str, TopicInfo]:
         topics = self._cluster.topics(self._stream.names)
         if missing := self._stream.missing_topics_error(topics):
-            raise SettingsError(f"{missing}; check `instrument` and the topics")
+            raise SettingsError(f"{missing}. {self._stream.remedy_for_missing(topics)}")
         return topics
 
     def _plan(

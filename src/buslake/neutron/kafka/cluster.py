@@ -26,6 +26,7 @@ REQUEST_S = 1.5
 POLL_S = 0.1
 TRIES_PER_CLIENT = 3
 BATCH_BYTES = 16_000_000
+RESUME_REMEDY = ". Capture again to go on from the last commit, or raise `broker_timeout` to wait for longer"
 
 Partition = tuple[str, int]
 Offsets = dict[Partition, int]
@@ -103,7 +104,7 @@ class KafkaCluster:
         # Topics are described by the controller, which librdkafka's mock cluster lacks.
         self._has_topic_ids = metadata.controller_id in metadata.brokers
 
-    def retry(self, attempt: Callable[[], T], seconds: float, remedy: str = "") -> T:
+    def retry(self, attempt: Callable[[], T], seconds: float, remedy: str = RESUME_REMEDY) -> T:
         """Repeat an attempt until the broker answers. After `seconds` it raises an error that is not retried."""
         deadline = time.monotonic() + seconds
         while True:

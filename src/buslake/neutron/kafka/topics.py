@@ -90,22 +90,27 @@ class InstrumentStream:
         return set().union(*wanted.values())
 
     def missing_topics_error(self, existing: Container[str]) -> str | None:
-        """A sentence that names each required topic which does not exist, if there is one.
+        """A sentence that names each required topic which does not exist, if there is one."""
+        missing = " and ".join(f"the {kind} topic {name}" for name, kind in self._missing(existing).items())
+        return f"the broker at {self.address} lacks, or will not show, {missing}" if missing else None
 
-        Once the topics of a run are there, the standard ones are needed only for data that it lacks a topic for.
-        """
+    def remedy_for_missing(self, existing: Container[str]) -> str:
+        kinds = dict.fromkeys(self._missing(existing).values())
+        flags = " and ".join(f"--{kind}-topic (`{kind}_topics`)" for kind in kinds)
+        remedy = f"Give the names on the broker with {flags}"
+        if kinds.keys() - self.named_types:
+            remedy += ", or check --instrument, which standard names begin with in the same letter case"
+        return remedy
+
+    def _missing(self, existing: Container[str]) -> dict[str, str]:
+        """Once the topics of a run are there, the standard ones are needed only for data that it lacks a topic for."""
         present = {kind for kind, names in self.adopted.items() if any(name in existing for name in names)}
         waived = (
             {"sample", *present, *({"event"} - self.adopted.keys())} - self.named_types if present else set()
         )
-        missing = [
-            f"the {kind} topic {name}"
-            for name, kind in self.required.items()
-            if name not in existing and kind not in waived
-        ]
-        if not missing:
-            return None
-        return f"the broker at {self.address} lacks, or will not show, {' and '.join(missing)}"
+        return {
+            name: kind for name, kind in self.required.items() if name not in existing and kind not in waived
+        }
 
 
 @dataclass
