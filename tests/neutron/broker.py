@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
 from tests.support import ROOT, free_port, listening, wait_until
 
@@ -56,6 +56,13 @@ class Broker:
         for future in made.values():
             future.result()
         wait_until(lambda: all(self.partitions(name) == count for name, count in partitions.items()))
+
+    def configure(self, name, key, value):
+        entry = ConfigEntry(key, str(value), incremental_operation=AlterConfigOpType.SET)
+        topic = ConfigResource("topic", name, incremental_configs=[entry])
+        self.admin.incremental_alter_configs([topic])[topic].result()
+        asked = ConfigResource("topic", name)
+        wait_until(lambda: self.admin.describe_configs([asked])[asked].result()[key].value == str(value))
 
     def expire(self, name, before, partition=0):
         """Delete the messages before an offset, as retention would."""

@@ -204,6 +204,8 @@ INPUTS = sources_of("neutron")
 LOST_STREAMS = Section("neutron/lost-streams", bool)
 """The instruments, in lower case, whose files a repair set aside. Their new streams start at the beginning."""
 STREAM_STATES = Section("neutron/checkpoints", StreamState)
+RUN_NAMES = Section("neutron/run-names", list[str])
+"""The names that a stream with aliases last took run starts by."""
 WORKSPACES = Section("neutron/workspaces", Workspace)
 GEOMETRY_SIZES = Section("neutron/geometries", int)
 LAYOUTS = Section("neutron/layouts", StreamLayout)

@@ -80,7 +80,14 @@ def test_an_instrument_may_have_another_name_in_its_run_starts(beamline, tmp_pat
     elsewhere |= {"sample_topics": beamline.topic("sampleEnv")}
     with pytest.raises(SettingsError, match=r"no run start .* It has starts of SANS2D"):
         beamline.capture(**elsewhere)
+    assert "capture again with --alias" in str(
+        beamline.capture(**elsewhere | {"start_from": "earliest"}).notices
+    )
     assert beamline.capture(**elsewhere, aliases="sans2d").runs == ["ours"]
+    stop_job(beamline, "ours", 10)
+    beamline.capture(**elsewhere)
+    beamline.lake = elsewhere["lake"]
+    assert beamline.sql("SELECT run_name, complete FROM neutron.runs") == [("ours", True)]
 
 
 @pytest.mark.parametrize("is_planned", [True, False])
@@ -179,6 +186,9 @@ def test_skipped_and_repeated_message_ids_get_a_notice_and_other_ids_do_not(beam
         "constant": [0] * 4,
         "clock": [ns(1), ns(2), ns(4)],
     }
+    for partition, at, ids in ((0, 1, [50, 51]), (1, 2, [0, 1])):
+        restarted = [wire.ev44("restarts elsewhere", number, [ns(at)], [0], [5], [1]) for number in ids]
+        beamline.send("events", *restarted, partition=partition)
     for source, ids in sources.items():
         for place, number in enumerate(ids):
             message = wire.ev44(source, number, [ns(1), ns(2)], [0, 1], [5, 5], [1, 2])
@@ -191,6 +201,15 @@ def test_skipped_and_repeated_message_ids_get_a_notice_and_other_ids_do_not(beam
     ]
     assert "skipped" in summary.notices[1]
     assert "repeated" in summary.notices[2]
+
+
+def test_the_ids_between_those_filled_in_and_those_resumed_with_are_not_skipped(beamline):
+    beamline.start("1", 0)
+    for first, start_from in ((0, "now"), (3, "now"), (6, "earliest")):
+        numbers = range(first, first + 3)
+        beamline.send("events", *(wire.ev44("bank", n, [ns(n)], [0], [5], [n]) for n in numbers))
+        assert "message ids" not in str(beamline.capture(start_from=start_from).notices)
+    assert beamline.pixels() == list(range(9))
 
 
 def test_there_is_a_notice_if_no_event_falls_in_any_run(beamline):

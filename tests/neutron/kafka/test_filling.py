@@ -1,6 +1,7 @@
 """Which runs are complete, and filling in what a stream never read, on Apache Kafka."""
 
 import shutil
+import time
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from buslake.neutron.kafka.cluster import KafkaCluster
 from buslake.neutron.kafka.filler import Filler
 from buslake.neutron.records import STREAM_STATES, unread_of
 from tests.lake.upkeep.jobs import forget, repair
-from tests.neutron.beamline import T0, ns
+from tests.neutron.beamline import T0, ms, ns
 from tests.support import cli
 
 ALL = {"1": [10, 20], None: [60], "2": [110, 120, 130, 140, 150]}
@@ -136,6 +137,18 @@ def test_retention_before_the_run_is_no_gap(history):
     send_the_rest(history)
     assert not history.capture(start_from="start-of-run").failed
     assert complete(history) == {"2": True}
+
+
+@pytest.mark.parametrize(("kept_since", "is_whole"), [(-1000, True), (1000, False)])
+def test_a_quiet_topic_that_retention_emptied_counts_only_against_runs_older_than_its_retention(
+    history, kept_since, is_whole
+):
+    topic = history.topic("sampleEnv")
+    history.broker.configure(topic, "retention.ms", round(time.time() * 1000) - ms(kept_since))
+    history.broker.expire(topic, 5)
+    send_the_rest(history)
+    assert history.capture(start_from="start-of-run").failed != is_whole
+    assert complete(history) == {"2": is_whole}
 
 
 def test_a_later_gap_makes_only_the_runs_that_it_may_touch_incomplete(history):

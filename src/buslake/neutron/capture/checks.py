@@ -23,8 +23,8 @@ _Key = tuple[str, str, str]
 class _Counter:
     """The message ids of one producer. Partitions are read in no order, so they are kept as ranges."""
 
-    ranges: Integers = field(default_factory=lambda: np.zeros((0, 2), np.int64))
-    """The first and the last id of each."""
+    ranges: Integers = field(default_factory=lambda: np.zeros((0, 3), np.int64))
+    """The first id, the last id and the earliest pulse time of each."""
     messages: int = 0
     edges: dict[int, tuple[int, int, int]] = field(default_factory=dict)
     """By partition: the lowest offset, its id, and the highest id."""
@@ -38,7 +38,8 @@ class _Counter:
         ranges = ranges[np.argsort(ranges[:, 0], kind="stable")]
         reach = np.maximum.accumulate(ranges[:, 1])
         begins = np.flatnonzero(np.r_[True, ranges[1:, 0] - 1 > reach[:-1]])
-        ranges = np.column_stack([ranges[begins, 0], reach[np.r_[begins[1:] - 1, -1]]])
+        earliest = np.minimum.reduceat(ranges[:, 2], begins)
+        ranges = np.column_stack([ranges[begins, 0], reach[np.r_[begins[1:] - 1, -1]], earliest])
         self.messages -= _size(ranges[:-MOST_RANGES])
         self.ranges = ranges[-MOST_RANGES:]
 
@@ -46,14 +47,18 @@ class _Counter:
         """How many ids are skipped and repeated. Ids with no neighbours are times or constants, and have no faults.
 
         Where reading began or ended within the partitions, another of them may hold what is missing.
-        Nothing is missing below the first id either: the producer has begun to count again.
+        Nothing is missing below the first id either, or above ids whose pulses came later than those beyond the
+        hole: the producer has begun to count again.
         """
         if _size(self.ranges) == len(self.ranges):
             return 0, 0
         lowest = min(first for _, first, _ in self.edges.values())
         since = max((first for offset, first, _ in self.edges.values() if offset), default=lowest)
         until = 2**63 - 1 if is_at_ends else min(high for _, _, high in self.edges.values())
-        holes = zip(self.ranges[:-1, 1].tolist(), self.ranges[1:, 0].tolist(), strict=True)
+        in_order = np.diff(self.ranges[:, 2]) >= 0
+        holes = zip(
+            self.ranges[:-1, 1][in_order].tolist(), self.ranges[1:, 0][in_order].tolist(), strict=True
+        )
         skipped = sum(after - before - 1 for before, after in holes if since <= before and after <= until)
         return skipped, self.messages - _size(self.ranges)
 
@@ -69,13 +74,15 @@ class PulseChecks:
         self._counters: defaultdict[_Key, _Counter] = defaultdict(_Counter)
         self._times: Integers = np.zeros(0, np.int64)
         self._has_event_in_run = False
+        self._earlier_notices: list[str] = []
 
     @classmethod
     def of(cls, pulses: pa.Table) -> "PulseChecks":
         checks = cls()
         columns = ("message_id", "kafka_partition", "kafka_offset", "events")
         ids, partitions, offsets, events = (pulses[name].chunk(0).to_numpy() for name in columns)
-        checks._times = np.unique(np.asarray(pulses["pulse_time"].cast(pa.int64()))[events > 0])
+        times = np.asarray(pulses["pulse_time"].cast(pa.int64()))
+        checks._times = np.unique(times[events > 0])
         topics, sources = (pulses[name].chunk(0) for name in ("topic", "source"))
         names = topics.dictionary.to_pylist(), sources.dictionary.to_pylist()
         shape = (len(names[0]), len(names[1]), int(partitions.max()) + 1)
@@ -88,7 +95,7 @@ class PulseChecks:
             rows = np.flatnonzero(is_first_pulse & (groups == group))
             topic, source, partition = map(int, np.unravel_index(group, shape))
             edges = {partition: (int(offsets[rows[0]]), int(ids[rows[0]]), int(ids[rows].max()))}
-            counter = _Counter(np.column_stack([ids[rows], ids[rows]]), len(rows), edges)
+            counter = _Counter(np.column_stack([ids[rows], ids[rows], times[rows]]), len(rows), edges)
             checks._counters[names[0][topic], names[1][source], schema_id].add(counter)
         return checks
 
@@ -107,6 +114,11 @@ class PulseChecks:
             spans = np.array([(run.start.start_ns, run.end_ns or LAST_TIME_NS) for run in runs], np.int64)
             self._has_event_in_run = bool(np.diff(np.searchsorted(times, spans.reshape(-1, 2))).any())
 
+    def end_stretch(self) -> None:
+        """What is read next does not follow on what was read so far, so their ids are not compared."""
+        self._earlier_notices += self._id_notices(is_at_ends=False)
+        self._counters.clear()
+
     def notices(self, is_at_ends: bool) -> Iterator[str]:
         if len(self._times) and not self._has_event_in_run:
             first, last = (
@@ -116,6 +128,10 @@ class PulseChecks:
                 f"no event falls in any run, so their run_name is NULL: their pulse times are {first} to {last}. "
                 "Compare those with neutron.runs"
             )
+        yield from self._earlier_notices
+        yield from self._id_notices(is_at_ends)
+
+    def _id_notices(self, is_at_ends: bool) -> Iterator[str]:
         for topic in sorted({topic for topic, _, _ in self._counters}):
             # A producer may count each schema, each source or all its messages. The best fit is taken.
             fits = (list(self._faults(topic, depth, is_at_ends)) for depth in (3, 2, 1))

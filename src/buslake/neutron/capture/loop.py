@@ -9,6 +9,7 @@ from functools import partial
 from typing import Self
 
 from buslake.lake.lake import Lake
+from buslake.neutron.capture.aliases import record_runs_of_new_aliases
 from buslake.neutron.capture.checks import PulseChecks
 from buslake.neutron.capture.committer import Committer, TakenOverError
 from buslake.neutron.capture.endings import CAUGHT_UP, EndConditions, Ending
@@ -92,7 +93,10 @@ class Capture:
         """What looked wrong in the stream, though nothing had to be set aside."""
         reader = self._reader
         for name, count in sorted(self._ours.ignored.items()):
-            yield f"{count:,} of the run topic's starts were ignored, as they are {name}'s"
+            yield (
+                f"{count:,} of the run topic's starts were ignored, as they are {name}'s. If that is this "
+                "instrument, capture again with --alias to store them"
+            )
         if reader and (absent := self._topics_of_runs - reader.topic_names):
             yield f"a run names topics that the broker lacks, or will not show: {', '.join(sorted(absent))}"
         yield from self._checks.notices(bool(reader and not reader.lag and self.outcome.ending is CAUGHT_UP))
@@ -182,6 +186,13 @@ class Capture:
             self._runs.place_released_runs(self._stop)
             self._has_placed_runs = True
         with suppress(StoppedError):
+            state = self._committer.state
+            self._cluster.retry(
+                partial(
+                    record_runs_of_new_aliases, self.lake, self._cluster, self.stream, state, self._record
+                ),
+                self.settings.broker_timeout,
+            )
             self._fill(show)
             if self._lacks_topics:
                 self._takeover.add_topics(self._committer.state)
@@ -200,6 +211,7 @@ class Capture:
             if not filler.lag:
                 return
             before = self.outcome.counts.messages
+            self._checks.end_stretch()
             with suppress(StoppedError):
                 read = partial(self._cluster.retry, filler.read, self.settings.broker_timeout)
                 while not self._ends.time_is_up and (messages := read()) is not None:
@@ -208,6 +220,7 @@ class Capture:
                         self._commit(topics, *filler.progress())
                     self._report(show, filler.lag)
             self._commit(topics, *filler.progress())
+        self._checks.end_stretch()
         self.outcome.messages_filled += self.outcome.counts.messages - before
         self._runs.place_earlier_runs()
 

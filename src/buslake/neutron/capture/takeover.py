@@ -137,7 +137,7 @@ class Takeover:
     def _plans_for_known(self, state: StreamState, derived: Unread) -> list[_Plan]:
         head = self._lake.log.head()
         runs = self._runs(head, state)
-        self._ours.learn(run.start for run in runs)
+        self._ours.learn((run.start for run in runs), are_stored=True)
         plans = self._plans_for_new_topics(head, state)
         topics = self._required_topics()
         since_ns = self._since_ns

@@ -17,7 +17,7 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, ConfigResource
 
 from buslake.errors import BuslakeError, SettingsError, TransientError
 
@@ -137,6 +137,23 @@ class KafkaCluster:
         """The first offset whose Kafka timestamp is not before a time, or else the given end."""
         found = self._offsets(ends, max(time_ns // 10**6, 0))
         return {key: end if found[key] < 0 else min(found[key], end) for key, end in ends.items()}
+
+    def kept_since(self, names: Collection[str]) -> dict[str, int]:
+        """For the topics that delete by age alone, the time after which they still hold every message.
+
+        A topic whose settings the broker will not show is left out.
+        """
+        if not (names and self._has_topic_ids):
+            return {}
+        asked = [ConfigResource("topic", name) for name in names]
+        kept = {}
+        for topic, reply in self._admin.describe_configs(asked, request_timeout=REQUEST_S).items():
+            if not reply.exception():
+                config = {key: entry.value for key, entry in reply.result().items()}
+                age_ms = int(config.get("retention.ms") or -1)
+                if age_ms >= 0 and config.get("retention.bytes") == "-1":
+                    kept[topic.name] = max(time.time_ns() - age_ms * 10**6, 0)
+        return kept
 
     def consumer(self, offsets: Mapping[Partition, int]) -> Consumer:
         consumer = Consumer({**self._config, **_CONSUMER, "group.id": self._group})

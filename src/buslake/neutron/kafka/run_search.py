@@ -29,20 +29,21 @@ class RunFilter:
     """
 
     def __init__(self, stream: InstrumentStream) -> None:
-        self._names = {_plain(name) for name in (stream.instrument, *stream.aliases)} - {""}
+        self._names = plain_names([stream.instrument, *stream.aliases])
         self._takes_all = all(_plain(topic).startswith(tuple(self._names)) for topic in stream.topics["run"])
         self._is_ours: dict[tuple[str, str], bool] = {}
         """By job id, and by run name."""
         self.ignored: Counter[str] = Counter()
         """The starts that `own` has left out, by their instrument."""
 
-    def learn(self, starts: Iterable[StartRecord]) -> None:
+    def learn(self, starts: Iterable[StartRecord], are_stored: bool = False) -> None:
+        """A run that is stored needs its stop, whichever instrument it names."""
         starts = list(starts)
         if any(self.is_named_in(start) for start in starts):
             self._takes_all = False
         for start in starts:
             for key in ((start.job_id, ""), ("", start.name)):
-                self._is_ours[key] = self._is_ours.get(key, False) or self.has_start(start)
+                self._is_ours[key] = are_stored or self._is_ours.get(key, False) or self.has_start(start)
 
     def is_named_in(self, start: StartRecord) -> bool:
         return _plain(start.instrument_name) in self._names
@@ -64,6 +65,10 @@ class RunFilter:
             for command in commands
             if (self.has_start(command.start) if isinstance(command, RunStart) else self.has_stop(command))
         ]
+
+
+def plain_names(names: Iterable[str]) -> set[str]:
+    return {_plain(name) for name in names} - {""}
 
 
 def _plain(name: str) -> str:

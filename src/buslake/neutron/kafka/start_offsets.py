@@ -78,7 +78,7 @@ def find_beginnings(
     else:
         offsets = of_run if since_ns == run_ns else _first_at(cluster, lows, data_ends, since_ns)
     offsets = {key: min(offsets.get(key, end), run.offsets.get(key, end)) for key, end in ends.items()}
-    oldest_ns = times_at(cluster, {key: lows[key] for key in data_ends if lows[key]})
+    oldest_ns = _deleted_before(cluster, stream, {key: lows[key] for key in data_ends if lows[key]})
     in_run = {key: offsets[key] - 1 for key, first in of_run.items() if first < offsets[key]}
     skipped_ns = {key: max(at, start_ns) + 1 for key, at in times_at(cluster, in_run).items()}
     lookbacks = dict.fromkeys(stream.topics.get("setup", ()), SETUP_LOOKBACK)
@@ -99,6 +99,17 @@ def find_beginnings(
             bounds = [(offset, run_ns if run.start else 0)]
         beginnings[key] = Beginning(offset, standing[key], bounds, lows[key], max(since_ns, run_ns))
     return beginnings
+
+
+def _deleted_before(cluster: KafkaCluster, stream: InstrumentStream, lows: Offsets) -> dict[Partition, int]:
+    """For each partition, a time that all its deleted messages precede.
+
+    A topic of logs or settings may be silent for longer than its retention, so its oldest message says little,
+    and its retention time is asked for. Neutron counts are not trusted to that: an operator may delete them sooner.
+    """
+    counts = {name for kind in ("event", "monitor", "histogram") for name in stream.topics.get(kind, ())}
+    kept_ns = cluster.kept_since({name for name, _ in lows} - counts)
+    return {key: min(at, kept_ns.get(key[0], at)) for key, at in times_at(cluster, lows).items()}
 
 
 def _first_at(cluster: KafkaCluster, lows: Offsets, ends: Offsets, time_ns: int) -> Offsets:
