@@ -13,7 +13,7 @@ def check(address: str) -> None:
     """Refuse what can never work, before the job touches the lake."""
     try:
         import prefect_dask  # noqa: F401
-        from distributed.comm import resolve_address
+        from distributed.comm.addressing import resolve_address
     except ImportError:
         raise SettingsError("dask: it needs buslake's dask extra: pip install '.[dask]'") from None
     try:

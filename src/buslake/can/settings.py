@@ -69,6 +69,6 @@ class BacklogSettings(DecodeSettings):
     redo: bool | str = Field(
         default=False,
         title="Decode again",
-        description="Also decode unchanged and forgotten logs: all, or those whose path in the input starts "
-        "with a text, such as 2F6913DB/00000005.",
+        description="Also decode unchanged and forgotten logs. On: all of them. Text: those whose path in "
+        "the input starts with it, such as 2F6913DB/00000005.",
     )

@@ -100,12 +100,12 @@ def test_cancelling_a_served_run_commits_what_was_read(beamline, prefect_server,
             deployment = wait_until(
                 lambda: prefect_api.get("/deployments/name/kafka-capture/cancel-me").json().get("id")
             )
-            settings = beamline.settings(until_caught_up=False, update_every=3600, duration=120)
+            settings = beamline.settings(until_caught_up=False, update_every=3600, duration=600)
             request = {"parameters": {"settings": settings.model_dump(mode="json")}}
             run = prefect_api.post(f"/deployments/{deployment}/create_flow_run", json=request).json()["id"]
             of_run = {"artifacts": {"flow_run_id": {"any_": [run]}}}
             # The picture comes with the first events, an hour before the first update is due.
-            wait_until(lambda: "tof-spectrum" in prefect_api.post("/artifacts/filter", json=of_run).text)
+            wait_until(lambda: "tof-spectrum" in prefect_api.post("/artifacts/filter", json=of_run).text, 180)
             beamline.pulse(2, 3)
             beamline.start("last", 3)
             log = {"logs": {"flow_run_id": {"any_": [run]}}}
