@@ -46,7 +46,9 @@ class Repair:
             self._report.log_damage = str(damage or "the commit log is gone").partition("; ")[0]
             self._go_back(snapshot)
         else:
-            raise SettingsError(f"{self._store.root} is not a lake: nothing was committed there")
+            raise SettingsError(
+                f"lake: {self._store.root!r} is not a lake: nothing was committed there. Check the path"
+            )
         self._report.to_restore = sorted(set(self._report.to_restore))
         self._report.beyond_restoring = sorted(set(self._report.beyond_restoring))
         return self._report
