@@ -76,8 +76,10 @@ def test_an_instrument_may_have_another_name_in_its_run_starts(beamline, tmp_pat
     start_job(beamline, "ours", 0, instrument_name="SANS2D")
     assert beamline.capture(start_from="start-of-run").runs == ["ours"]
     elsewhere = {"lake": tmp_path / "other", "instrument": "ZOOM", "start_from": "start-of-run"}
-    elsewhere |= {"run_topics": beamline.topic("runInfo"), "event_topics": beamline.topic("events")}
-    elsewhere |= {"sample_topics": beamline.topic("sampleEnv")}
+    elsewhere |= {"run_topics": beamline.topic("runInfo")}
+    with pytest.raises(SettingsError, match=r"to take topics from.* SANS2D.* --alias.* ZOOM_events"):
+        beamline.capture(**elsewhere)
+    elsewhere |= {"event_topics": beamline.topic("events"), "sample_topics": beamline.topic("sampleEnv")}
     with pytest.raises(SettingsError, match=r"no run start .* It has starts of SANS2D"):
         beamline.capture(**elsewhere)
     assert "capture again with --alias" in str(

@@ -14,6 +14,10 @@ from buslake.neutron.tables import LAST_TIME_NS
 MOST_RANGES = 10_000
 MOST_TIMES = 100_000
 MOST_COUNTERS = 1000
+PULSES_AT_ONCE = 20_000
+"""A look at some pulses costs about as much as a look at many, so they wait for one another."""
+
+_COLUMNS = ["message_id", "kafka_partition", "kafka_offset", "events", "pulse_time", "topic", "source"]
 
 _Key = tuple[str, str, str]
 """A topic, a source and a schema."""
@@ -75,14 +79,27 @@ class PulseChecks:
         self._times: Integers = np.zeros(0, np.int64)
         self._has_event_in_run = False
         self._earlier_notices: list[str] = []
+        self._waiting: defaultdict[str, list[pa.Table]] = defaultdict(list)
+        """By schema."""
+        self._rows_waiting = 0
 
-    @classmethod
-    def of(cls, pulses: pa.Table) -> "PulseChecks":
-        checks = cls()
+    def take(self, pulses: pa.Table) -> None:
+        self._waiting[pulses["schema_id"][0].as_py()].append(pulses.select(_COLUMNS))
+        self._rows_waiting += pulses.num_rows
+        if self._rows_waiting >= PULSES_AT_ONCE:
+            self._look_at_waiting()
+
+    def _look_at_waiting(self) -> None:
+        for schema_id, parts in self._waiting.items():
+            self._look_at(pa.concat_tables(parts).combine_chunks(), schema_id)
+        self._waiting.clear()
+        self._rows_waiting = 0
+
+    def _look_at(self, pulses: pa.Table, schema_id: str) -> None:
         columns = ("message_id", "kafka_partition", "kafka_offset", "events")
         ids, partitions, offsets, events = (pulses[name].chunk(0).to_numpy() for name in columns)
         times = np.asarray(pulses["pulse_time"].cast(pa.int64()))
-        checks._times = np.unique(times[events > 0])
+        self._add_times(np.unique(times[events > 0]))
         topics, sources = (pulses[name].chunk(0) for name in ("topic", "source"))
         names = topics.dictionary.to_pylist(), sources.dictionary.to_pylist()
         shape = (len(names[0]), len(names[1]), int(partitions.max()) + 1)
@@ -90,21 +107,27 @@ class PulseChecks:
             (topics.indices.to_numpy(), sources.indices.to_numpy(), partitions), shape
         )
         is_first_pulse = np.r_[True, (np.diff(offsets) != 0) | (np.diff(groups) != 0)]
-        schema_id = pulses["schema_id"][0].as_py()
         for group in np.unique(groups)[:MOST_COUNTERS].tolist():
             rows = np.flatnonzero(is_first_pulse & (groups == group))
             topic, source, partition = map(int, np.unravel_index(group, shape))
-            edges = {partition: (int(offsets[rows[0]]), int(ids[rows[0]]), int(ids[rows].max()))}
+            first = rows[offsets[rows].argmin()]
+            edges = {partition: (int(offsets[first]), int(ids[first]), int(ids[rows].max()))}
             counter = _Counter(np.column_stack([ids[rows], ids[rows], times[rows]]), len(rows), edges)
-            checks._counters[names[0][topic], names[1][source], schema_id].add(counter)
-        return checks
+            self._add_counter((names[0][topic], names[1][source], schema_id), counter)
 
     def add(self, other: "PulseChecks") -> None:
+        other._look_at_waiting()
         for key, counter in other._counters.items():
-            if key in self._counters or len(self._counters) < MOST_COUNTERS:
-                self._counters[key].add(counter)
+            self._add_counter(key, counter)
+        self._add_times(other._times)
+
+    def _add_counter(self, key: _Key, counter: _Counter) -> None:
+        if key in self._counters or len(self._counters) < MOST_COUNTERS:
+            self._counters[key].add(counter)
+
+    def _add_times(self, times: Integers) -> None:
         if not self._has_event_in_run:
-            self._times = np.concatenate([self._times, other._times])
+            self._times = np.concatenate([self._times, times])
             self._times = self._times[:: 2 if len(self._times) > MOST_TIMES else 1]
 
     def compare_with(self, runs: Sequence[InstrumentRun]) -> None:

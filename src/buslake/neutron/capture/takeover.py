@@ -120,18 +120,15 @@ class Takeover:
         run = self._find_run()
         for layout in run.layouts:
             stream.adopt(layout)
-        topics = self._required_topics()
+        others = ", ".join(run.other_instruments)[:200]
+        no_run = f"there is no run start (pl72) of {stream.instrument} in {', '.join(stream.topics['run'])}"
+        alias = (
+            f". It has starts of {others}; if one is this instrument, give it with --alias" if others else ""
+        )
+        lacks_run = run.start is None and bool(run.offsets)
+        topics = self._required_topics(f"{no_run} to take topics from{alias}. Also, " if lacks_run else "")
         if run.start is None and self._since_ns != 0:
-            others = ", ".join(run.other_instruments)[:200]
-            raise SettingsError(
-                f"there is no run start (pl72) of {stream.instrument} in {', '.join(stream.topics['run'])}; start "
-                "a run, or capture with --from earliest"
-                + (
-                    f". It has starts of {others}; if one is this instrument, give it with --alias"
-                    if others
-                    else ""
-                )
-            )
+            raise SettingsError(f"{no_run}; start a run, or capture with --from earliest{alias}")
         return self._plan(topics, run, self._since_ns)
 
     def _plans_for_known(self, state: StreamState, derived: Unread) -> list[_Plan]:
@@ -176,10 +173,10 @@ class Takeover:
         at_ns = now if self._since_ns is None else min(self._since_ns, now)
         return find_run(self._cluster, self._stream, self._ours, at_ns)
 
-    def _required_topics(self) -> dict[str, TopicInfo]:
+    def _required_topics(self, cause: str = "") -> dict[str, TopicInfo]:
         topics = self._cluster.topics(self._stream.names)
         if missing := self._stream.missing_topics_error(topics):
-            raise SettingsError(f"{missing}. {self._stream.remedy_for_missing(topics)}")
+            raise SettingsError(f"{cause}{missing}. {self._stream.remedy_for_missing(topics)}")
         return topics
 
     def _plan(

@@ -134,15 +134,13 @@ class Update:
             )
             if self._only is None or table.name in self._only:
                 self._writer_of(table).add(rows)
-        checks = [PulseChecks.of(rows) for rows in contents.of(PULSE_MESSAGES)]
         with self._lock:
             self.counts.add(counts)
             self._shared.add(contents)
-            for found in checks:
-                self.checks.add(found)
             self.rejects += contents.rejects
             self._reject_bytes += sum(_REJECT_OVERHEAD_BYTES + (r.bytes_lost or 0) for r in contents.rejects)
             for rows in contents.of(PULSE_MESSAGES):
+                self.checks.take(rows)
                 times = np.asarray(rows["pulse_time"].cast(pa.int64()))
                 self._minutes.update(np.unique(times // MINUTE_NS).tolist())
         return contents.commands
