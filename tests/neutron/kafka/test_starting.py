@@ -7,7 +7,7 @@ import pytest
 
 from buslake.demo import neutron_wire as wire
 from buslake.errors import SettingsError
-from tests.neutron.beamline import T0, events, ms, ns
+from tests.neutron.beamline import T0, ended, events, hear, ms, ns
 from tests.support import cli
 
 
@@ -100,6 +100,16 @@ def test_all_modes_but_earliest_need_a_run_start(beamline, start_from):
     assert not beamline.lake.exists()
     beamline.capture()
     assert beamline.sql("SELECT run_name, spectrum, counts FROM neutron.workspaces") == [(None, 1, 1)]
+
+
+def test_a_live_capture_of_an_idle_instrument_waits_for_its_first_run(beamline):
+    with beamline.running("--from", "start-of-run") as process:
+        hear(process, "waiting for the first run start")
+        beamline.start("1", 0)
+        beamline.pulse(1, 7)
+        beamline.wait_for_events(1)
+        process.terminate()
+        assert ended(process)["runs"] == ["1"]
 
 
 @pytest.mark.parametrize(

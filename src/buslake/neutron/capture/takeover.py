@@ -1,5 +1,6 @@
 """Taking a stream over, and deciding what it reads. From this commit on, any other capture of it fails."""
 
+import logging
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -14,7 +15,7 @@ from buslake.lake.log.snapshot import Snapshot
 from buslake.lake.transaction import Transaction
 from buslake.neutron.capture.committer import owned_state, put_unread
 from buslake.neutron.capture.format_1 import complete_records, unread_in_format_1
-from buslake.neutron.kafka.cluster import KafkaCluster, Partition, TopicInfo, partitions_of
+from buslake.neutron.kafka.cluster import KafkaCluster, Partition, StoppedError, TopicInfo, partitions_of
 from buslake.neutron.kafka.filler import Unread
 from buslake.neutron.kafka.run_search import FoundRun, RunFilter, find_run
 from buslake.neutron.kafka.start_offsets import Beginning, find_beginnings
@@ -36,10 +37,13 @@ from buslake.neutron.settings import CaptureSettings
 from buslake.neutron.tables import LAST_TIME_NS
 
 FIRST_CONTACT_S = 10.0
+RUN_SEARCH_EVERY_S = 1.0
 _CONTACT_REMEDY = (
     ". Check that Kafka listens at --address (`address`), and if it needs TLS or a login, set security.protocol "
     "in [capture.kafka]"
 )
+
+logger = logging.getLogger("buslake.capture")
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Takeover:
         else:
             if head.get(LOST_STREAMS, stream.instrument.casefold()):
                 self._since_ns = 0
-            plans = [self._retry(self._first_plan)]
+            plans = [self._await_first_plan()]
         with self._lake.transaction("capture") as transaction:
             state = transaction.get(STREAM_STATES, stream.key) or self._first_state(transaction)
             if derived is not None and not state.lists_unread:
@@ -115,7 +119,17 @@ class Takeover:
                 transaction, owned_state(transaction.snapshot, self._stream, state.writer), plans, {}
             )
 
-    def _first_plan(self) -> _Plan:
+    def _await_first_plan(self) -> _Plan:
+        if not (plan := self._retry(self._first_plan)):
+            logger.warning("waiting for the first run start in %s", ", ".join(self._stream.topics["run"]))
+        while not plan:
+            if self._cluster.stop.wait(RUN_SEARCH_EVERY_S):
+                raise StoppedError("stopped while waiting for a run")
+            plan = self._retry(self._first_plan)
+        return plan
+
+    def _first_plan(self) -> _Plan | None:
+        """None if there is no run yet, and the capture has all the time to wait for the start of one."""
         stream = self._stream
         run = self._find_run()
         for layout in run.layouts:
@@ -128,6 +142,10 @@ class Takeover:
         lacks_run = run.start is None and bool(run.offsets)
         topics = self._required_topics(f"{no_run} to take topics from{alias}. Also, " if lacks_run else "")
         if run.start is None and self._since_ns != 0:
+            settings = self._settings
+            is_endless = settings.update_every and not (settings.until_caught_up or settings.duration)
+            if is_endless and self._since_ns is None and not others:
+                return None
             raise SettingsError(f"{no_run}; start a run, or capture with --from earliest{alias}")
         return self._plan(topics, run, self._since_ns)
 
