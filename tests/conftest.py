@@ -1,5 +1,6 @@
 import os
 import secrets
+import shutil
 import tempfile
 
 import pytest
@@ -9,6 +10,9 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     AWS_EC2_METADATA_DISABLED="true",
 )
+# Syncs would take much of the time, and no test cuts the power.
+if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 8 << 30:
+    os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
 # Tests must never reach the developer's own Prefect server or profile.
 _prefect_home = tempfile.TemporaryDirectory(prefix="buslake-prefect-")
 os.environ["PREFECT_HOME"] = _prefect_home.name
@@ -17,6 +21,13 @@ for _name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
 
 from tests import servers  # noqa: E402
 from tests.support import SHARED, need  # noqa: E402
+
+_LONGEST = ("test_restart.py", "test_crashes.py", "test_damage.py", "test_faults.py", "test_serve.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the longest files, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in _LONGEST)
 
 
 @pytest.fixture(autouse=True)

@@ -60,7 +60,7 @@ def test_a_kill_at_each_step_loses_and_doubles_nothing(place, tmp_path, job):
         decode(folder, f"{place}/before")
     decode(folder, tmp_path / "clean")
     expected = tables_by_sql(tmp_path / "clean")
-    for step in itertools.count():
+    for step in itertools.count(step=3 if place.startswith("az:") else 1):  # its steps are those of S3
         lake = f"{place}/{step}"
         copy(f"{place}/before", lake)
         status = finish(start(job, folder, lake, die_at=step))

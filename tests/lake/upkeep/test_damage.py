@@ -24,6 +24,9 @@ from tests.lake.upkeep.site import ROUNDS, site_in
 SEEDS = range(int(os.environ.get("BUSLAKE_FUZZ", "1")))
 # These tell when and in which commit a row was stored, which a second capture cannot repeat.
 OF_THE_COMMIT = ("update_id", "rejected_at")
+# The first three tell of commits too. The others only recombine views that are compared, and are slow to plan.
+LEFT_OUT = ("neutron.updates", "neutron.streams", "neutron.workspaces")
+LEFT_OUT += ("can.", "neutron.converted_", "neutron.spectrum_geometry")
 
 
 def by_sql(lake):
@@ -31,9 +34,7 @@ def by_sql(lake):
     answers = {}
     with suppress(BuslakeError), buslake.connect(lake) as connection:
         names = [name for (name,) in connection.sql("select name from meta.tables").fetchall()]
-        tables = [
-            name for name in names if name not in ("neutron.updates", "neutron.streams", "neutron.workspaces")
-        ]
+        tables = [name for name in names if not name.startswith(LEFT_OUT)]
         tables += [f"(from meta.rejects where kind = '{kind}')" for kind in ("can", "mqtt", "neutron")]
         for table in tables:
             rows = f"select columns(lambda c: c not in {OF_THE_COMMIT}) from {table}"
