@@ -156,7 +156,7 @@ def test_recording_goes_on_past_the_trial_stop_and_can_be_ingested(tmp_path, lak
         (["--include_topics", "a", "--exclude_topics", "b"], "not both"),
         (["--include-topics", "a/#/b"], "a last #"),
         (["--start", "24/03/2022"], "a time such as"),
-        (["--start", "5", "--end", "1"], "before start"),
+        (["--start", "5", "--end", "1"], "before `start`"),
         (["--speed", "nan"], "speed"),
         (["-o", "a"], "would overwrite"),
         (["--ca-file", "a"], "PEM"),
