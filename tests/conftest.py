@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 import shutil
@@ -9,6 +10,7 @@ os.environ.update(
     DO_NOT_TRACK="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     AWS_EC2_METADATA_DISABLED="true",
+    OPENBLAS_NUM_THREADS="1",  # its idle threads spin
 )
 # Syncs would take much of the time, and no test cuts the power.
 if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 8 << 30:
@@ -28,6 +30,10 @@ _LONGEST = ("test_restart.py", "test_crashes.py", "test_damage.py", "test_faults
 def pytest_collection_modifyitems(items):
     """Begin with the longest files, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in _LONGEST)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each full collection would otherwise walk through all the imported libraries
 
 
 @pytest.fixture(autouse=True)

@@ -237,17 +237,18 @@ def test_an_empty_inbox_fails_an_ingest_unless_it_is_scheduled(prefect_api, tmp_
 
 
 def test_events_of_new_uploads_reach_prefect(prefect_api, tmp_path):
-    folder = put(
-        tmp_path / "input", {"a.dbc": DBC, "events.json": {"events": [event()]}, "1.MF4": heats([11, 0])}
-    )
-    for files in ({}, {"2.MF4": heats([12], 100, split=2)}):
+    device = "F10F10F1"  # the server also holds the events of other tests
+    folder = put(tmp_path / "input", {"a.dbc": DBC, "events.json": {"events": [event()]}})
+    for files in (
+        {"1.MF4": heats([11, 0], device=device)},
+        {"2.MF4": heats([12], 100, split=2, device=device)},
+    ):
         flows.new_uploads({"input": put(folder, files), "lake": tmp_path / "lake"})
-    which = {"filter": {"event": {"prefix": ["buslake.event"]}}}
+    which = {
+        "filter": {"event": {"prefix": ["buslake.event"]}, "resource": {"id": [f"buslake.device.{device}"]}}
+    }
     (sent,) = wait_until(lambda: prefect_api.post("/events/filter", json=which).json()["events"])
-    assert (sent["event"], sent["resource"]["prefect.resource.id"]) == (
-        "buslake.event.start",
-        f"buslake.device.{DEVICE}",
-    )
+    assert sent["event"] == "buslake.event.start"
     assert (sent["payload"]["EventName"], sent["payload"]["SignalValue"]) == ("Hot", 12)
 
 

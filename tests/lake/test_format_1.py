@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import buslake
 from buslake.demo.trial import write_trial
 from buslake.jobs import ingest
 from buslake.jobs.runner import Runner
@@ -42,8 +43,9 @@ def test_its_rows_are_all_there(lake):
         ("1001", 30)
     ]
     assert sql(lake, "select count(*) from neutron.pixels where x is not null and not is_monitor") == [(4,)]
-    for (name,) in sql(lake, "select name from meta.tables"):
-        sql(lake, f"from {name}")
+    with buslake.connect(lake) as connection:
+        for (name,) in connection.sql("select name from meta.tables").fetchall():
+            connection.sql(f"from {name}").fetchall()
 
 
 def test_it_still_knows_its_inputs(lake, tmp_path):
