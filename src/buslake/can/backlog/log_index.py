@@ -116,7 +116,9 @@ class LogIndex:
     def _under_other_start(self, path: str, device: str, recording: Recording) -> LogRecord | None:
         """Find the log that was at this path, if only its start time has been mended."""
         source = self._transaction.get(INPUTS, path)
-        for log in self._group_of(device, str(source.counts.get("digest", "")))[1] if source else ():
+        if source is None:
+            return None
+        for log in self._group_of(device, str(source.counts.get("digest", "")))[1]:
             if log.path == path and differs_only_in_start(recording, log):
                 return log
         return None

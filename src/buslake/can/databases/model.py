@@ -199,8 +199,9 @@ class Database:
             self._drop_unreachable_signals(message)
             self._add_destination(message)
             self._name_columns(message)
-            for signal in message.signals if message.is_nmea else ():
-                signal.is_nmea_number = set(signal.raw_labels()) <= set(signal.markers)
+            if message.is_nmea:
+                for signal in message.signals:
+                    signal.is_nmea_number = set(signal.raw_labels()) <= set(signal.markers)
 
     @property
     def name(self) -> str:

@@ -175,8 +175,10 @@ class MergedFiles:
         keys: dict[str, str] = {}
         for batch in batches:
             keys.setdefault(self._files[batch.key].schema, batch.key)
+        if len(keys) < 2:
+            return []
         shapes = []
-        for key in keys.values() if len(keys) > 1 else ():
+        for key in keys.values():
             with self._open_file(key, self._files[key]) as source, _parquet(source) as parquet:
                 shapes.append(next(_tables(parquet, None, self._columns)).slice(0, 0))
         return shapes

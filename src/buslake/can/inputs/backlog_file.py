@@ -64,7 +64,9 @@ def _below(paths: set[str], logs: Iterable[Entry]) -> dict[str, list[Entry]]:
             for depth in range(len(parts) if folder else 0):
                 below.get("/".join(parts[: depth + 1]), []).extend(its_logs)
             parent = "/".join(parts)
-            for log in its_logs if parent in parents else ():
+            if parent not in parents:
+                continue
+            for log in its_logs:
                 below.get(posixpath.join(parent, _comparable(log.key).rpartition("/")[2]), []).append(log)
     return below
 

@@ -149,11 +149,12 @@ class _NameChecker:
         self._descriptions = Descriptions(dbcs, snapshot) if dbcs else None
         self._vanishing = self._descriptions.vanishing() if self._descriptions else {}
         self._accepts_losses = accepts_losses
-        for database in dbcs.databases.values() if dbcs else ():
-            tables = BusTables(dbcs.tables[scope(database)] if dbcs else ())
-            for message in (message for message in database.messages if message.is_decoded):
-                signals = [signal for signal in message.signals if not signal.ignored]
-                self._defined[scope(database), tables.place(Claim.of(message)).table.name] += signals
+        if dbcs:
+            for database in dbcs.databases.values():
+                tables = BusTables(dbcs.tables[scope(database)])
+                for message in (message for message in database.messages if message.is_decoded):
+                    signals = [signal for signal in message.signals if not signal.ignored]
+                    self._defined[scope(database), tables.place(Claim.of(message)).table.name] += signals
         self._stored: defaultdict[str, list[str]] = defaultdict(list)
         for device, table in device_tables(snapshot):
             self._stored[table].append(f"{device}/{table}")

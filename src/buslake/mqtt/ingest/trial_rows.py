@@ -83,7 +83,9 @@ class TrialRowBuilder:
             self._first_trial_data = next(filter(None, _objects(rows, is_start | is_stop)), {})
         is_mission = is_among(sub_type, ["Event:MissionState"]) & ~is_header
         states = [str(data.get("mission_state")).lower() for data in _objects(rows, is_mission)]
-        for end in ("start", "stop") if states else ():
+        if not states:
+            return
+        for end in ("start", "stop"):
             is_end = is_mission.copy()
             is_end[is_mission] = [state == end for state in states]
             self._note(f"mission_{end}", times, is_end)
